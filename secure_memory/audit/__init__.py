@@ -1,0 +1,1 @@
+"""The log's formats and their verifiers. Nothing here touches a vault."""

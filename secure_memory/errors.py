@@ -1,0 +1,326 @@
+"""Every error that the vault raises. Codes are stable; no message holds content, a query or a caller's id."""
+
+from typing import ClassVar
+
+
+class VaultError(Exception):
+    """The base of all errors: a stable `code`, a cause, and a `hint` at the next step."""
+
+    code: ClassVar[str] = "vault_error"
+    hint: ClassVar[str] = "Run `secure-memory doctor`."
+    http_status: ClassVar[int] = 500
+    exit_code: ClassVar[int] = 3
+
+    def __init__(self, cause: str | None = None) -> None:
+        super().__init__(cause or type(self).__doc__)
+
+
+class InvalidInput(VaultError, ValueError):
+    """An argument has the wrong type or form."""
+
+    code = "invalid_input"
+    hint = "Correct the argument and try again; nothing was changed."
+    http_status = 422
+    exit_code = 2
+
+
+class LimitExceeded(InvalidInput):
+    """The input is larger than the vault accepts."""
+
+    code = "limit_exceeded"
+    hint = "Send it in smaller parts; nothing was changed."
+    http_status = 413
+
+
+class Refused(VaultError):
+    """The vault understood the request and declined it."""
+
+    code = "refused"
+    hint = "Nothing was changed."
+    http_status = 409
+    exit_code = 1
+
+
+class UnreadableFile(Refused):
+    """A file cannot be read as what it should be."""
+
+    code = "unreadable_file"
+    hint = "Correct the file at the place named and try again."
+    http_status = 422
+
+
+class InvalidPolicy(UnreadableFile):
+    """The policy has a mistake."""
+
+    code = "invalid_policy"
+
+
+class Unauthenticated(Refused):
+    """The credential is missing, unknown, expired or revoked."""
+
+    code = "unauthenticated"
+    hint = "Get a token from `secure-memory credential create`."
+    http_status = 401
+
+
+class Forbidden(Refused):
+    """The credential's role or scope does not allow this."""
+
+    code = "forbidden"
+    hint = "Use a credential whose role, tenant, purposes and user cover the request."
+    http_status = 403
+
+
+class UnknownPurpose(Forbidden):
+    """The tenant's policy does not declare this purpose."""
+
+    code = "unknown_purpose"
+    hint = "Use a purpose from the tenant's policy."
+
+
+class NotFound(Refused):
+    """Nothing has this id."""
+
+    code = "not_found"
+    hint = "Check the id; ids are compared exactly."
+    http_status = 404
+
+
+class UnknownTenant(NotFound):
+    """The vault has no tenant of this name."""
+
+    code = "unknown_tenant"
+    hint = "Create it with `secure-memory init --tenant NAME`."
+
+
+class AlreadyExists(Refused):
+    """Something is already there, and the vault never overwrites."""
+
+    code = "already_exists"
+    hint = "Choose another name or an empty directory."
+
+
+class MessageConflict(Refused):
+    """This message id is already stored with another session or content."""
+
+    code = "message_conflict"
+    hint = "Give the new message an id of its own."
+
+
+class Erased(Refused):
+    """The person behind this handle has been erased."""
+
+    code = "erased"
+    hint = "A new handle for the same user id starts empty."
+    http_status = 410
+
+
+class RetirementUnsafe(Refused):
+    """No backup is known to open without the keys that would be destroyed."""
+
+    code = "retirement_unsafe"
+    hint = "Copy the keyring, run `backup`, then `backup check FILE --keyring-copy DIR`; or pass --without-backup."
+
+
+class VerificationFailed(Refused):
+    """A log, proof, checkpoint or receipt does not hold."""
+
+    code = "verification_failed"
+    hint = "Keep the files as evidence, and check that the key is the one you were given."
+
+    def __init__(self, cause: str | None = None, *, damage: str = "malformed", event: int | None = None) -> None:
+        super().__init__(cause)
+        self.damage = damage
+        self.event = event
+
+
+class BackupDamaged(Refused):
+    """The backup is truncated or altered."""
+
+    code = "backup_damaged"
+    hint = "Use another copy of the backup."
+
+
+class BackupForeign(Refused):
+    """The backup belongs to another vault."""
+
+    code = "backup_foreign"
+    hint = "Use the keyring of the vault that made it."
+
+
+class EpochRetired(Refused):
+    """The keys that sealed this have been destroyed."""
+
+    code = "epoch_retired"
+    hint = "Name a backup from after the last rotation with --keys-from."
+
+
+class Unavailable(VaultError):
+    """The vault cannot work at present."""
+
+    code = "unavailable"
+    http_status = 503
+
+
+class VaultClosed(Unavailable):
+    """The vault has been closed, or was opened by another process before a fork."""
+
+    code = "vault_closed"
+    hint = "Open it again."
+
+
+class VaultMissing(Unavailable):
+    """There is no vault in this directory."""
+
+    code = "vault_missing"
+    hint = "Check the path, or create a vault with `secure-memory init --tenant NAME`."
+
+
+class VaultFenced(Unavailable):
+    """A restore has taken this vault's keyring over."""
+
+    code = "vault_fenced"
+    hint = "Use the restored vault, and delete this one."
+
+
+class NewerFormat(Unavailable):
+    """This was written by a newer version of secure-memory."""
+
+    code = "newer_format"
+    hint = "Upgrade secure-memory."
+
+
+class Busy(Unavailable):
+    """Other work kept the vault from answering in time."""
+
+    code = "busy"
+    hint = "Try again."
+
+
+class DiskFull(Unavailable):
+    """The disk is full."""
+
+    code = "disk_full"
+    hint = "Free some space and try again; nothing acknowledged was lost."
+    http_status = 507
+
+
+class StorageFailed(Unavailable):
+    """The operating system refused a read or write."""
+
+    code = "storage_failed"
+    hint = "Check the path, its permissions, the limit on open files and the disk."
+
+
+class BackendUnavailable(Unavailable):
+    """No ML-KEM implementation is available, and there is no weaker fallback."""
+
+    code = "backend_unavailable"
+    hint = "Install cryptography's wheel or liboqs, and check SECURE_MEMORY_MLKEM."
+
+
+class KeyringMissing(Unavailable):
+    """There is no keyring in this directory."""
+
+    code = "keyring_missing"
+    hint = "Check the path. Without its keyring a vault cannot be read."
+
+
+class WrongKeyring(Unavailable):
+    """The keyring belongs to another vault, or lacks this vault's current keys."""
+
+    code = "wrong_keyring"
+    hint = "Use this vault's own, current keyring."
+
+
+class KeyringDamaged(Unavailable):
+    """The keyring fails authentication."""
+
+    code = "keyring_damaged"
+    hint = "Put back keyring.json from the second copy of the keyring."
+
+
+class Sealed(Unavailable):
+    """The keyring needs a passphrase or an HSM that was not given."""
+
+    code = "sealed"
+    hint = "Set SECURE_MEMORY_PASSPHRASE, or SECURE_MEMORY_HSM_MODULE, _TOKEN and _PIN."
+
+
+class WrongSecret(Sealed):
+    """The passphrase or PIN is wrong."""
+
+    code = "wrong_secret"
+    hint = "Give the right passphrase or PIN."
+
+
+class HsmUnavailable(Sealed):
+    """The HSM does not answer."""
+
+    code = "hsm_unavailable"
+    hint = "Check the PKCS#11 module and its token, then try again."
+
+
+class LedgerDamaged(Unavailable):
+    """The ledger is missing, shortened or altered, so erasures could be undone."""
+
+    code = "ledger_damaged"
+    hint = "Put back the newest copy of the keyring's ledger."
+
+
+class Damaged(VaultError):
+    """Stored data is not what the vault wrote."""
+
+    code = "damaged"
+    hint = "Restore the vault from a checked backup."
+
+
+class ControlDamaged(Damaged):
+    """The control database is damaged or was edited."""
+
+    code = "control_damaged"
+
+
+class StoreDamaged(Damaged):
+    """A person's store fails authentication."""
+
+    code = "store_damaged"
+    hint = "Put the right file back, or restore from a backup. Other people's stores are not affected."
+
+
+class StoreMissing(StoreDamaged):
+    """A person's store file is missing."""
+
+    code = "store_missing"
+
+
+class StoreEmptied(StoreDamaged):
+    """A person's store file has been emptied."""
+
+    code = "store_emptied"
+
+
+class StoreSwapped(StoreDamaged):
+    """A person's store file has been replaced by another store's."""
+
+    code = "store_swapped"
+
+
+class StoreOutdated(StoreDamaged):
+    """A person's store file is an older copy that the journal cannot bring up to date."""
+
+    code = "store_outdated"
+
+
+class StoreAhead(StoreDamaged):
+    """A person's store holds writes that the control database does not know."""
+
+    code = "store_ahead"
+
+
+def error_classes(base: type[VaultError] = VaultError) -> dict[str, type[VaultError]]:
+    """Each error class by its code."""
+    found = {base.code: base}
+    for subclass in base.__subclasses__():
+        found |= error_classes(subclass)
+    return found

@@ -1,0 +1,112 @@
+"""The values that go into and come out of a person's memory."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, Literal
+
+Layer = Literal["archive", "entries"]
+EntryKind = Literal["fact", "decision", "commitment", "preference", "lesson", "person", "project"]
+AnchorKind = Literal["rule", "todo", "decision", "progress"]
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """Where an imported message stood. Lines count from 1."""
+
+    file: str
+    line: int
+
+
+@dataclass(frozen=True, slots=True)
+class NewMessage:
+    """A message to store, with what `add` takes beside it."""
+
+    raw: dict[str, Any]
+    id: str | None = None
+    at: datetime | None = None
+    source: Source | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    """An archived message. `raw` equals what was sent; `at` is when it was said."""
+
+    id: str
+    session: str
+    raw: dict[str, Any]
+    at: datetime
+    stored_at: datetime
+    source: Source | None
+
+
+@dataclass(frozen=True, slots=True)
+class Added:
+    """`ids` has one id for each message sent; `skipped` counts those that were already there."""
+
+    ids: list[str]
+    stored: int
+    skipped: int
+
+
+@dataclass(frozen=True, slots=True)
+class Imported:
+    """`messages` counts those newly stored, `skipped` those already there."""
+
+    messages: int
+    skipped: int
+
+
+@dataclass(frozen=True, slots=True)
+class Session:
+    id: str
+    messages: int
+    first_at: datetime
+    last_at: datetime
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """Something remembered. A keyed entry is valid until the next one with its key begins."""
+
+    id: str
+    text: str
+    kind: EntryKind
+    key: str | None
+    valid_from: datetime
+    valid_until: datetime | None
+    stored_at: datetime
+    message_ids: list[str]
+    metadata: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Anchor:
+    """Pinned text, for one session or, where `session` is None, for all."""
+
+    id: str
+    session: str | None
+    text: str
+    kind: AnchorKind
+    stored_at: datetime
+
+
+@dataclass(frozen=True, slots=True)
+class Hit:
+    """A recalled message or entry. `message_ids` are the caller's ids of its source messages."""
+
+    id: str
+    layer: Layer
+    text: str
+    score: float
+    message_ids: list[str]
+    session: str | None
+    at: datetime
+    source: Source | None
+
+
+@dataclass(frozen=True, slots=True)
+class Forgotten:
+    """How many items went from each layer, and the receipt where the store was re-keyed."""
+
+    counts: dict[str, int]
+    receipt_id: str | None
