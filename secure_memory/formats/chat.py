@@ -37,7 +37,7 @@ def read_chat(file: TextFile, namer: Namer) -> Iterator[Found]:
     for _ in _records(leader):
         offset = leader.offset
         record = leader.outline(_LIST_KEYS)
-        has_lists = isinstance(record, dict) and any(isinstance(record.get(key), list) for key in _LIST_KEYS)
+        has_lists = isinstance(record, dict) and list in map(type, map(record.get, _LIST_KEYS))
         if has_lists:
             follower.skip_to(offset)
         if _is_message(record):

@@ -10,10 +10,12 @@ from secure_memory.errors import InvalidInput, LimitExceeded, VaultError
 from secure_memory.formats.text import TextFile
 
 # Joining files leaves byte order marks between their values.
-_SPACE = re.compile(r"[ \t\n\ufeff]*")
+_SPACES = " \t\n\ufeff"
+_SPACE = re.compile(f"[{_SPACES}]*")
 _STRING = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?')
 # This near the end of the window, a token may only look wrong, or complete, because it is cut.
 _EDGE_CHARS = 16
+_LONG_CHARS = 2**20
 # Escapes make a message up to three times as long in a file as in the vault, and indentation adds to that.
 _CHARS_PER_BYTE = 4
 _ADVICE = {
@@ -53,6 +55,8 @@ class JsonCursor:
 
     def peek(self) -> str:
         """Move to the next character that is not white space and return it, or "" at the end."""
+        if (character := self._window[self._index : self._index + 1]) not in _SPACES:
+            return character
         while True:
             if space := _SPACE.match(self._window, self._index):
                 self._index = space.end()
@@ -75,7 +79,7 @@ class JsonCursor:
     def members(self) -> Iterator[str]:
         for _ in self._elements("{", "}"):
             if self.peek() != '"':
-                raise self._broken()
+                raise self._broken(self._index)
             key = self.value()
             self._expect(":")
             yield key
@@ -91,13 +95,12 @@ class JsonCursor:
         """Consume a value. In an object, the lists under these keys may be of any size and may come back empty."""
         if self.peek() != "{":
             return self.value()
-        start = self._index
         try:
             if decoded := self._decode():
                 return decoded[0]
         except VaultError:
             # The walk below meets the same fault, and can name the item that has it.
-            self._index = start
+            pass
         pairs: list[tuple[str, Any]] = []
         most_offset = self.offset + _CHARS_PER_BYTE * inputs.MAX_MESSAGE_BYTES
         for key in self.members():
@@ -131,7 +134,7 @@ class JsonCursor:
 
     def _expect(self, character: str) -> None:
         if self.peek() != character:
-            raise self._broken()
+            raise self._broken(self._index)
         self._index += 1
 
     def _decode(self) -> tuple[Any] | None:
@@ -142,8 +145,7 @@ class JsonCursor:
         except json.JSONDecodeError as error:
             if not self._at_end and (error.pos > edge or error.msg.startswith("Unterminated string")):
                 return None
-            self._index = error.pos
-            raise self._broken() from None
+            raise self._broken(error.pos) from None
         except InvalidInput as error:
             raise self._file.error(self._current_line(), error) from None
         except ValueError:
@@ -153,6 +155,9 @@ class JsonCursor:
         if end > edge and not self._at_end:
             return None
         self._index = end
+        if end > _LONG_CHARS:
+            # The caller should not have to hold a long value twice.
+            self._drop_consumed()
         return (value,)
 
     def _check_unfinished_size(self) -> None:
@@ -171,11 +176,9 @@ class JsonCursor:
 
     def _slide(self) -> None:
         """Drop what is consumed and read on. Growing by half keeps the retries on a long value linear in all."""
-        self._current_line()
-        pieces = [self._window[self._index :]]
-        self._window_offset += self._index
-        self._window, self._index, self._counted_index = "", 0, 0
-        wanted_chars = len(pieces[0]) // 2
+        self._drop_consumed()
+        pieces = [self._window]
+        wanted_chars = len(self._window) // 2
         for text, bytes_read in self._chunks:
             self.bytes_read = bytes_read
             pieces.append(text)
@@ -186,16 +189,21 @@ class JsonCursor:
             self._at_end = True
         self._window = "".join(pieces)
 
+    def _drop_consumed(self) -> None:
+        self._current_line()
+        self._window_offset += self._index
+        self._window, self._index, self._counted_index = self._window[self._index :], 0, 0
+
     def _current_line(self) -> int:
         self._line += self._window.count("\n", self._counted_index, self._index)
         self._counted_index = self._index
         return self._line
 
-    def _broken(self) -> VaultError:
-        if self._at_end and self._index >= len(self._window):
+    def _broken(self, index: int) -> VaultError:
+        if self._at_end and index >= len(self._window):
             return self.error("The JSON that starts here is cut off by the end of the file.")
-        line = self._line + self._window.count("\n", self._counted_index, self._index)
-        advice = _ADVICE.get(self._window[self._index : self._index + 1], "")
+        line = self._line + self._window.count("\n", self._counted_index, index)
+        advice = _ADVICE.get(self._window[index : index + 1], "")
         if line == self.record_line:
             return self.error(f"This is not valid JSON.{advice}")
         return self.error(f"The JSON that starts here stops being valid at line {line}.{advice}")

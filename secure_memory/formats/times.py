@@ -33,10 +33,10 @@ _MAX_CHARS = 100
 def read_time(value: object) -> datetime:
     """Read a string or a Unix time. Without a zone it is UTC. Raises InvalidInput, which never quotes the value."""
     try:
-        if isinstance(value, int | float):
-            moment = _from_epoch(value)
-        elif isinstance(value, str) and len(value) <= _MAX_CHARS:
+        if isinstance(value, str) and len(value) <= _MAX_CHARS:
             moment = _from_text(" ".join(value.split()))
+        elif isinstance(value, int | float):
+            moment = _from_epoch(value)
         else:
             raise ValueError
     except InvalidInput:

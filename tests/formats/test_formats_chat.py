@@ -280,8 +280,9 @@ def test_a_long_message_is_not_parsed_again_for_each_chunk(read, monkeypatch):
     decode, scanned = json_cursor._raw_decode, []
     monkeypatch.setattr(json_cursor, "_raw_decode", lambda s, at: scanned.append(len(s) - at) or decode(s, at))
     monkeypatch.setattr(text, "CHUNK_BYTES", 1024)
-    assert len(read(lines({"role": "user", "content": "x" * 2**20}))) == 1
-    assert sum(scanned) < 10 * 2**20
+    found = read(lines({"role": "user", "content": "x" * 2**21}, {"messages": [ASK]}))
+    assert [each.message.source.line for each in found] == [1, 2]
+    assert sum(scanned) < 10 * 2**21
 
 
 json_values = st.recursive(
