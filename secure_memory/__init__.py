@@ -1,0 +1,29 @@
+"""Encrypted, audited long-term memory for AI agents.
+
+The public interface is what this module, `secure_memory.errors` and `secure_memory.client` export, with the methods
+of the objects that they return. Other modules may change.
+"""
+
+from secure_memory.audit.receipts import Receipt, verify_receipt
+from secure_memory.audit.verifier import verify_export
+from secure_memory.errors import VaultError
+from secure_memory.keys.hsm import Hsm
+from secure_memory.memory.memory import Memory
+from secure_memory.records import Anchor, Entry, Hit, Message, NewMessage, Source
+from secure_memory.vault import Vault
+
+__all__ = [
+    "Anchor",
+    "Entry",
+    "Hit",
+    "Hsm",
+    "Memory",
+    "Message",
+    "NewMessage",
+    "Receipt",
+    "Source",
+    "Vault",
+    "VaultError",
+    "verify_export",
+    "verify_receipt",
+]

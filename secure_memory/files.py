@@ -3,13 +3,15 @@
 import errno
 import fcntl
 import os
+import resource
 import secrets
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from secure_memory.errors import AlreadyExists, DiskFull, StorageFailed, VaultError
+from secure_memory.errors import AlreadyExists, Busy, DiskFull, StorageFailed, VaultError
 
 StrPath = str | os.PathLike[str]
 
@@ -17,6 +19,8 @@ StrPath = str | os.PathLike[str]
 def name_os_error(error: OSError) -> VaultError:
     if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return DiskFull()
+    if error.errno == errno.EEXIST:
+        return AlreadyExists()
     return StorageFailed(f"The operating system refused a read or write: {error.strerror}.")
 
 
@@ -99,3 +103,20 @@ class Lock:
         # A forked child may share the descriptor, so closing alone would not release the lock.
         fcntl.flock(self._descriptor, fcntl.LOCK_UN)
         os.close(self._descriptor)
+
+
+def name_database_error(error: Exception, directory: Path, damaged: type[VaultError]) -> VaultError:
+    """Tell a full disk, a lock and a refusal by the system from damage. SQLite's own text may quote data."""
+    name = getattr(error, "sqlite_errorname", "")
+    if name == "SQLITE_FULL" or (name.startswith(("SQLITE_IOERR", "SQLITE_CANTOPEN")) and _is_full(directory)):
+        return DiskFull()
+    if name.startswith(("SQLITE_BUSY", "SQLITE_LOCKED", "SQLITE_PROTOCOL")):
+        return Busy()
+    if name.startswith(("SQLITE_IOERR", "SQLITE_CANTOPEN", "SQLITE_READONLY", "SQLITE_PERM")):
+        return StorageFailed(f"The operating system refused a read or write ({name}).")
+    return damaged()
+
+
+def _is_full(directory: Path) -> bool:
+    is_limited = resource.getrlimit(resource.RLIMIT_FSIZE)[0] != resource.RLIM_INFINITY
+    return is_limited or (directory.is_dir() and shutil.disk_usage(directory).free < 2**20)

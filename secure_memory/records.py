@@ -1,5 +1,6 @@
 """The values that go into and come out of a person's memory."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal
@@ -7,6 +8,8 @@ from typing import Any, Literal
 Layer = Literal["archive", "entries"]
 EntryKind = Literal["fact", "decision", "commitment", "preference", "lesson", "person", "project"]
 AnchorKind = Literal["rule", "todo", "decision", "progress"]
+# Called during long work with the amount done and the total.
+Progress = Callable[[int, int], None]
 
 
 @dataclass(frozen=True, slots=True)

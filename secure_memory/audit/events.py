@@ -56,7 +56,7 @@ def link(audit_key: bytes) -> bytes:
     return sealing.mac(audit_key, "event link")[:16]
 
 
-def seal_private(audit_key: bytes, seq: int, private: dict[str, Any]) -> str:
+def seal_private(audit_key: bytes, seq: int, private: object) -> str:
     return base64.b64encode(sealing.seal(audit_key, msgpack.packb(private), "event", seq)).decode()
 
 

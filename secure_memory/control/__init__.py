@@ -1,0 +1,1 @@
+"""The control database: sealed keys, the audit log, the journal and credentials."""

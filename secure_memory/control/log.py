@@ -1,0 +1,64 @@
+"""A tenant's audit log in the control database. Each event's row holds the tree nodes that it completes."""
+
+from secure_memory.audit import events, merkle
+from secure_memory.control.database import Sql
+from secure_memory.errors import ControlDamaged
+
+_PAGE_BYTES = 4 * 2**20
+
+
+class Log:
+    def __init__(self, sql: Sql, tenant_id: str) -> None:
+        self._sql, self._tenant = sql, tenant_id
+
+    def head(self) -> tuple[int, str]:
+        """The log's size, and the hash of its last event."""
+        query = "SELECT seq, hashes FROM events WHERE tenant = ? ORDER BY seq DESC LIMIT 1"
+        last = self._sql.execute(query, (self._tenant,)).fetchone()
+        return (last[0] + 1, last[1][: merkle.HASH_BYTES].hex()) if last else (0, events.NO_PREVIOUS)
+
+    @property
+    def size(self) -> int:
+        return self.head()[0]
+
+    def append(self, event: events.Event, audit_key: bytes | None = None, private: object = None) -> int:
+        seq, previous = self.head()
+        if audit_key:
+            event.sealed = events.seal_private(audit_key, seq, private)
+            self._sql.execute("INSERT INTO event_links VALUES (?, ?)", (events.link(audit_key), seq))
+        line = event.line(seq, previous)
+        hashes = b"".join(merkle.completed_by(seq, merkle.leaf_hash(line), self.subtree))
+        self._sql.execute("INSERT INTO events VALUES (?, ?, ?, ?)", (self._tenant, seq, hashes, line))
+        return seq
+
+    def subtree(self, level: int, end: int) -> bytes:
+        query = "SELECT hashes FROM events WHERE tenant = ? AND seq = ?"
+        row = self._sql.execute(query, (self._tenant, end - 1)).fetchone()
+        node: bytes = row[0][level * merkle.HASH_BYTES :][: merkle.HASH_BYTES] if row else b""
+        if len(node) != merkle.HASH_BYTES:
+            raise ControlDamaged(f"Event {end - 1} of the audit log is missing or damaged.")
+        return node
+
+    def root(self, size: int) -> bytes:
+        return merkle.root(size, self.subtree)
+
+    def page(self, start: int, stop: int) -> list[bytes]:
+        """The first few megabytes of the lines in a range, so that no reader holds the database for long."""
+        query = "SELECT seq, CAST(line AS BLOB) FROM events WHERE tenant = ? AND seq >= ? AND seq < ? ORDER BY seq"
+        lines: list[bytes] = []
+        room = _PAGE_BYTES
+        for seq, line in self._sql.execute(query, (self._tenant, start, stop)):
+            if seq != start + len(lines) or room < 0:
+                break
+            lines.append(line)
+            room -= len(line)
+        if start < stop and not lines:
+            raise ControlDamaged(f"Event {start} of the audit log is missing.")
+        return lines
+
+    def linked(self, audit_key: bytes) -> list[int]:
+        query = "SELECT seq FROM event_links WHERE link = ? ORDER BY seq"
+        return [seq for (seq,) in self._sql.execute(query, (events.link(audit_key),))]
+
+    def unlink(self, audit_key: bytes) -> None:
+        self._sql.execute("DELETE FROM event_links WHERE link = ?", (events.link(audit_key),))

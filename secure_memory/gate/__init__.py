@@ -1,0 +1,1 @@
+"""The one gate that every read and write of a person's data passes."""

@@ -1,0 +1,171 @@
+"""The control transaction: check against the ledger, act, and log, all in one commit."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from secure_memory import clock, crashpoints
+from secure_memory.audit.events import Event
+from secure_memory.control.database import Control, Sql
+from secure_memory.control.log import Log
+from secure_memory.control.sealed_rows import SealedRows
+from secure_memory.crypto.envelope import EpochKey
+from secure_memory.errors import Forbidden, Refused, StoreDamaged, UnknownTenant, VaultError
+from secure_memory.gate import recovery
+from secure_memory.gate.catalog import Catalog
+from secure_memory.gate.roles import Caller, Request, authorize, check_credential
+from secure_memory.inputs import check_name
+from secure_memory.keys.decisions import Decision, Tenant
+from secure_memory.keys.keyring import Keyring
+from secure_memory.keys.ledger import Ledger
+from secure_memory.store.folder import StoreFolder
+
+T = TypeVar("T")
+
+
+class Authority:
+    def __init__(self, directory: Path, control: Control, keyring: Keyring, ledger: Ledger) -> None:
+        self.directory, self.control, self.keyring, self.ledger = directory, control, keyring, ledger
+        self.standing = ledger.standing
+        self.catalog = Catalog(keyring, self.standing)
+        self.folder = StoreFolder(directory)
+        # Called inside the transaction that first sees a decision, whichever process made it.
+        self.listeners: list[Callable[[Decision], None]] = []
+        self._announced = len(ledger.decisions)
+        self.is_sweep_due = True
+
+    def commit(self, job: Callable[[Sql], T]) -> T:
+        """Run a job against a control database that has caught up with the ledger."""
+
+        def caught_up(sql: Sql) -> T:
+            self.catch_up(sql)
+            return job(sql)
+
+        result = self.control.commit(caught_up)
+        if self.is_sweep_due:
+            # The keys are gone already, so files that cannot be removed now wait for the next commit.
+            with suppress(VaultError):
+                self.sweep()
+        return result
+
+    def catch_up(self, sql: Sql) -> None:
+        self.ledger.refresh()
+        if recovery.roll_forward(sql, self.keyring, self.ledger, self.catalog):
+            self.is_sweep_due = True
+        while self._announced < len(self.ledger.decisions):
+            decision = self.ledger.decisions[self._announced]
+            self._announced += 1
+            if decision.kind == "keys.retire":
+                self.keyring.drop_cached_epochs(decision.tenant or "", below=decision.details["below"])
+            for listener in self.listeners:
+                listener(decision)
+
+    def refresh(self) -> None:
+        self.commit(lambda _: None)
+
+    def sweep(self) -> None:
+        """Remove the files whose keys have been destroyed."""
+        self.is_sweep_due = False
+        try:
+            with self.control.read() as sql:
+                garbage = sql.execute("SELECT store, below_generation FROM garbage").fetchall()
+                # An edit of this table must not be able to delete a live file.
+                live = {store_id: row.generation for store_id, _ in garbage if (row := self.catalog.get(sql, store_id))}
+            for store_id, below in garbage:
+                self.folder.remove(store_id, below_generation=live.get(store_id, below))
+                crashpoints.reach("store files removed")
+            if garbage:
+                delete = "DELETE FROM garbage WHERE store = ? AND below_generation = ?"
+                self.control.commit(lambda sql: sql.executemany(delete, garbage).rowcount)
+                self.control.scrub_log()
+        except BaseException:
+            self.is_sweep_due = True
+            raise
+
+    def admit(self, request: Request) -> Tenant:
+        """Check a request against the ledger as last seen. It binds only inside a transaction."""
+        check_credential(request.caller, self.standing)
+        tenant_id = self.standing.tenant_ids.get(request.tenant)
+        if request.caller.tenant_id not in (None, tenant_id):
+            raise Forbidden("The credential is for another tenant.")
+        if tenant_id is None:
+            raise UnknownTenant(f"The vault has no tenant `{request.tenant}`.")
+        tenant = self.standing.tenants[tenant_id]
+        authorize(request, tenant)
+        return tenant
+
+    def precheck(self, request: Request) -> Tenant:
+        """Refuse before any store is opened, but never on an outdated view of the ledger."""
+        try:
+            return self.admit(request)
+        except Refused:
+            self.refresh()
+            return self.admit(request)
+
+    def transact(self, request: Request, job: Callable[["Transaction"], T]) -> T:
+        return self.commit(lambda sql: job(Transaction(self, sql, request, self.admit(request))))
+
+    def run(self, caller: Caller, tenant: str, action: str, job: Callable[["Transaction"], T]) -> T:
+        """A whole operation on a tenant that needs one transaction."""
+        request = Request(caller, check_name(tenant, "tenant"), action)
+        with self.logging_refusals(request):
+            return self.transact(request, job)
+
+    def permit(self, caller: Caller, tenant: str, action: str) -> Tenant:
+        return self.run(caller, tenant, action, lambda transaction: transaction.tenant)
+
+    @contextmanager
+    def logging_refusals(self, request: Request) -> Iterator[None]:
+        try:
+            yield
+        except (Refused, StoreDamaged) as refusal:
+            # In the caller's own log, so that one tenant cannot write into another's.
+            if tenant_id := request.caller.tenant_id or self.standing.tenant_ids.get(request.tenant):
+                tenant, code = self.standing.tenants[tenant_id], refusal.code
+                self.commit(lambda sql: Transaction(self, sql, request, tenant).log(outcome=code))
+            raise
+
+
+@dataclass(slots=True)
+class Transaction:
+    """An admitted request, inside the control transaction."""
+
+    authority: Authority
+    sql: Sql
+    request: Request
+    tenant: Tenant
+
+    @property
+    def epoch(self) -> EpochKey:
+        return self.authority.catalog.epoch(self.sql, self.tenant.id)
+
+    def rows(self, kind: str) -> SealedRows:
+        return SealedRows(self.sql, self.authority.keyring.mac_key, self.tenant.id, kind)
+
+    def log(
+        self,
+        action: str | None = None,
+        detail: dict[str, Any] | None = None,
+        *,
+        outcome: str = "ok",
+        audit_key: bytes | None = None,
+        private: object = None,
+    ) -> int:
+        request, time = self.request, clock.to_text(clock.now())
+        event = Event(action or request.action, request.caller.id, self.tenant.policy_hash, time, outcome)
+        event.purpose, event.detail = self.purpose, detail or {}
+        return Log(self.sql, self.tenant.id).append(event, audit_key, private)
+
+    def decide(self, kind: str, details: dict[str, Any], document: dict[str, Any] | None = None) -> Decision:
+        """Record a decision and carry it out. Call it last: nothing after it can undo it."""
+        details = {"policy": self.tenant.policy_hash, "purpose": self.purpose} | details
+        decision = self.authority.ledger.append(kind, self.tenant.id, self.request.caller.id, details, document)
+        self.authority.catch_up(self.sql)
+        return decision
+
+    @property
+    def purpose(self) -> str | None:
+        """An undeclared purpose is the caller's own text, which stays out of the log."""
+        return self.request.purpose if self.request.purpose in self.tenant.policy.purposes else None

@@ -1,0 +1,130 @@
+"""The catalog of stores: who has which, and their keys in envelopes."""
+
+import hmac
+from dataclasses import dataclass, replace
+
+from secure_memory.control.database import Sql
+from secure_memory.crypto import sealing
+from secure_memory.crypto.envelope import EpochKey, StoreSecrets
+from secure_memory.errors import ControlDamaged, WrongKeyring
+from secure_memory.keys.decisions import Standing
+from secure_memory.keys.keyring import Keyring
+from secure_memory.store.folder import StoreName
+
+EVERY_GENERATION = 2**32
+_SELECT = """
+SELECT s.id, s.tenant, s.subject, s.purpose, s.generation, s.head, s.durable, e.epoch, e.lookup, e.sealed, e.mac
+FROM stores s JOIN envelopes e ON e.store = s.id
+"""
+
+
+@dataclass(frozen=True, slots=True)
+class StoreRow:
+    """A store with its envelope of one epoch. `subject` is a random id that a person's stores share."""
+
+    id: str
+    tenant: str
+    subject: str
+    purpose: str
+    generation: int
+    head: int = 0
+    durable: int = 0
+    epoch: int = 0
+    lookup: bytes = b""
+    envelope: bytes = b""
+    mac: bytes = b""
+
+    @property
+    def name(self) -> StoreName:
+        return StoreName(self.id, self.generation)
+
+
+class Catalog:
+    def __init__(self, keyring: Keyring, standing: Standing) -> None:
+        self._keyring, self._standing = keyring, standing
+
+    def epoch(self, sql: Sql, tenant_id: str) -> EpochKey:
+        """The tenant's current epoch."""
+        query = "SELECT mac, epoch, key_id, epoch_since FROM tenants WHERE id = ?"
+        mac, number, key_id, since = sql.execute(query, (tenant_id,)).fetchone() or (None, 0, b"", "")
+        if not self._holds(mac, "tenant", tenant_id, number, key_id, since):
+            raise ControlDamaged("A tenant's row is missing or fails authentication.")
+        key = self._keyring.epoch(tenant_id, number)
+        if key.key_id != key_id:
+            raise WrongKeyring(f"The keyring holds another key for epoch {number}.")
+        return key
+
+    def epoch_since(self, sql: Sql, tenant_id: str) -> str:
+        return str(sql.execute("SELECT epoch_since FROM tenants WHERE id = ?", (tenant_id,)).fetchone()[0])
+
+    def set_epoch(self, sql: Sql, tenant_id: str, key: EpochKey, since: str) -> None:
+        values = (tenant_id, key.number, key.key_id, since)
+        mac = sealing.mac(self._keyring.mac_key, "tenant", *values)
+        sql.execute("DELETE FROM tenants WHERE id = ?", (tenant_id,))
+        sql.execute("INSERT INTO tenants VALUES (?, ?, ?, ?, ?)", (*values, mac))
+
+    def of_user(self, sql: Sql, tenant_id: str, user: str) -> list[StoreRow]:
+        epoch = self.epoch(sql, tenant_id)
+        condition = "e.tenant = ? AND e.epoch = ? AND e.lookup = ? ORDER BY s.id"
+        return self._select(sql, condition, tenant_id, epoch.number, epoch.lookup(user))
+
+    def get(self, sql: Sql, store_id: str) -> StoreRow | None:
+        condition = "s.id = ? AND e.epoch = (SELECT epoch FROM tenants WHERE id = s.tenant)"
+        return next(iter(self._select(sql, condition, store_id)), None)
+
+    def ids(self, sql: Sql, tenant_id: str) -> list[str]:
+        rows = sql.execute("SELECT id FROM stores WHERE tenant = ? ORDER BY id", (tenant_id,))
+        return [store_id for (store_id,) in rows if store_id not in self._standing.erased]
+
+    def open(self, row: StoreRow) -> StoreSecrets:
+        try:
+            return self._keyring.epoch(row.tenant, row.epoch).open(row.envelope, *self._place(row))
+        except sealing.NotAuthentic:
+            raise ControlDamaged("An envelope fails authentication.") from None
+
+    def sealed(self, row: StoreRow, secrets: StoreSecrets, epoch: EpochKey) -> StoreRow:
+        envelope = epoch.seal(secrets, *self._place(row))
+        row = replace(row, epoch=epoch.number, lookup=epoch.lookup(secrets.user), envelope=envelope)
+        return replace(row, mac=sealing.mac(self._keyring.mac_key, *self._authenticated(row)))
+
+    def add(self, sql: Sql, row: StoreRow) -> None:
+        values = (row.id, row.tenant, row.subject, row.purpose, row.generation)
+        sql.execute("INSERT INTO stores VALUES (?, ?, ?, ?, ?, 0, 0, 0)", values)
+        self.add_envelope(sql, row)
+
+    def add_envelope(self, sql: Sql, row: StoreRow) -> None:
+        values = (row.id, row.epoch, row.tenant, row.lookup, row.envelope, row.mac)
+        sql.execute("INSERT INTO envelopes VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING", values)
+
+    def switch_key(self, sql: Sql, row: StoreRow) -> None:
+        self._drop_keys(sql, row.id, below_generation=row.generation)
+        sql.execute("UPDATE stores SET generation = ?, durable = head WHERE id = ?", (row.generation, row.id))
+        self.add_envelope(sql, row)
+
+    def remove(self, sql: Sql, store_id: str) -> None:
+        self._drop_keys(sql, store_id, below_generation=EVERY_GENERATION)
+        sql.execute("DELETE FROM stores WHERE id = ?", (store_id,))
+
+    def envelopes_of(self, sql: Sql, store_id: str) -> list[StoreRow]:
+        """Unchecked, and whether or not the store is erased."""
+        return [StoreRow(*values) for values in sql.execute(f"{_SELECT} WHERE s.id = ?", (store_id,))]
+
+    def _drop_keys(self, sql: Sql, store_id: str, *, below_generation: int) -> None:
+        for table in ("envelopes", "journal", "garbage"):
+            sql.execute(f"DELETE FROM {table} WHERE store = ?", (store_id,))
+        sql.execute("INSERT INTO garbage VALUES (?, ?)", (store_id, below_generation))
+
+    def _select(self, sql: Sql, condition: str, *parameters: object) -> list[StoreRow]:
+        rows = [StoreRow(*values) for values in sql.execute(f"{_SELECT} WHERE {condition}", parameters)]
+        if not all(self._holds(row.mac, *self._authenticated(row)) for row in rows):
+            raise ControlDamaged("A store's row fails authentication.")
+        return [row for row in rows if row.id not in self._standing.erased]
+
+    def _holds(self, mac: object, *parts: sealing.Part) -> bool:
+        return isinstance(mac, bytes) and hmac.compare_digest(mac, sealing.mac(self._keyring.mac_key, *parts))
+
+    def _place(self, row: StoreRow) -> tuple[sealing.Part, ...]:
+        return self._keyring.vault_id, row.tenant, row.subject, row.id, row.generation
+
+    def _authenticated(self, row: StoreRow) -> tuple[sealing.Part, ...]:
+        return "envelope", *self._place(row), row.purpose, row.epoch, row.lookup, row.envelope

@@ -1,0 +1,127 @@
+"""Credentials: issued once, kept as a hash, expiring and revocable."""
+
+import base64
+import hmac
+import os
+import re
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from hashlib import sha256
+from typing import Any, get_args
+
+from secure_memory import clock
+from secure_memory.control.sealed_rows import SealedRows
+from secure_memory.errors import InvalidInput, NotFound, Unauthenticated, UnknownPurpose
+from secure_memory.gate.authority import Authority, Transaction
+from secure_memory.gate.roles import Caller, Request, Role, check_credential
+from secure_memory.inputs import check_choice, check_id, check_list, check_name
+
+_KIND = "credential"
+_LONGEST = timedelta(days=731)
+# A tenant's id, the credential's id, the secret, and the user id where the credential is for one user.
+# The vault keeps only the hash, so it holds no user id that an erasure would miss.
+_TOKEN = re.compile(r"sm1_([0-9a-f]{32})_([0-9a-f]{16})_[0-9a-f]{64}(?:_([A-Za-z0-9_-]{1,3000}))?")
+
+
+@dataclass(frozen=True, slots=True)
+class Credential:
+    """`token` is present only in the answer to `create`."""
+
+    id: str
+    role: Role
+    label: str | None
+    purposes: list[str] | None
+    is_for_one_user: bool
+    expires_at: datetime
+    is_revoked: bool
+    token: str | None = field(default=None, repr=False)
+
+
+class Credentials:
+    def __init__(self, authority: Authority, caller: Caller) -> None:
+        self._authority, self._caller = authority, caller
+
+    def create(
+        self,
+        tenant: str,
+        role: Role,
+        *,
+        label: str | None = None,
+        purposes: list[str] | None = None,
+        user: str | None = None,
+        lifetime: timedelta = timedelta(days=90),
+    ) -> Credential:
+        """Issue a credential. An agent's can be narrowed to some purposes and to one user."""
+        role = check_choice(role, "role", get_args(Role))
+        if role != "agent" and (purposes is not None or user is not None):
+            raise InvalidInput("Only an agent's credential can be narrowed to purposes or a user.")
+        if not isinstance(lifetime, timedelta) or not timedelta(0) < lifetime <= _LONGEST:
+            raise InvalidInput("A credential's lifetime must be above zero and at most two years.")
+        if purposes is not None:
+            purposes = [check_name(purpose, "purpose") for purpose in check_list(purposes, "purposes")]
+        suffix = "" if user is None else "_" + base64.urlsafe_b64encode(check_id(user, "user id").encode()).decode()
+        credential_id = os.urandom(8).hex()
+        fields = {
+            "role": role,
+            "label": label if label is None else check_name(label, "label"),
+            "purposes": purposes,
+            "is_for_one_user": user is not None,
+            "expires_at": clock.to_micros(clock.now() + lifetime),
+        }
+
+        def issue(transaction: Transaction) -> Credential:
+            if not set(purposes or ()) <= transaction.tenant.policy.purposes.keys():
+                raise UnknownPurpose
+            token = f"sm1_{transaction.tenant.id}_{credential_id}_{os.urandom(32).hex()}{suffix.rstrip('=')}"
+            transaction.rows(_KIND).put(credential_id, fields | {"hash": sha256(token.encode()).digest()})
+            transaction.log(detail={"credential": credential_id, "role": role})
+            return self._describe(credential_id, fields, token)
+
+        return self._authority.run(self._caller, tenant, "credential.create", issue)
+
+    def revoke(self, tenant: str, credential_id: str) -> None:
+        """Takes effect in every process at once, and outlasts any restore."""
+        check_id(credential_id, "credential id")
+
+        def decide(transaction: Transaction) -> None:
+            if not transaction.rows(_KIND).get(credential_id):
+                raise NotFound("The tenant has no credential with this id.")
+            transaction.decide("credential.revoke", {"credential": credential_id})
+
+        self._authority.run(self._caller, tenant, "credential.revoke", decide)
+
+    def list(self, tenant: str) -> list[Credential]:
+        rows = self._authority.run(self._caller, tenant, "credential.list", lambda txn: txn.rows(_KIND).all())
+        return sorted((self._describe(*row) for row in rows.items()), key=lambda found: found.expires_at)
+
+    def _describe(self, credential_id: str, fields: dict[str, Any], token: str | None = None) -> Credential:
+        return Credential(
+            credential_id,
+            fields["role"],
+            fields["label"],
+            fields["purposes"],
+            fields["is_for_one_user"],
+            clock.from_micros(fields["expires_at"]),
+            credential_id in self._authority.standing.revoked,
+            token,
+        )
+
+
+def authenticate(authority: Authority, token: str) -> Caller:
+    """Find who holds a token. Each transaction checks again that it has not expired or been revoked."""
+    match = _TOKEN.fullmatch(token) if isinstance(token, str) else None
+    if not match:
+        raise Unauthenticated
+    tenant_id, credential_id, encoded_user = match.groups()
+    with authority.control.read() as sql:
+        fields = SealedRows(sql, authority.keyring.mac_key, tenant_id, _KIND).get(credential_id)
+    if not fields or not hmac.compare_digest(fields["hash"], sha256(token.encode()).digest()):
+        raise Unauthenticated
+    if tenant_id not in authority.standing.tenants:
+        authority.refresh()
+    user = encoded_user and base64.urlsafe_b64decode(encoded_user + "==").decode()
+    expires_at = clock.from_micros(fields["expires_at"])
+    caller = Caller(credential_id, fields["role"], tenant_id, fields["purposes"], user, expires_at)
+    with authority.logging_refusals(Request(caller, authority.standing.tenants[tenant_id].name, "authenticate")):
+        check_credential(caller, authority.standing)
+    return caller

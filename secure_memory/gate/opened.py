@@ -1,0 +1,176 @@
+"""An open store, and the steps that keep it in agreement with the journal, the log and the ledger."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
+from typing import Any
+
+from secure_memory import crashpoints
+from secure_memory.audit.events import from_ranges
+from secure_memory.control import journal
+from secure_memory.control.database import Sql
+from secure_memory.crypto import sealing
+from secure_memory.errors import StoreAhead, VaultError
+from secure_memory.gate.authority import Authority, Transaction
+from secure_memory.gate.catalog import StoreRow
+from secure_memory.gate.roles import LOCAL, Request
+from secure_memory.store.file import StoreFile
+from secure_memory.store.work import Work
+
+_TRIM_RECORDS, _TRIM_BYTES = 256, 4 * 2**20
+# Key generations begin anew above this in each log generation, so that one name never has two keys.
+_GENERATION_SHIFT = 20
+
+
+class Stale(Exception):
+    """Another process got in between the preparation and the transaction. Start again."""
+
+
+class OpenedStore:
+    """Use under the person's lock, except for `close`."""
+
+    def __init__(self, authority: Authority, row: StoreRow) -> None:
+        self._authority, self.row = authority, row
+        self.secrets = authority.catalog.open(row)
+        self.file = StoreFile(authority.folder, row.name, self.secrets.store_key)
+        self.is_usable = True
+        self._position, self._durable, self._untrimmed_bytes = row.head, row.durable, 0
+        self._forgets = 0
+
+    def work(self) -> AbstractContextManager[Work]:
+        return self.file.work(self._authority.standing.generation)
+
+    def catch_up(self) -> None:
+        """Apply the acknowledged writes that the file lacks."""
+        with self._authority.control.read() as sql, self.work() as work:
+            generation, self._position, _ = self._state(sql)
+            if generation != self.row.generation:
+                raise Stale
+            if work.position > self._position:
+                raise StoreAhead
+            key = self.secrets.store_key
+            for record in journal.records(sql, key, self.row.id, after=work.position, head=self._position):
+                work.replay(record)
+            self._forgets = work.forgets
+            self.file.commit()
+
+    def check_current(self, sql: Sql, position: int) -> int:
+        """Raise Stale unless the store is live and at this position. Return its count of events."""
+        generation, head, events = self._state(sql)
+        if (generation, head) != (self.row.generation, position):
+            raise Stale
+        return events
+
+    def commit(self, request: Request, work: Work, then: Callable[[Transaction], object] | None = None) -> None:
+        """Pass the gate: check, log and journal in one control transaction, and only then commit the store.
+
+        `then` runs last in that transaction.
+        """
+        store_id, before, private = self.row.id, work.position, work.for_the_log()
+        sealed = None
+        if work.has_changes:
+            sealed = journal.seal(self.secrets.store_key, store_id, before + 1, work.finish())
+            private["position"] = work.position
+
+        def admitted(transaction: Transaction) -> None:
+            events = self.check_current(transaction.sql, before)
+            if work.forgets != len(self._authority.standing.forgets.get(store_id, ())):
+                raise Stale
+            self.log(transaction, events, work.position, private)
+            if sealed:
+                journal.append(transaction.sql, store_id, work.position, sealed)
+            if then:
+                then(transaction)
+
+        self._authority.transact(request, admitted)
+        self._position, self._forgets = work.position, work.forgets
+        if sealed:
+            self._untrimmed_bytes += len(sealed)
+            try:
+                self.file.commit()
+                crashpoints.reach("store committed")
+            except VaultError:
+                # The write is safe in the journal, so the caller may be told so. The next opening applies it.
+                self.is_usable = False
+
+    def log(self, transaction: Transaction, events: int, head: int, private: dict[str, Any]) -> None:
+        transaction.log(audit_key=self.secrets.audit_key, private=private | {"count": events + 1})
+        transaction.sql.execute("UPDATE stores SET head = ?, events = ? WHERE id = ?", (head, events + 1, self.row.id))
+
+    def settle(self) -> None:
+        """Carry out what the ledger has decided about this store: after `forget`, a crash or a restore."""
+        standing = self._authority.standing
+        forgets = list(standing.forgets.get(self.row.id, ()))
+        if self._forgets < len(forgets):
+            with self.work() as work:
+                items = [item for forget in forgets[work.forgets :] for item in from_ranges(forget.details["items"])]
+                work.delete(work.with_derived(items))
+                self._forgets = work.forgets = len(forgets)
+                if work.has_changes:
+                    self.commit(self.own_request("store.purge"), work)
+            if not self.is_usable:
+                raise Stale
+            self.file.cache.clear()
+            self.make_durable(scrub=True)
+            self._authority.refresh()
+            self._authority.control.scrub_log()
+        if forgets and standing.is_key_condemned(self.row.id, self.row.generation):
+            self._rekey()
+
+    def make_durable(self, *, scrub: bool = False) -> None:
+        """Sync the file, after which the journal may drop its records."""
+        if not self.is_usable or not (scrub or self._position > self._durable):
+            return
+        name, position = self.row.name, self._position
+
+        def trim(sql: Sql) -> None:
+            # A running backup needs every record since it copied this store.
+            with self._authority.folder.named_lock("backup", wait=False) as is_free:
+                if is_free:
+                    journal.trim(sql, name.id, name.generation, position)
+
+        if self.file.checkpoint(scrub=scrub):
+            crashpoints.reach("store synced")
+            self._authority.control.defer(trim)
+            self._durable, self._untrimmed_bytes = position, 0
+
+    def trim_if_due(self) -> None:
+        if self._position - self._durable >= _TRIM_RECORDS or self._untrimmed_bytes >= _TRIM_BYTES:
+            with suppress(VaultError):
+                self.make_durable()
+
+    def close(self) -> None:
+        with suppress(VaultError):
+            self.make_durable()
+        self.is_usable = False
+        self.file.close()
+
+    def own_request(self, action: str) -> Request:
+        return Request(LOCAL, self._authority.standing.tenants[self.row.tenant].name, action)
+
+    def _state(self, sql: Sql) -> tuple[int, int, int]:
+        state = sql.execute("SELECT generation, head, events FROM stores WHERE id = ?", (self.row.id,)).fetchone()
+        if not state or self.row.id in self._authority.standing.erased:
+            raise Stale
+        return state[0], state[1], state[2]
+
+    def _rekey(self) -> None:
+        authority = self._authority
+        generation = max(self.row.generation + 1, authority.standing.generation - 1 << _GENERATION_SHIFT)
+        row, secrets = replace(self.row, generation=generation), replace(self.secrets, store_key=sealing.new_key())
+        with self.work() as work:
+            position = work.position
+        self.file.export(row.name, secrets.store_key)
+        crashpoints.reach("store exported")
+
+        def switch(transaction: Transaction) -> None:
+            self.log(transaction, self.check_current(transaction.sql, position), position, {})
+            authority.catalog.switch_key(transaction.sql, authority.catalog.sealed(row, secrets, transaction.epoch))
+
+        authority.transact(self.own_request("store.rekey"), switch)
+        self.is_usable = False
+        authority.sweep()
+        old_file, self.file = self.file, StoreFile(authority.folder, row.name, secrets.store_key)
+        old_file.close()
+        self.row, self.secrets, self.is_usable = row, secrets, True
+        self._position = self._durable = position

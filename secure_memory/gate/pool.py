@@ -1,0 +1,61 @@
+"""A bounded pool of idle open stores. A store in use is out of the pool, so nothing can close it."""
+
+import threading
+from collections.abc import Collection
+
+from secure_memory.gate.catalog import StoreRow
+from secure_memory.gate.opened import OpenedStore
+
+# A tenant's id, a user id and a purpose.
+Address = tuple[str, str, str]
+
+
+class Pool:
+    def __init__(self, most_stores: int) -> None:
+        self._most_stores = most_stores
+        self._mutex = threading.Lock()
+        self._idle: dict[str, OpenedStore] = {}
+        self._rows: dict[Address, StoreRow] = {}
+
+    def known_row(self, address: Address) -> StoreRow | None:
+        return self._rows.get(address)
+
+    def take(self, store_id: str) -> OpenedStore | None:
+        with self._mutex:
+            return self._remove(store_id)
+
+    def put(self, opened: OpenedStore, *, is_passing: bool = False) -> None:
+        """A store that was opened in passing, by a scan of everyone, does not push out those in real use."""
+        evicted = []
+        with self._mutex:
+            if not opened.is_usable or (is_passing and len(self._idle) >= self._most_stores):
+                evicted.append(opened)
+            else:
+                self._idle[opened.row.id] = opened
+                self._rows[_address(opened)] = opened.row
+            while len(self._idle) > self._most_stores:
+                evicted.append(self._idle[oldest := next(iter(self._idle))])
+                self._remove(oldest)
+        for store in evicted:
+            store.close()
+
+    def discard(self, store_ids: Collection[str]) -> None:
+        for store_id in store_ids:
+            if opened := self.take(store_id):
+                opened.is_usable = False
+                opened.close()
+
+    def close(self) -> None:
+        self._most_stores = 0
+        for store_id in list(self._idle):
+            if opened := self.take(store_id):
+                opened.close()
+
+    def _remove(self, store_id: str) -> OpenedStore | None:
+        if opened := self._idle.pop(store_id, None):
+            self._rows.pop(_address(opened), None)
+        return opened
+
+
+def _address(opened: OpenedStore) -> Address:
+    return opened.row.tenant, opened.secrets.user, opened.row.purpose

@@ -1,0 +1,72 @@
+"""Carrying the ledger's decisions into the control database. A first attempt and a recovery run the same code."""
+
+from contextlib import suppress
+from typing import Any
+
+from secure_memory.audit.events import Event
+from secure_memory.audit.receipts import facts_digest
+from secure_memory.control import schema
+from secure_memory.control.database import Sql
+from secure_memory.control.log import Log
+from secure_memory.errors import ControlDamaged, EpochRetired, LedgerDamaged, NewerFormat, VaultFenced, WrongKeyring
+from secure_memory.gate.catalog import Catalog
+from secure_memory.keys.decisions import Decision
+from secure_memory.keys.keyring import Keyring
+from secure_memory.keys.ledger import Ledger
+
+# What a decision's event may show. Store and subject ids would let a reader follow one person.
+_PUBLIC_DETAILS = ("credential", "below", "epoch")
+
+
+def check_pairing(sql: Sql, keyring: Keyring, ledger: Ledger) -> tuple[str, int]:
+    """Return the control database's instance, and how many of this ledger's decisions it has carried out."""
+    row = sql.execute("SELECT version, id, instance, decisions, decisions_hash FROM vault").fetchone()
+    if not row or not isinstance(row[0], int) or not isinstance(row[3], int):
+        raise ControlDamaged
+    version, vault_id, instance, done, done_hash = row
+    if version > schema.VERSION:
+        raise NewerFormat("The vault was written by a newer version.")
+    if vault_id != keyring.vault_id:
+        raise WrongKeyring("The keyring belongs to another vault.")
+    if ledger.hashes[done : done + 1] != [done_hash]:
+        raise LedgerDamaged("The ledger lacks decisions that this vault has carried out.")
+    return instance, done
+
+
+def roll_forward(sql: Sql, keyring: Keyring, ledger: Ledger, catalog: Catalog) -> bool:
+    """Return whether there was anything to carry out."""
+    instance, done = check_pairing(sql, keyring, ledger)
+    if instance != ledger.standing.instance:
+        raise VaultFenced
+    if done == len(ledger.decisions):
+        return False
+    for decision in ledger.decisions[done:]:
+        if decision.tenant:
+            _carry_out(sql, decision, keyring, ledger, catalog)
+    sql.execute("UPDATE vault SET decisions = ?, decisions_hash = ?", (len(ledger.decisions), ledger.hashes[-1]))
+    return True
+
+
+def _carry_out(sql: Sql, decision: Decision, keyring: Keyring, ledger: Ledger, catalog: Catalog) -> None:
+    tenant = ledger.standing.tenants[decision.tenant or ""]
+    details, log = decision.details, Log(sql, tenant.id)
+    if not sql.execute("SELECT 1 FROM tenants WHERE id = ?", (tenant.id,)).fetchone():
+        if decision.kind != "tenant.create":
+            raise ControlDamaged("A tenant's row is missing.")
+        # After a restore from before the tenant existed, its first epoch may be retired already.
+        catalog.set_epoch(sql, tenant.id, keyring.epoch(tenant.id, keyring.epoch_numbers(tenant.id)[-1]), decision.time)
+    if decision.kind == "erase":
+        for store_id in details["stores"]:
+            for row in catalog.envelopes_of(sql, store_id):
+                # A damaged envelope must not block an erasure, and without its key the links lead nowhere.
+                with suppress(ControlDamaged, EpochRetired):
+                    log.unlink(catalog.open(row).audit_key)
+            catalog.remove(sql, store_id)
+
+    shown: dict[str, Any] = {name: details[name] for name in _PUBLIC_DETAILS if name in details}
+    if receipt := details.get("receipt"):
+        shown |= {"receipt": receipt["id"], "facts": facts_digest(receipt)}
+    purpose = details.get("purpose")
+    seq = log.append(Event(decision.kind, decision.credential, details["policy"], decision.time, "ok", purpose, shown))
+    if receipt:
+        sql.execute("INSERT INTO receipts VALUES (?, ?) ON CONFLICT DO NOTHING", (receipt["id"], seq))

@@ -1,0 +1,1 @@
+"""The keyring: key providers, epochs and the ledger. It lies apart from the data."""

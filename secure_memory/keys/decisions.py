@@ -1,0 +1,78 @@
+"""Decisions, and the standing that follows from all of them."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from secure_memory import policy
+from secure_memory.errors import NewerFormat
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    """One ledger record. `details` holds random ids and counts; `document` is sealed in the file."""
+
+    number: int
+    kind: str
+    time: str
+    tenant: str | None
+    credential: str
+    details: dict[str, Any]
+    document: dict[str, Any] | None
+
+
+@dataclass(frozen=True, slots=True)
+class Tenant:
+    id: str
+    name: str
+    policy_text: str
+    policy: policy.Policy
+    policy_hash: str
+    retired_below: int = 0
+
+
+@dataclass
+class Standing:
+    """What the ledger says now. It overrides the control database."""
+
+    instance: str = ""
+    generation: int = 0
+    tenants: dict[str, Tenant] = field(default_factory=dict)
+    tenant_ids: dict[str, str] = field(default_factory=dict)
+    revoked: set[str] = field(default_factory=set)
+    erased: dict[str, Decision] = field(default_factory=dict)
+    forgets: dict[str, list[Decision]] = field(default_factory=dict)
+    receipts: dict[str, Decision] = field(default_factory=dict)
+
+    def absorb(self, decision: Decision) -> None:
+        details, tenant_id = decision.details, decision.tenant or ""
+        match decision.kind:
+            case "vault.instance":
+                self.instance = details["instance"]
+                self.generation += 1
+            case "tenant.create" | "policy.change":
+                assert decision.document
+                name, text = decision.document["name"], decision.document["policy"]
+                retired_below = self.tenants[tenant_id].retired_below if tenant_id in self.tenants else 0
+                rules = policy.parse(text)
+                self.tenants[tenant_id] = Tenant(tenant_id, name, text, rules, details["policy"], retired_below)
+                self.tenant_ids[name] = tenant_id
+            case "credential.revoke":
+                self.revoked.add(details["credential"])
+            case "keys.retire":
+                self.tenants[tenant_id] = replace(self.tenants[tenant_id], retired_below=details["below"])
+            case "erase":
+                self.erased |= dict.fromkeys(details["stores"], decision)
+            case "forget":
+                self.forgets.setdefault(details["store"], []).append(decision)
+            case _:
+                raise NewerFormat("The ledger holds a kind of decision that this version does not know.")
+        if "receipt" in details:
+            self.receipts[details["receipt"]["id"]] = decision
+
+    def is_key_condemned(self, store_id: str, generation: int) -> bool:
+        """Whether a receipt promises that this key of a store dies."""
+        forgets = self.forgets.get(store_id, ())
+        return any("receipt" in forget.details and generation <= forget.details["generation"] for forget in forgets)
+
+    def is_final(self, decision: Decision) -> bool:
+        return bool(self.tenants[decision.tenant or ""].retired_below > decision.details["receipt"]["last_epoch"])

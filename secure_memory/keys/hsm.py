@@ -1,0 +1,87 @@
+"""The PKCS#11 provider: each secret is wrapped by an AES key of its own that never leaves the HSM."""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from secure_memory.errors import EpochRetired, HsmUnavailable, WrongSecret
+
+_ID_BYTES, _NONCE_BYTES = 16, 12
+# A PKCS#11 login belongs to the whole process, so sessions take turns.
+_one_session = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Hsm:
+    """How to reach an HSM: the path of its PKCS#11 module, a token's label and the user PIN."""
+
+    module: str
+    token: str
+    pin: str = field(repr=False)
+
+
+class HsmProvider:
+    def __init__(self, hsm: Hsm) -> None:
+        try:
+            import pkcs11
+        except ImportError:
+            raise HsmUnavailable("PKCS#11 needs the `hsm` extra: pip install 'secure-memory[hsm]'.") from None
+        self._pkcs11: Any = pkcs11
+        self._hsm = hsm
+        self.description: dict[str, Any] = {"name": "pkcs11"}
+
+    def wrap(self, name: str, secret: bytes) -> bytes:
+        key_id, nonce = os.urandom(_ID_BYTES), os.urandom(_NONCE_BYTES)
+        attribute, flag = self._pkcs11.Attribute, self._pkcs11.MechanismFlag
+        with self._session() as session:
+            key = session.generate_key(
+                self._pkcs11.KeyType.AES,
+                256,
+                id=key_id,
+                label=f"secure-memory/{name}",
+                store=True,
+                capabilities=flag.ENCRYPT | flag.DECRYPT,
+                template={attribute.SENSITIVE: True, attribute.EXTRACTABLE: False, attribute.PRIVATE: True},
+            )
+            return key_id + nonce + bytes(key.encrypt(secret, **self._gcm(nonce, name)))
+
+    def unwrap(self, name: str, wrapped: bytes) -> bytes:
+        nonce, ciphertext = wrapped[_ID_BYTES : _ID_BYTES + _NONCE_BYTES], wrapped[_ID_BYTES + _NONCE_BYTES :]
+        with self._session() as session:
+            for key in self._keys(session, wrapped):
+                return bytes(key.decrypt(ciphertext, **self._gcm(nonce, name)))
+        raise EpochRetired("The HSM's token does not hold a key that the keyring names.")
+
+    def destroy(self, name: str, wrapped: bytes) -> None:
+        with self._session() as session:
+            for key in self._keys(session, wrapped):
+                key.destroy()
+
+    def _keys(self, session: Any, wrapped: bytes) -> list[Any]:
+        return list(session.get_objects({self._pkcs11.Attribute.ID: wrapped[:_ID_BYTES]}))
+
+    def _gcm(self, nonce: bytes, name: str) -> dict[str, Any]:
+        parameters = self._pkcs11.GCMParams(nonce, aad=name.encode())
+        return {"mechanism": self._pkcs11.Mechanism.AES_GCM, "mechanism_param": parameters}
+
+    @contextmanager
+    def _session(self) -> Iterator[Any]:
+        errors, library = self._pkcs11.exceptions, None
+        with _one_session:
+            try:
+                library = self._pkcs11.lib(self._hsm.module)
+                token = library.get_token(token_label=self._hsm.token)
+                with token.open(rw=True, user_pin=self._hsm.pin) as session:
+                    yield session
+            except (errors.PinIncorrect, errors.PinInvalid, errors.PinLenRange, errors.PinLocked) as error:
+                raise WrongSecret(f"The HSM refused the PIN ({type(error).__name__}).") from None
+            except (errors.PKCS11Error, RuntimeError) as error:
+                raise HsmUnavailable(f"The HSM does not answer ({type(error).__name__}).") from None
+            finally:
+                # A module sees a token go or return only when it starts afresh. Keys are cached, so this is rare.
+                if library is not None:
+                    with suppress(errors.PKCS11Error):
+                        library.finalize()

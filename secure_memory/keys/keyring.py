@@ -1,0 +1,180 @@
+"""The keyring file: a permanent root with the keys that it wraps, and each tenant's epoch seeds."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from secure_memory import crashpoints, files
+from secure_memory.audit.checkpoints import ED25519, ML_DSA, LogKey, Signer
+from secure_memory.crypto import sealing
+from secure_memory.crypto.envelope import EpochKey
+from secure_memory.errors import EpochRetired, KeyringDamaged, KeyringMissing, NewerFormat, VaultError, WrongKeyring
+from secure_memory.keys.providers import Custody, Provider
+
+VERSION = 1
+_FILE = "keyring.json"
+_ROOT = "root"
+_PERMANENT_KEYS = ("signing", "mac", "backup", "ledger")
+
+
+class Keyring:
+    def __init__(self, directory: Path, custody: Custody) -> None:
+        self.directory = directory
+        self._custody = custody
+        self._epochs: dict[tuple[str, int], EpochKey] = {}
+        self._signers: dict[str, tuple[Signer, Signer]] = {}
+        with files.named_os_errors():
+            if not (directory / _FILE).is_file():
+                raise KeyringMissing(f"There is no keyring in {directory}.")
+        with self._document() as document:
+            self.vault_id: str = document["vault"]
+            self._provider = custody.provider_for(document["provider"])
+            try:
+                self._root = self._unwrap(document, _ROOT)
+            except EpochRetired:
+                raise WrongKeyring("The HSM's token does not hold this keyring's root key.") from None
+            self.key_ids: dict[str, str] = {name: document["keys"][name]["id"] for name in _PERMANENT_KEYS}
+            self._signing_key, self.mac_key, self.backup_key, self.ledger_key = (
+                sealing.unseal(self._root, bytes.fromhex(document["keys"][name]["sealed"]), name, self.vault_id, key_id)
+                for name, key_id in self.key_ids.items()
+            )
+
+    @classmethod
+    def create(cls, directory: Path, custody: Custody) -> "Keyring":
+        provider, vault_id, root = custody.new_provider(), sealing.new_id(), sealing.new_key()
+        keys = {}
+        for name in _PERMANENT_KEYS:
+            key_id = os.urandom(8).hex()
+            keys[name] = {"id": key_id, "sealed": sealing.seal(root, sealing.new_key(), name, vault_id, key_id).hex()}
+        wrapped = {_ROOT: provider.wrap(f"{vault_id}/{_ROOT}", root).hex()}
+        document = {"version": VERSION, "vault": vault_id, "provider": provider.description}
+        document |= {"keys": keys, "wrapped": wrapped}
+        files.make_private_directory(directory)
+        # Exclusive, so that of two racing creators one fails rather than overwrites.
+        with files.create_private(directory / _FILE) as file:
+            file.write(json.dumps(document, indent=1).encode())
+        files.sync(directory / _FILE)
+        return cls(directory, custody)
+
+    @property
+    def provider_name(self) -> str:
+        return str(self._provider.description["name"])
+
+    def lock(self) -> files.Lock:
+        return files.Lock(self.directory / "lock")
+
+    def signers(self, tenant_id: str) -> tuple[Signer, Signer]:
+        if tenant_id not in self._signers:
+            name = f"secure-memory/{self.vault_id}/{tenant_id}"
+            classical, lattice = (
+                Signer(name, kind, sealing.derive(self._signing_key, "log", tenant_id, kind))
+                for kind in (ED25519, ML_DSA)
+            )
+            self._signers[tenant_id] = classical, lattice
+        return self._signers[tenant_id]
+
+    def log_key(self, tenant_id: str) -> LogKey:
+        return LogKey(*(signer.key for signer in self.signers(tenant_id)))
+
+    def epoch_numbers(self, tenant_id: str) -> list[int]:
+        with self._document() as document:
+            return _numbers(document, tenant_id)
+
+    def epoch(self, tenant_id: str, number: int) -> EpochKey:
+        if key := self._epochs.get((tenant_id, number)):
+            return key
+        name = f"{tenant_id}/{number}"
+        with self._document() as document:
+            if name not in document["wrapped"]:
+                if number < max(_numbers(document, tenant_id), default=0):
+                    raise EpochRetired(f"Key epoch {number} has been retired.")
+                raise WrongKeyring(f"The keyring is an older copy that lacks key epoch {number}.")
+            seed = sealing.unseal(self._root, self._unwrap(document, name), "epoch", name)
+        key = self._epochs[tenant_id, number] = EpochKey(number, seed)
+        return key
+
+    def add_epoch(self, tenant_id: str) -> EpochKey:
+        with self._document() as document:
+            number = max(_numbers(document, tenant_id), default=0) + 1
+            name = f"{tenant_id}/{number}"
+            # The root authenticates the seed: a flipped bit would otherwise make everyone look unknown.
+            sealed = sealing.seal(self._root, sealing.new_key(), "epoch", name)
+            document["wrapped"][name] = self._provider_of(document).wrap(f"{self.vault_id}/{name}", sealed).hex()
+            self._save(document)
+        return self.epoch(tenant_id, number)
+
+    def destroy_epochs(self, tenant_id: str, *, below: int) -> None:
+        with self._document() as document:
+            for name in [f"{tenant_id}/{number}" for number in _numbers(document, tenant_id) if number < below]:
+                wrapped = bytes.fromhex(document["wrapped"].pop(name))
+                self._provider_of(document).destroy(f"{self.vault_id}/{name}", wrapped)
+                crashpoints.reach("epoch destroyed")
+            self._save(document)
+
+    def drop_cached_epochs(self, tenant_id: str, *, below: int) -> None:
+        for tenant, number in list(self._epochs):
+            if tenant == tenant_id and number < below:
+                self._epochs.pop((tenant, number), None)
+
+    def move(self, custody: Custody) -> None:
+        """Put every secret under another provider, in one replacement of the file."""
+        with self._document() as document:
+            old, new, before = self._provider_of(document), custody.new_provider(), document["wrapped"]
+            rewrapped = {name: new.wrap(f"{self.vault_id}/{name}", self._unwrap(document, name)) for name in before}
+            crashpoints.reach("secrets rewrapped")
+            wrapped = {name: secret.hex() for name, secret in rewrapped.items()}
+            self._save(document | {"provider": new.description, "wrapped": wrapped})
+            self._custody, self._provider = custody, new
+            for name, secret in before.items():
+                old.destroy(f"{self.vault_id}/{name}", bytes.fromhex(secret))
+
+    def kept_checkpoint(self, tenant_id: str) -> str | None:
+        path = self.directory / f"{tenant_id}.checkpoint"
+        with files.named_os_errors():
+            return path.read_bytes().decode(errors="replace") if path.exists() else None
+
+    def keep_checkpoint(self, tenant_id: str, note: str) -> None:
+        files.write_atomically(self.directory / f"{tenant_id}.checkpoint", note.encode())
+
+    @contextmanager
+    def _document(self) -> Iterator[dict[str, Any]]:
+        """Read the file afresh, since another process may have changed it, and hold its lock."""
+        with files.named_os_errors(), self.lock():
+            try:
+                document = json.loads((self.directory / _FILE).read_bytes())
+                if document["version"] > VERSION:
+                    raise NewerFormat("The keyring was written by a newer version.")
+                yield document
+            except VaultError:
+                raise
+            except (ValueError, KeyError, TypeError, sealing.NotAuthentic):
+                raise KeyringDamaged from None
+
+    def _provider_of(self, document: dict[str, Any]) -> Provider:
+        if document["provider"] != self._provider.description:
+            self._provider = self._custody.provider_for(document["provider"])
+        return self._provider
+
+    def _unwrap(self, document: dict[str, Any], name: str) -> bytes:
+        return self._provider_of(document).unwrap(f"{self.vault_id}/{name}", bytes.fromhex(document["wrapped"][name]))
+
+    def _save(self, document: dict[str, Any]) -> None:
+        path = self.directory / _FILE
+        # A crash may have left a copy, with seeds that are about to be destroyed.
+        for partial in self.directory.glob(f".{_FILE}.*"):
+            partial.unlink()
+        with path.open("r+b") as replaced:
+            files.write_atomically(path, json.dumps(document, indent=1).encode())
+            crashpoints.reach("keyring replaced")
+            # A second name for the old file is somebody's copy, which is not ours to wipe.
+            if (status := os.fstat(replaced.fileno())).st_nlink == 0:
+                replaced.write(bytes(status.st_size))
+                replaced.flush()
+                os.fsync(replaced.fileno())
+
+
+def _numbers(document: dict[str, Any], tenant_id: str) -> list[int]:
+    return sorted(int(name.partition("/")[2]) for name in document["wrapped"] if name.startswith(f"{tenant_id}/"))

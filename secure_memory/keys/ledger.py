@@ -1,0 +1,157 @@
+"""The ledger: a signed chain of decisions beside the keyring, which no restore or edit of the vault can undo."""
+
+import base64
+import os
+from hashlib import sha256
+from typing import Any
+
+import orjson
+
+from secure_memory import clock, crashpoints, files
+from secure_memory.audit.events import NO_PREVIOUS, canonical
+from secure_memory.crypto import sealing, signing
+from secure_memory.errors import LedgerDamaged, NewerFormat, VaultFenced
+from secure_memory.keys.decisions import Decision, Standing
+from secure_memory.keys.keyring import Keyring
+
+VERSION = 1
+_SIGNED_AS = b"secure-memory ledger\n"
+
+
+class Ledger:
+    """Not thread-safe: the vault reads and appends only inside control transactions."""
+
+    def __init__(self, keyring: Keyring) -> None:
+        self._keyring = keyring
+        self.path = keyring.directory / "ledger"
+        self._head_path = keyring.directory / "ledger.head"
+        self._signer = signing.SigningKey("ed25519", sealing.derive(keyring.ledger_key, "ledger signing"))
+        self._length = 0
+        self.decisions: list[Decision] = []
+        self.hashes = [NO_PREVIOUS]
+        self.standing = Standing()
+
+    @classmethod
+    def create(cls, keyring: Keyring) -> "Ledger":
+        ledger = cls(keyring)
+        files.write_atomically(ledger.path, b"")
+        return ledger
+
+    @classmethod
+    def open(cls, keyring: Keyring) -> "Ledger":
+        ledger = cls(keyring)
+        # Read first: the head is written after its record, so it can only lag.
+        head = ledger._read_head()
+        ledger.refresh()
+        if head not in ledger.hashes[1:]:
+            raise LedgerDamaged("The ledger has been shortened: it ends before its recorded head.")
+        return ledger
+
+    def refresh(self) -> None:
+        """Take in what other processes have appended."""
+        try:
+            size = self.path.stat().st_size
+            if size < self._length:
+                raise LedgerDamaged("The ledger has been shortened.")
+            if size > self._length:
+                with self.path.open("rb") as file:
+                    file.seek(self._length)
+                    fresh = file.read()
+                    # Its writer may have died before syncing, and we are about to act on it.
+                    os.fsync(file.fileno())
+                self.absorb(fresh)
+        except FileNotFoundError:
+            raise LedgerDamaged("The ledger is missing.") from None
+        except OSError as error:
+            raise files.name_os_error(error) from error
+
+    def append(
+        self,
+        kind: str,
+        tenant: str | None,
+        credential: str,
+        details: dict[str, Any],
+        document: dict[str, Any] | None = None,
+    ) -> Decision:
+        """Make a decision. Once this returns, recovery will carry it out whatever happens to the caller."""
+        number = len(self.decisions)
+        sealed = document and sealing.seal(self._keyring.ledger_key, canonical(document), "ledger", number)
+        record = canonical(
+            {
+                "v": VERSION,
+                "number": number,
+                "prev": self.hashes[-1],
+                "time": clock.to_text(clock.now()),
+                "kind": kind,
+                "tenant": tenant,
+                "credential": credential,
+                "details": details,
+                "sealed": base64.b64encode(sealed).decode() if isinstance(sealed, bytes) else None,
+            }
+        )
+        self.extend(record + b"\t" + base64.b64encode(self._signer.sign(_SIGNED_AS + record)) + b"\n")
+        return self.decisions[-1]
+
+    def extend(self, lines: bytes) -> None:
+        """Write signed lines that continue the chain."""
+        self._verified(lines)
+        with files.named_os_errors(), self._keyring.lock(), self.path.open("r+b") as file:
+            file.seek(self._length)
+            # Only a restore appends without this vault's control transaction.
+            if b"\n" in file.read():
+                raise VaultFenced
+            file.seek(self._length)
+            file.truncate()
+            crashpoints.reach("ledger about to grow")
+            file.write(lines)
+            file.flush()
+            os.fsync(file.fileno())
+            self.absorb(lines)
+            crashpoints.reach("ledger synced")
+            files.write_atomically(self._head_path, self.hashes[-1].encode())
+
+    def contents(self) -> bytes:
+        with files.named_os_errors(), self.path.open("rb") as file:
+            return file.read(self._length)
+
+    def absorb(self, lines: bytes) -> None:
+        for line, decision in self._verified(lines):
+            self.standing.absorb(decision)
+            self.decisions.append(decision)
+            self.hashes.append(sha256(line).hexdigest())
+            self._length += len(line) + 1
+
+    def _verified(self, data: bytes) -> list[tuple[bytes, Decision]]:
+        # A last line without its newline was never synced, so it decided nothing.
+        lines = data.split(b"\n")[:-1]
+        previous, parsed = self.hashes[-1], []
+        try:
+            # Each record holds the hash of the one before, so the last signature covers them all.
+            for line in lines[-1:]:
+                record, signature = line.split(b"\t")
+                signing.verify("ed25519", self._signer.public, base64.b64decode(signature), _SIGNED_AS + record)
+            for line in lines:
+                parsed.append(orjson.loads(line.partition(b"\t")[0]))
+                if parsed[-1]["prev"] != previous:
+                    raise sealing.NotAuthentic
+                previous = sha256(line).hexdigest()
+        except (ValueError, KeyError, TypeError, sealing.NotAuthentic):
+            raise LedgerDamaged("The ledger has been altered.") from None
+        return [(line, self._decision(fields)) for line, fields in zip(lines, parsed, strict=True)]
+
+    def _decision(self, fields: dict[str, Any]) -> Decision:
+        if fields["v"] > VERSION:
+            raise NewerFormat("The ledger was written by a newer version.")
+        number, document = fields["number"], None
+        if fields["sealed"]:
+            sealed = base64.b64decode(fields["sealed"])
+            document = orjson.loads(sealing.unseal(self._keyring.ledger_key, sealed, "ledger", number))
+        return Decision(
+            number, fields["kind"], fields["time"], fields["tenant"], fields["credential"], fields["details"], document
+        )
+
+    def _read_head(self) -> str:
+        with files.named_os_errors():
+            if not self._head_path.exists():
+                raise LedgerDamaged("The ledger's head is missing.")
+            return self._head_path.read_bytes().decode(errors="replace")

@@ -1,0 +1,1 @@
+"""The life of a vault: creation, key rotation, backup, restore and checks."""

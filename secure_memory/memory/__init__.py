@@ -1,0 +1,1 @@
+"""A person's memory: the archive, entries, anchors and recall."""

@@ -1,0 +1,120 @@
+"""The archive: every message, verbatim."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from hashlib import sha256
+
+from secure_memory import clock, inputs
+from secure_memory.crypto.sealing import new_id
+from secure_memory.errors import InvalidInput, LimitExceeded, MessageConflict, NotFound
+from secure_memory.memory.search import index
+from secure_memory.records import Added, Message, NewMessage, Session, Source
+from secure_memory.store.work import AMONG, Row, Work
+
+
+@dataclass(frozen=True, slots=True)
+class Prepared:
+    """A checked and indexed message. This work is done before the person's lock is taken."""
+
+    row: Row
+    search_row: Row
+
+
+def prepare(session: str, message: NewMessage) -> Prepared:
+    now = clock.now()
+    at = now if message.at is None else inputs.check_time(message.at, "at")
+    offset = at.utcoffset()
+    row = {
+        "message_id": new_id() if message.id is None else inputs.check_id(message.id, "message id"),
+        "session": inputs.check_id(session, "session id"),
+        "at": clock.to_micros(at),
+        "utc_offset": int(offset.total_seconds()) if offset else 0,
+        "stored_at": clock.to_micros(now),
+        "source": None if message.source is None else _encode_source(message.source),
+        "raw": inputs.encode_object(message.raw, "message"),
+    }
+    return Prepared(row, index.row_for_message(row, message.raw))
+
+
+def prepare_batch(session: str, messages: Iterable[NewMessage]) -> list[Prepared]:
+    batch, size = [], 0
+    for message in messages:
+        batch.append(prepare(session, message))
+        size += len(batch[-1].row["raw"])
+        if size > inputs.MAX_BATCH_BYTES:
+            raise LimitExceeded(f"The batch is larger than {inputs.MAX_BATCH_BYTES} bytes.")
+    return batch
+
+
+def add(work: Work, batch: list[Prepared], *, keep_conflicts: bool = False) -> Added:
+    """Skip repeats. An id reused for something else raises, or with `keep_conflicts` is kept under a suffix."""
+    seen: dict[str, Row] = {}
+
+    def holder(message_id: str) -> Row | None:
+        if message_id in seen:
+            return seen[message_id]
+        found = work.execute("SELECT session, raw FROM messages WHERE message_id = ?", (message_id,)).fetchone()
+        return {"session": found[0], "raw": found[1]} if found else None
+
+    ids, search_rows = [], []
+    for prepared in batch:
+        row = dict(prepared.row)
+        while (earlier := holder(row["message_id"])) and _fingerprint(earlier) != (fingerprint := _fingerprint(row)):
+            if not keep_conflicts:
+                raise MessageConflict
+            suffix = sha256(row["message_id"].encode() + fingerprint).hexdigest()[:8]
+            row["message_id"] = f"{prepared.row['message_id'][: inputs.MAX_ID_CHARS - 9]}~{suffix}"
+        ids.append(row["message_id"])
+        if not earlier:
+            seen[row["message_id"]] = row
+            search_rows.append(prepared.search_row)
+    index.save(work, work.insert("messages", list(seen.values())), search_rows)
+    return Added(ids, len(seen), len(batch) - len(seen))
+
+
+def messages(work: Work, session: str, after: str | None, limit: int | None) -> list[Message]:
+    start = 0 if after is None else items_of(work, [after])[0]
+    query = "SELECT * FROM messages WHERE session = ? AND id > ? ORDER BY id LIMIT ?"
+    return [_released(work, row) for row in work.select(query, (session, start, limit or -1))]
+
+
+def by_item(work: Work, item: int) -> Message:
+    return _released(work, work.select("SELECT * FROM messages WHERE id = ?", (item,))[0])
+
+
+def sessions(work: Work) -> list[Session]:
+    query = "SELECT session, count(*), min(at), max(at) FROM messages GROUP BY session ORDER BY min(id)"
+    return [Session(name, count, *map(clock.from_micros, times)) for name, count, *times in work.execute(query)]
+
+
+def items_of(work: Work, message_ids: list[str]) -> list[int]:
+    query = f"SELECT id FROM messages WHERE message_id {AMONG} ORDER BY id"
+    items = [item for (item,) in work.execute(query, (json.dumps(message_ids),))]
+    if len(items) != len(set(message_ids)):
+        raise NotFound("No message has this id.")
+    return items
+
+
+def ids_of(work: Work, items_json: str) -> list[str]:
+    query = f"SELECT message_id FROM messages WHERE id {AMONG} ORDER BY id"
+    return [message_id for (message_id,) in work.execute(query, (items_json,))]
+
+
+def _released(work: Work, row: Row) -> Message:
+    work.release([row["id"]])
+    at, stored_at = clock.from_micros(row["at"], row["utc_offset"]), clock.from_micros(row["stored_at"])
+    source = Source(**inputs.decode_object(row["source"])) if row["source"] else None
+    return Message(row["message_id"], row["session"], inputs.decode_object(row["raw"]), at, stored_at, source)
+
+
+def _fingerprint(row: Row) -> bytes:
+    """Equal for the same session and content, whatever the order of keys."""
+    return json.dumps([row["session"], inputs.decode_object(row["raw"])], sort_keys=True).encode()
+
+
+def _encode_source(source: object) -> bytes:
+    if not isinstance(source, Source):
+        raise InvalidInput("`source` must be a Source.")
+    file = inputs.check_text(source.file, "source file", most=4096)
+    return inputs.encode_object({"file": file, "line": inputs.check_count(source.line, "line")}, "source")

@@ -1,0 +1,50 @@
+"""Forgetting single items. The ledger records the decision, so that neither a crash nor a restore undoes it."""
+
+from secure_memory.audit.events import to_ranges
+from secure_memory.errors import InvalidInput, NotFound
+from secure_memory.gate.authority import Transaction
+from secure_memory.gate.catalog import StoreRow
+from secure_memory.gate.gate import Gate, Handle
+from secure_memory.gate.receipts import receipt_facts
+from secure_memory.inputs import check_id
+from secure_memory.records import Forgotten
+from secure_memory.store.work import Work
+
+_QUERIES = {
+    "message_id": "SELECT id FROM messages WHERE message_id = :wanted",
+    "session": "SELECT id FROM messages WHERE session = :wanted UNION SELECT id FROM anchors WHERE session = :wanted",
+    "entry_id": "SELECT id FROM entries WHERE entry_id = :wanted",
+    "key": "SELECT id FROM entries WHERE key = :wanted",
+    "anchor_id": "SELECT id FROM anchors WHERE anchor_id = :wanted",
+}
+
+
+def forget(gate: Gate, handle: Handle, selectors: dict[str, str | None], *, rekey: bool) -> Forgotten:
+    given = {name: check_id(value, name) for name, value in selectors.items() if value is not None}
+    if len(given) != 1:
+        raise InvalidInput(f"Give exactly one of: {', '.join(_QUERIES)}.")
+    [(selector, wanted)] = given.items()
+    outcome: list[Forgotten] = []
+
+    def find(work: Work) -> dict[str, list[int]]:
+        items = [item for (item,) in work.execute(_QUERIES[selector], {"wanted": wanted})]
+        if not items:
+            raise NotFound(f"Nothing has this {selector}.")
+        return work.with_derived(items)
+
+    def decide(transaction: Transaction, store: StoreRow, found: dict[str, list[int]]) -> None:
+        outcome.append(decide_to_forget(transaction, store, found, rekey=rekey))
+
+    gate.access(handle, "forget", find, decide)
+    return outcome[-1]
+
+
+def decide_to_forget(
+    transaction: Transaction, store: StoreRow, found: dict[str, list[int]], *, rekey: bool
+) -> Forgotten:
+    counts = {layer: len(items) for layer, items in found.items()}
+    ranges = to_ranges(item for items in found.values() for item in items)
+    details = {"store": store.id, "generation": store.generation, "items": ranges}
+    facts = receipt_facts(transaction, "items", counts, stores=1) if rekey else None
+    transaction.decide("forget", details | ({"receipt": facts} if facts else {}))
+    return Forgotten(counts, facts["id"] if facts else None)

@@ -1,0 +1,1 @@
+"""Recall: from text to terms, from terms to ranked hits."""

@@ -1,0 +1,56 @@
+"""From text to terms: folded words, stemmed, as 32-bit hashes in their order."""
+
+import re
+import unicodedata
+from zlib import crc32
+
+import Stemmer
+
+from secure_memory.memory.search import languages
+
+# Raise the first part when terms change. Rows made by another analyser are indexed again when next read.
+ANALYSER = crc32(f"1 {Stemmer.version()}".encode()) & 0xFFFF
+
+# Thai, Lao, Myanmar, Khmer, kana and Han are written without spaces, so each character is a term.
+UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3005\u3041-\u30fa\u30fc\u3400-\u9fff\U00020000-\U0003ffff"
+# Korean joins its particles to the word, which the same treatment sees through.
+UNSPACED += "\uac00-\ud7a3"
+# `\w` leaves out the vowel signs of Indic scripts.
+_WORD = re.compile(rf"[{UNSPACED}]|(?:[^\W_{UNSPACED}]|[\u0900-\u0963\u0970-\u0dff])+")
+_ASCII_WORD = re.compile(r"[a-z0-9]+")
+# Accents on Latin and Greek letters, Hebrew and Arabic vowel points, and marks of no width.
+_IGNORED = re.compile(r"(?<![\u0438\u0456])[\u0300-\u036f]|[\u00ad\u0591-\u05bd\u05c1\u05c2\u064b-\u0652\u200c\u200d]")
+_PLAIN_LETTERS = str.maketrans({"ı": "i", "ł": "l", "ø": "o", "đ": "d", "æ": "ae", "œ": "oe"})
+_LONGEST_STEMMED = 40
+# Without caches, which would keep people's words after their erasure.
+_STEMMERS = [Stemmer.Stemmer(name, 0) for name in languages.NAMES]
+
+
+def fold(text: str) -> str:
+    """Drop the differences of case, accent and Unicode form."""
+    if text.isascii():
+        return text.lower()
+    decomposed = unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", text).casefold())
+    return unicodedata.normalize("NFC", _IGNORED.sub("", decomposed)).translate(_PLAIN_LETTERS)
+
+
+def words_of(folded: str) -> list[str]:
+    return (_ASCII_WORD if folded.isascii() else _WORD).findall(folded)
+
+
+def stems(words: list[str], language: int) -> list[str]:
+    if max(map(len, words), default=0) > _LONGEST_STEMMED:
+        stem = _STEMMERS[language].stemWord
+        return [word if len(word) > _LONGEST_STEMMED else stem(word) for word in words]
+    return list(_STEMMERS[language].stemWords(words))
+
+
+def term(word: str) -> int:
+    return crc32(word.encode())
+
+
+def analyse(text: str) -> tuple[int, list[int]]:
+    """A text's language, and its terms."""
+    words = words_of(fold(text))
+    language = languages.guess(words)
+    return language, list(map(crc32, map(str.encode, stems(words, language))))

@@ -1,0 +1,71 @@
+"""The readable text, role and speaker of a message, whichever chat API shaped it."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+_TEXT_KEYS = frozenset(
+    """content text parts refusal output result summary thinking transcript attachments extracted_content
+    message tool_calls function function_call code title""".split()
+)
+_ARGUMENT_KEYS = frozenset({"arguments", "input"})
+_TOOL_TYPES = frozenset({"tool_result", "function_call_output", "toolResult"})
+_ROLES = {"human": "user", "ai": "assistant", "model": "assistant", "developer": "system"}
+_ROLES |= dict.fromkeys(["function", "toolresult"], "tool")
+
+
+def text_of(message: dict[str, Any]) -> str:
+    """Everything said, without images, signatures or encrypted reasoning."""
+    # Claude's exports carry the same text twice.
+    return "\n".join(dict.fromkeys(part for part in _parts(message) if part))
+
+
+def role_of(message: dict[str, Any]) -> str:
+    """`user`, `assistant`, `system` or `tool`. Whatever is not clearly one of the others has a tool's authority."""
+    if isinstance(inner := message.get("message"), dict):
+        message = inner
+    content, author = message.get("content"), message.get("author")
+    blocks = [block for block in content if isinstance(block, dict)] if isinstance(content, list) else []
+    if any(str(part.get("type")) in _TOOL_TYPES for part in (message, *blocks)):
+        return "tool"
+    named = message.get("role") or message.get("sender") or (author.get("role") if isinstance(author, dict) else None)
+    if named is None and message.get("type") in ("function_call", "reasoning"):
+        return "assistant"
+    role = str(named).strip().lower()
+    role = _ROLES.get(role, role)
+    return role if role in ("user", "assistant", "system") else "tool"
+
+
+def speaker_of(message: dict[str, Any]) -> str | None:
+    name = message.get("name")
+    return name if isinstance(name, str) and "arguments" not in message else None
+
+
+def _parts(value: Any, *, is_argument: bool = False) -> Iterator[str]:
+    if isinstance(value, str):
+        if not value.startswith("data:") or ";base64," not in value[:200]:
+            yield value
+    elif isinstance(value, list):
+        for item in value:
+            yield from _parts(item, is_argument=is_argument)
+    elif isinstance(value, dict):
+        is_call = not _ARGUMENT_KEYS.isdisjoint(value)
+        for key, item in value.items():
+            if is_argument or key in _ARGUMENT_KEYS:
+                yield from _parts(_unescaped(item), is_argument=True)
+            elif key in _TEXT_KEYS or (is_call and key == "name"):
+                yield from _parts(item)
+            elif key == "source" and isinstance(item, dict) and item.get("type") == "text":
+                yield from _parts(item.get("data"))
+    elif is_argument and isinstance(value, int | float):
+        yield str(value)
+
+
+def _unescaped(arguments: Any) -> Any:
+    """Tool arguments come as a JSON string, in which `\\n` and `\\u00e9` would cut words apart."""
+    if isinstance(arguments, str) and arguments.startswith("{") and "\\" in arguments:
+        try:
+            return json.dumps(json.loads(arguments), ensure_ascii=False).replace("\\n", "\n").replace("\\t", "\t")
+        except (ValueError, RecursionError):
+            pass
+    return arguments

@@ -1,0 +1,1 @@
+"""A person's rights, and the proof that they were honoured."""

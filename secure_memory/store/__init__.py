@@ -1,0 +1,1 @@
+"""A person's SQLCipher files, and the changes made to them."""

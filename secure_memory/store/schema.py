@@ -1,0 +1,34 @@
+"""A store's tables. Callers' text lies in JSON blobs, since SQLite's TEXT cannot hold half a character."""
+
+VERSION = 1
+
+# Each table of items by the layer's name in receipts. The log holds a commitment to each of their rows.
+ITEM_TABLES = {"archive": "messages", "entries": "entries", "anchors": "anchors"}
+# Items that list other items in `sources`, and go with them.
+DERIVED_TABLES = ("entries",)
+# Tables that can be rebuilt. A row has the id of its item, and goes with it.
+CACHE_TABLES = ("search",)
+
+TABLES = f"""
+CREATE TABLE state (
+    version INTEGER NOT NULL, position INTEGER NOT NULL, next_item INTEGER NOT NULL,
+    forgets INTEGER NOT NULL, removals INTEGER NOT NULL
+);
+INSERT INTO state VALUES ({VERSION}, 0, 1, 0, 0);
+CREATE TABLE messages (
+    id INTEGER PRIMARY KEY, salt BLOB NOT NULL, message_id TEXT NOT NULL UNIQUE, session TEXT NOT NULL,
+    at INTEGER NOT NULL, utc_offset INTEGER NOT NULL, stored_at INTEGER NOT NULL, source BLOB, raw BLOB NOT NULL
+);
+CREATE INDEX messages_by_session ON messages (session);
+CREATE TABLE entries (
+    id INTEGER PRIMARY KEY, salt BLOB NOT NULL, entry_id TEXT NOT NULL UNIQUE, kind TEXT NOT NULL, key TEXT,
+    valid_from INTEGER NOT NULL, valid_until INTEGER, stored_at INTEGER NOT NULL, sources TEXT NOT NULL,
+    body BLOB NOT NULL
+);
+CREATE INDEX entries_by_key ON entries (key, valid_from);
+CREATE TABLE anchors (
+    id INTEGER PRIMARY KEY, salt BLOB NOT NULL, anchor_id TEXT NOT NULL, session TEXT, kind TEXT NOT NULL,
+    stored_at INTEGER NOT NULL, body BLOB NOT NULL
+);
+CREATE TABLE search (id INTEGER PRIMARY KEY, facts BLOB NOT NULL, terms BLOB NOT NULL);
+"""

@@ -1,0 +1,131 @@
+"""One transaction on a store: what it read, what it changed, and the journal record that repeats the change."""
+
+import json
+import os
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+import msgpack
+
+from secure_memory.audit.events import to_ranges
+from secure_memory.crypto import sealing
+from secure_memory.errors import NewerFormat
+from secure_memory.store import schema
+
+Row = dict[str, Any]
+# Ids begin anew above this in each log generation, so that a restore never hands one out twice.
+_GENERATION_SHIFT = 36
+AMONG = "IN (SELECT value FROM json_each(?))"
+
+
+def commitment(table: str, row: Row) -> bytes:
+    """Salted, so that the log says nothing about a row once the row is gone. Empty columns do not count."""
+    columns = sorted((name, value) for name, value in row.items() if value is not None and name != "salt")
+    return sealing.mac(row["salt"], "commitment", table, msgpack.packb(columns))
+
+
+class Work:
+    """Changes take effect inside the open transaction, so a record is known to apply before it is journalled."""
+
+    def __init__(self, connection: Any, cache: dict[str, Any], log_generation: int) -> None:
+        self.execute = connection.execute
+        self._execute_many = connection.executemany
+        self.cache = cache
+        version, self.position, next_item, self.forgets, self.removals = self.execute("SELECT * FROM state").fetchone()
+        if version > schema.VERSION:
+            raise NewerFormat("The store was written by a newer version.")
+        self._next_item: int = max(next_item, log_generation - 1 << _GENERATION_SHIFT)
+        self._forgets_before = self.forgets
+        self._steps: list[tuple[str, list[str] | None, list[Any]]] = []
+        self._written: list[tuple[int, bytes]] = []
+        self._deleted: list[int] = []
+        self._released: list[int] = []
+
+    @property
+    def has_changes(self) -> bool:
+        return bool(self._steps) or self.forgets != self._forgets_before
+
+    def select(self, query: str, parameters: Sequence[Any] | Row = ()) -> list[Row]:
+        cursor = self.execute(query, parameters)
+        names = [column[0] for column in cursor.description]
+        return [dict(zip(names, values, strict=True)) for values in cursor]
+
+    def release(self, items: Iterable[int]) -> None:
+        """Note which items the caller will be shown."""
+        self._released += items
+
+    def insert(self, table: str, rows: Sequence[Row]) -> list[int]:
+        """Add items, giving each row its `id` and `salt`."""
+        for row in rows:
+            row["id"], row["salt"] = self._next_item, os.urandom(16)
+            self._next_item += 1
+        self.put(table, rows)
+        return [row["id"] for row in rows]
+
+    def put(self, table: str, rows: Sequence[Row]) -> None:
+        """Write whole rows that all have the same columns, in the same order."""
+        if rows:
+            self._step(table, list(rows[0]), [tuple(row.values()) for row in rows])
+        if table not in schema.CACHE_TABLES:
+            self._written += [(row["id"], commitment(table, row)) for row in rows]
+
+    def with_derived(self, items: Collection[int]) -> dict[str, list[int]]:
+        """Those of the items that exist, and all that was derived from them, by layer."""
+        found, fresh = set(items), set(items)
+        while fresh:
+            among, fresh = json.dumps(list(fresh)), set()
+            for table in schema.DERIVED_TABLES:
+                query = f"SELECT item.id FROM {table} item, json_each(item.sources) s WHERE s.value {AMONG}"
+                fresh |= {item for (item,) in self.execute(query, (among,))} - found
+            found |= fresh
+        among = json.dumps(list(found))
+        return {
+            layer: [item for (item,) in self.execute(f"SELECT id FROM {table} WHERE id {AMONG}", (among,))]
+            for layer, table in schema.ITEM_TABLES.items()
+        }
+
+    def delete(self, items_by_layer: dict[str, list[int]]) -> None:
+        for layer, items in items_by_layer.items():
+            if items:
+                for table in (schema.ITEM_TABLES[layer], *schema.CACHE_TABLES):
+                    self._step(table, None, items)
+                self._deleted += items
+
+    def counts(self) -> dict[str, int]:
+        tables = schema.ITEM_TABLES.items()
+        return {layer: self.execute(f"SELECT count(*) FROM {table}").fetchone()[0] for layer, table in tables}
+
+    def for_the_log(self) -> dict[str, Any]:
+        parts = {"put": self._written, "deleted": to_ranges(self._deleted), "read": to_ranges(self._released)}
+        return {name: part for name, part in parts.items() if part}
+
+    def finish(self) -> bytes:
+        """Advance the store's position, and return the journal record for the new one."""
+        self.save_state(self.position + 1)
+        return bytes(msgpack.packb([schema.VERSION, self._next_item, self.forgets, self._steps]))
+
+    def replay(self, record: bytes) -> None:
+        version, *change = msgpack.unpackb(record)
+        if version > schema.VERSION:
+            raise NewerFormat("A journal record was written by a newer version.")
+        self._next_item, self.forgets, steps = change
+        for step in steps:
+            self._apply(*step)
+        self.save_state(self.position + 1)
+
+    def save_state(self, position: int) -> None:
+        self.position = position
+        state = (position, self._next_item, self.forgets, self.removals)
+        self.execute("UPDATE state SET position = ?, next_item = ?, forgets = ?, removals = ?", state)
+
+    def _step(self, table: str, columns: list[str] | None, values: list[Any]) -> None:
+        self._apply(table, columns, values)
+        self._steps.append((table, columns, values))
+
+    def _apply(self, table: str, columns: list[str] | None, values: list[Any]) -> None:
+        if columns is None:
+            self.execute(f"DELETE FROM {table} WHERE id {AMONG}", (json.dumps(values),))
+            self.removals += 1
+        else:
+            marks = ",".join("?" * len(columns))
+            self._execute_many(f"INSERT OR REPLACE INTO {table} ({','.join(columns)}) VALUES ({marks})", values)

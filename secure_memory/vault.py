@@ -1,0 +1,128 @@
+"""The vault: the way in to everything else."""
+
+from pathlib import Path
+from typing import Self
+
+from secure_memory import inputs
+from secure_memory.audit.receipts import Receipt
+from secure_memory.files import StrPath
+from secure_memory.gate.authority import Authority
+from secure_memory.gate.credentials import Credentials, authenticate
+from secure_memory.gate.gate import Gate
+from secure_memory.gate.roles import LOCAL, Caller, Request
+from secure_memory.keys.hsm import Hsm
+from secure_memory.keys.providers import Custody
+from secure_memory.lifecycle import opening, tenants
+from secure_memory.memory.memory import Memory
+from secure_memory.privacy import erasure
+from secure_memory.privacy.audit import Audit
+from secure_memory.privacy.receipts import Receipts
+from secure_memory.store.file import wipe_freed_memory
+
+_OPEN_STORES = 128
+
+
+class Vault:
+    """Encrypted, audited memory. Threads may share one Vault, and processes may each open the same directory."""
+
+    def __init__(self, gate: Gate, caller: Caller) -> None:
+        """Use `Vault.create` or `Vault.open`."""
+        self._gate, self._authority, self._caller = gate, gate.authority, caller
+        self.audit = Audit(self._authority, caller)
+        self.credentials = Credentials(self._authority, caller)
+        self.receipts = Receipts(self._authority, caller)
+
+    @classmethod
+    def create(
+        cls,
+        path: StrPath,
+        *,
+        keyring: StrPath,
+        passphrase: str | None = None,
+        hsm: Hsm | None = None,
+        max_open_stores: int = _OPEN_STORES,
+        wipe_memory: bool = False,
+    ) -> Self:
+        """Create a vault and its keyring, each in an empty directory. The arguments are those of `open`."""
+        _apply_settings(max_open_stores, wipe_memory)
+        authority = opening.create(*opening.separate_paths(path, keyring), Custody(passphrase, hsm))
+        return cls._over(authority, max_open_stores)
+
+    @classmethod
+    def open(
+        cls,
+        path: StrPath,
+        *,
+        keyring: StrPath,
+        passphrase: str | None = None,
+        hsm: Hsm | None = None,
+        max_open_stores: int = _OPEN_STORES,
+        wipe_memory: bool = False,
+    ) -> Self:
+        """Open a vault, finishing whatever a crash interrupted.
+
+        `passphrase` or `hsm` opens a keyring that is under one. Each open store costs three file descriptors.
+        `wipe_memory` has SQLCipher wipe all memory that it frees, for the whole process, at a cost in speed.
+        """
+        _apply_settings(max_open_stores, wipe_memory)
+        authority = opening.open_existing(*opening.separate_paths(path, keyring), Custody(passphrase, hsm))
+        return cls._over(authority, max_open_stores)
+
+    @classmethod
+    def _over(cls, authority: Authority, max_open_stores: int) -> Self:
+        return cls(Gate(authority, max_open_stores), LOCAL)
+
+    @property
+    def path(self) -> Path:
+        return self._authority.directory
+
+    def acting_as(self, token: str) -> Self:
+        """This vault as the holder of a credential sees it. Raises Unauthenticated."""
+        return type(self)(self._gate, authenticate(self._authority, token))
+
+    def create_tenant(self, name: str, *, policy: StrPath = "starter") -> None:
+        """`policy` is a preset's name or a file's path."""
+        tenants.require_local(self._caller)
+        tenants.create(self._authority, name, policy)
+
+    def set_policy(self, tenant: str, policy: StrPath) -> None:
+        tenants.change_policy(self._authority, self._caller, tenant, policy)
+
+    def tenants(self) -> list[str]:
+        """The tenants' names; for a credential, its own tenant's alone."""
+        self._authority.refresh()
+        known = list(self._authority.standing.tenants.values())
+        return [tenant.name for tenant in known if self._caller.tenant_id in (None, tenant.id)]
+
+    def memory(self, tenant: str, user: str, *, purpose: str | None = None, binding: str | None = None) -> Memory:
+        """A handle on a person's memory for a purpose, by default the policy's. Nothing is stored until a write."""
+        inputs.check_name(tenant, "tenant")
+        inputs.check_id(user, "user id")
+        purpose = None if purpose is None else inputs.check_name(purpose, "purpose")
+        binding = None if binding is None else inputs.check_name(binding, "binding")
+        return Memory(self._gate, self._gate.handle(Request(self._caller, tenant, "memory", purpose, user), binding))
+
+    def erase(self, tenant: str, user: str, *, purpose: str | None = None) -> Receipt:
+        """Destroy a person's keys and files, for all purposes or one. Someone unknown gets zero counts."""
+        purpose = None if purpose is None else inputs.check_name(purpose, "purpose")
+        request = Request(
+            self._caller, inputs.check_name(tenant, "tenant"), "erase", purpose, inputs.check_id(user, "user id")
+        )
+        return erasure.erase(self._gate, request)
+
+    def close(self) -> None:
+        """Close the vault. On a view from `acting_as` this does nothing."""
+        if self._caller == LOCAL:
+            self._gate.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _apply_settings(max_open_stores: int, wipe_memory: bool) -> None:
+    inputs.check_count(max_open_stores, "max_open_stores")
+    if wipe_memory:
+        wipe_freed_memory()
