@@ -13,10 +13,11 @@ from secure_memory.errors import UnreadableFile, VerificationFailed
 
 ED25519, COSIGNATURE, ML_DSA = 0x01, 0x04, 0x06
 _ALGORITHMS: dict[int, signing.Algorithm] = {ED25519: "ed25519", COSIGNATURE: "ed25519", ML_DSA: "ml-dsa-44"}
-_NAME = r"[!-*,-~]{1,255}"
+NAME_PATTERN = r"[!-*,-~]{1,255}"
+SIZE_PATTERN = r"0|[1-9][0-9]{0,17}"
 _BASE64 = r"[A-Za-z0-9+/]+={0,2}"
-_NOTE = re.compile(rf"({_NAME})\n(0|[1-9][0-9]{{0,17}})\n({_BASE64})\n\n((?:— {_NAME} {_BASE64}\n){{1,100}})")
-_KEY = re.compile(rf"({_NAME})\+([0-9a-f]{{8}})\+({_BASE64})")
+_NOTE = re.compile(rf"({NAME_PATTERN})\n({SIZE_PATTERN})\n({_BASE64})\n\n((?:— {NAME_PATTERN} {_BASE64}\n){{1,100}})")
+_KEY = re.compile(rf"({NAME_PATTERN})\+([0-9a-f]{{8}})\+({_BASE64})")
 
 
 def encode(data: bytes) -> str:

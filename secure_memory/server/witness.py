@@ -1,0 +1,64 @@
+"""The witness over HTTP. An auditor runs it, away from the vault."""
+
+import asyncio
+import socket
+from collections.abc import Iterable
+from contextlib import suppress
+from http import HTTPStatus
+
+import uvicorn
+from fastapi import FastAPI, Request, Response
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import ClientDisconnect
+
+from secure_memory.audit.witness import MAX_BODY_BYTES, Reply, Witness, witness_key
+from secure_memory.errors import InvalidInput, Unavailable, VaultError
+from secure_memory.files import StrPath
+from secure_memory.logs import log
+
+__all__ = ["serve_witness", "witness_app", "witness_key"]
+
+_BODY_SECONDS = 10
+
+
+def serve_witness(
+    state_directory: StrPath, log_keys: Iterable[str], *, name: str, host: str = "127.0.0.1", port: int = 8771
+) -> None:
+    """Cosign for the logs whose keys are given, each as `audit key` prints it, until interrupted."""
+    if not 0 <= port <= 65535:
+        raise InvalidInput("A port is a number up to 65535.")
+    app = witness_app(Witness(state_directory, log_keys, name=name))
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise Unavailable(f"The witness cannot listen on port {port}: {error.strerror}.") from None
+    config = uvicorn.Config(app, log_config=None, access_log=False, server_header=False)
+    with listener, suppress(KeyboardInterrupt):
+        uvicorn.Server(config).run([listener])
+
+
+def witness_app(witness: Witness) -> FastAPI:
+    app = FastAPI(openapi_url=None)
+
+    @app.post("/add-checkpoint")
+    async def add_checkpoint(request: Request) -> Response:
+        reply = await _answer(witness, request)
+        return Response(reply.text, reply.status, {"Content-Type": reply.content_type})
+
+    return app
+
+
+async def _answer(witness: Witness, request: Request) -> Reply:
+    body = bytearray()
+    try:
+        async with asyncio.timeout(_BODY_SECONDS):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > MAX_BODY_BYTES:
+                    return Reply(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, "The request is too large.\n")
+        return await run_in_threadpool(witness.add_checkpoint, bytes(body))
+    except (TimeoutError, ClientDisconnect):
+        return Reply(HTTPStatus.REQUEST_TIMEOUT, "The request did not arrive whole.\n")
+    except VaultError as error:
+        log.error("witness.failed", code=error.code, cause=str(error))
+        return Reply(HTTPStatus.SERVICE_UNAVAILABLE, "The witness cannot read or save its state.\n")
