@@ -15,6 +15,14 @@ class VaultError(Exception):
         super().__init__(cause or type(self).__doc__)
 
 
+class Interrupted(VaultError):
+    """The command was interrupted."""
+
+    code = "interrupted"
+    hint = "What it had finished stays done. Run it again for the rest."
+    exit_code = 130
+
+
 class InvalidInput(VaultError, ValueError):
     """An argument has the wrong type or form."""
 
