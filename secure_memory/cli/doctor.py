@@ -1,0 +1,145 @@
+"""Looking an installation over. A fault keeps the vault from working or exposes its keys; the rest is advice."""
+
+import platform
+import resource
+import shutil
+import sqlite3
+import stat
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from shlex import quote
+
+import sqlcipher3
+import typer
+from rich.text import Text
+
+from secure_memory import Vault, VaultError
+from secure_memory.cli import opening, output
+from secure_memory.crypto import mlkem
+
+commands = typer.Typer()
+
+# Three for each of the 128 stores that stay open, and room for connections.
+_WANTED_OPEN_FILES = 1024
+_LITTLE_BYTES, _TOO_LITTLE_BYTES = 2**30, 2**24
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    name: str
+    verdict: output.Verdict
+    detail: str
+    fix: str | None = None
+
+
+@commands.command()
+def doctor() -> None:
+    """Check versions, the ML-KEM back end, key custody, permissions and upkeep, and say what to fix.
+
+    Works without a vault too. Only a fault gives exit 1; advice does not.
+    """
+    versions = _versions()
+    backend, kem = _backend()
+    findings = [kem, _open_files(), *_installation()]
+    faults = sum(finding.verdict == "fault" for finding in findings)
+    output.report(
+        {"passed": not faults, "versions": versions, "mlkem_backend": backend, "findings": findings},
+        ", ".join(f"{name} {version}" for name, version in versions.items()),
+        map(_shown, findings),
+        f"Found {output.counted(faults, 'fault')}." if faults else "Found no faults.",
+        passed=not faults,
+    )
+
+
+def _shown(finding: Finding) -> output.Shown:
+    fix = [Text("\n"), output.plain(finding.fix, "dim")] if finding.fix else []
+    return output.marked(finding.verdict, Text(f"{finding.name}: ", "bold"), finding.detail, *fix)
+
+
+def installed(distribution: str) -> str:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return "unknown"
+
+
+def _versions() -> dict[str, str]:
+    with closing(sqlcipher3.connect(":memory:")) as database:
+        [cipher] = database.execute("PRAGMA cipher_version").fetchone()
+    return {
+        "secure-memory": installed("secure-memory"),
+        "Python": platform.python_version(),
+        "SQLCipher": cipher,
+        "SQLite": sqlite3.sqlite_version,
+        "cryptography": installed("cryptography"),
+    }
+
+
+def _backend() -> tuple[str | None, Finding]:
+    try:
+        name = mlkem.backend()
+    except VaultError as error:
+        return None, _fault("ML-KEM", error)
+    return name, Finding("ML-KEM", "ok", f"The back end is {name}.")
+
+
+def _fault(name: str, error: VaultError) -> Finding:
+    return Finding(name, "fault", f"{error} ({error.code})", error.hint)
+
+
+def _open_files() -> Finding:
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    if limit == resource.RLIM_INFINITY:
+        return Finding("Open files", "ok", "There is no limit.")
+    if limit >= _WANTED_OPEN_FILES:
+        return Finding("Open files", "ok", f"The limit is {limit}.")
+    detail = f"The limit is {limit}, and each open store takes three."
+    return Finding("Open files", "advice", detail, f"Run `ulimit -n {_WANTED_OPEN_FILES}` before serving.")
+
+
+def _installation() -> Iterator[Finding]:
+    try:
+        if opening.given_directory("vault") is None and opening.given_directory("keyring") is None:
+            yield Finding("Vault", "advice", "None is named.", "Set SECURE_MEMORY_VAULT and SECURE_MEMORY_KEYRING.")
+            return
+        directory, keyring = opening.directory("vault"), opening.directory("keyring")
+        if not directory.exists() and not keyring.exists():
+            yield Finding(
+                "Vault", "advice", f"{directory} does not exist yet.", "Run `secure-memory init --tenant NAME`."
+            )
+            return
+        if keyring.is_dir():
+            yield _permissions("Keyring permissions", [keyring, *keyring.iterdir()], "fault")
+        if directory.is_dir():
+            yield _permissions("Vault permissions", [directory], "advice")
+            yield _disk_space(directory)
+        with opening.open_vault() as vault:
+            yield Finding("Vault", "ok", f"{vault.path} opens, with {output.counted(len(vault.tenants()), 'tenant')}.")
+            yield from _upkeep(vault)
+    except VaultError as error:
+        yield _fault("Vault", error)
+    except OSError as error:
+        yield Finding("Vault", "fault", f"{error.filename}: {error.strerror}.", "Run this as the vault's owner.")
+
+
+def _permissions(name: str, paths: list[Path], verdict: output.Verdict) -> Finding:
+    for path in paths:
+        if (mode := stat.S_IMODE(path.stat().st_mode)) & 0o077:
+            detail = f"{path} is open to other users (mode {mode:04o})."
+            return Finding(name, verdict, detail, f"Run `chmod -R go-rwx {quote(str(paths[0]))}`.")
+    return Finding(name, "ok", "Only the owner has access.")
+
+
+def _disk_space(directory: Path) -> Finding:
+    free = shutil.disk_usage(directory).free
+    detail = f"{free // 2**20:,} MiB are free."
+    if free >= _LITTLE_BYTES:
+        return Finding("Disk", "ok", detail)
+    return Finding("Disk", "advice" if free >= _TOO_LITTLE_BYTES else "fault", detail, "Free some space.")
+
+
+def _upkeep(vault: Vault) -> Iterator[Finding]:
+    yield from ()

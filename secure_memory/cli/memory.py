@@ -1,0 +1,135 @@
+"""Storing, reading and forgetting what one person said."""
+
+import sys
+from datetime import datetime
+from pathlib import Path
+from typing import Annotated, get_args
+
+import typer
+from rich.text import Text
+
+from secure_memory import Message
+from secure_memory.cli import output
+from secure_memory.cli.opening import open_memory
+from secure_memory.cli.options import Purpose, Tenant, User, time_option
+from secure_memory.errors import InvalidInput
+from secure_memory.inputs import MAX_TEXT_CHARS
+from secure_memory.memory.text import role_of, speaker_of, text_of
+from secure_memory.records import EntryKind, Layer
+
+commands = typer.Typer()
+
+
+@commands.command("import")
+def import_files(
+    files: Annotated[list[Path], typer.Argument(help="Chat messages as JSON or JSON Lines.", metavar="FILE...")],
+    tenant: Tenant,
+    user: User,
+    purpose: Purpose = None,
+) -> None:
+    """Import a person's chat files.
+
+    Nothing is stored unless every file can be read, and importing again adds only what is new.
+    """
+    with open_memory(tenant, user, purpose) as memory, output.progress("Importing") as progress:
+        done = memory.import_files(*files, progress=progress)
+    output.report(
+        done, f"Imported {output.counted(done.messages, 'message')}; skipped {done.skipped:,} already stored."
+    )
+
+
+@commands.command()
+def recall(
+    query: Annotated[str, typer.Argument(help="Plain words; there is no query syntax.", metavar="QUERY")],
+    tenant: Tenant,
+    user: User,
+    purpose: Purpose = None,
+    limit: Annotated[int, typer.Option(help="The most hits to show.", metavar="N")] = 10,
+    layer: Annotated[Layer | None, typer.Option(help="Search this layer only.")] = None,
+    as_of: Annotated[datetime | None, time_option("Keep what had been said, and was valid, at this time.")] = None,
+) -> None:
+    """Search all of a person's sessions and entries, best hit first."""
+    with open_memory(tenant, user, purpose) as memory:
+        hits = memory.recall(query, limit=limit, layers=[layer] if layer else get_args(Layer), as_of=as_of)
+    shown = (
+        output.quoted(
+            [f"{rank}.", hit.at, hit.layer, hit.id, hit.source and f"{hit.source.file}:{hit.source.line}"], hit.text
+        )
+        for rank, hit in enumerate(hits, 1)
+    )
+    output.report({"hits": hits}, shown if hits else "Nothing was found.")
+
+
+@commands.command()
+def messages(
+    tenant: Tenant,
+    user: User,
+    purpose: Purpose = None,
+    session: Annotated[str | None, typer.Option(help="One session, instead of all.", metavar="ID")] = None,
+    after: Annotated[str | None, typer.Option(help="Start after this message of the session.", metavar="ID")] = None,
+    limit: Annotated[int | None, typer.Option(help="The most messages to show.", metavar="N", min=1)] = None,
+) -> None:
+    """Show a person's messages in the order stored. With --json, `raw` is each message as it was sent."""
+    if after is not None and session is None:
+        raise InvalidInput("--after needs --session.")
+    found: list[Message] = []
+    with open_memory(tenant, user, purpose) as memory:
+        for each in [known.id for known in memory.sessions()] if session is None else [session]:
+            if len(found) != limit:
+                found += memory.messages(each, after=after, limit=limit and limit - len(found))
+    output.report({"messages": found}, map(_quoted, found) if found else "There are none.")
+
+
+def _quoted(message: Message) -> Text:
+    heading = [message.at, message.session, message.id, speaker_of(message.raw) or role_of(message.raw)]
+    return output.quoted(heading, text_of(message.raw))
+
+
+@commands.command()
+def sessions(tenant: Tenant, user: User, purpose: Purpose = None) -> None:
+    """List a person's sessions."""
+    with open_memory(tenant, user, purpose) as memory:
+        found = memory.sessions()
+    output.report({"sessions": found}, output.table(found, "id", "messages", "first_at", "last_at"))
+
+
+@commands.command()
+def remember(
+    text: Annotated[str, typer.Argument(help="What to remember, or `-` to read it from stdin.", metavar="TEXT")],
+    tenant: Tenant,
+    user: User,
+    purpose: Purpose = None,
+    kind: Annotated[EntryKind, typer.Option(help="What kind of entry it is.")] = "fact",
+    key: Annotated[str | None, typer.Option(help="Supersede earlier entries with this key.", metavar="NAME")] = None,
+    valid_from: Annotated[datetime | None, time_option("When it became true, if not now.")] = None,
+    valid_until: Annotated[datetime | None, time_option("When it stops being true.")] = None,
+) -> None:
+    """Store an entry about a person."""
+    if text == "-":
+        text = sys.stdin.read(MAX_TEXT_CHARS + 2).removesuffix("\n")
+    with open_memory(tenant, user, purpose) as memory:
+        entry = memory.remember(text, kind=kind, key=key, valid_from=valid_from, valid_until=valid_until)
+    output.report(entry, f"Remembered as entry {entry.id}.")
+
+
+@commands.command()
+def forget(
+    tenant: Tenant,
+    user: User,
+    purpose: Purpose = None,
+    message_id: Annotated[str | None, typer.Option(help="Forget this message.", metavar="ID")] = None,
+    session: Annotated[str | None, typer.Option(help="Forget this session.", metavar="ID")] = None,
+    entry_id: Annotated[str | None, typer.Option(help="Forget this entry.", metavar="ID")] = None,
+    key: Annotated[str | None, typer.Option(help="Forget every entry with this key.", metavar="NAME")] = None,
+    anchor_id: Annotated[str | None, typer.Option(help="Forget this anchor.", metavar="ID")] = None,
+    rekey: Annotated[bool, typer.Option("--rekey", help="Also give the store a new key, and get a receipt.")] = False,
+) -> None:
+    """Delete one message, session, entry, key or anchor, with all that was derived from it.
+
+    Only with --rekey can the copies in backups be made unreadable, by retiring the old key epoch.
+    """
+    with open_memory(tenant, user, purpose) as memory:
+        gone = memory.forget(
+            message_id=message_id, session=session, entry_id=entry_id, key=key, anchor_id=anchor_id, rekey=rekey
+        )
+    output.report(gone, output.fields({"forgotten": gone.counts, "receipt": gone.receipt_id}))

@@ -1,0 +1,77 @@
+"""Small files as people save them, and files that a command must be sure it can write."""
+
+import json
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from secure_memory import files
+from secure_memory.errors import AlreadyExists, UnreadableFile
+
+_MOST_BYTES = 16 * 2**20
+_RESERVED_BYTES = 2**16
+# Windows shells garble the dash before each signature, which no signature covers.
+_SIGNATURE_DASH = re.compile(r"^\S{1,3} (?=\S+ \S+$)", re.MULTILINE)
+
+
+def read_text(path: Path, what: str, *, errors: str = "replace") -> str:
+    """Read UTF-8, UTF-16 or UTF-32, with or without a byte order mark, from a file or a pipe."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MOST_BYTES + 1)
+        if len(data) > _MOST_BYTES:
+            raise UnreadableFile(f"The {what} {path} is too large to be one.")
+        return data.decode(json.detect_encoding(data), errors)
+    except OSError as error:
+        raise UnreadableFile(f"The {what} {path} cannot be read: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise UnreadableFile(f"The {what} {path} is not UTF-8 or UTF-16 text.") from None
+
+
+def read_key(path: Path) -> str:
+    return _read_lines(path, "key").strip()
+
+
+def read_checkpoint(path: Path) -> str:
+    return _SIGNATURE_DASH.sub("— ", _read_lines(path, "checkpoint"))
+
+
+def _read_lines(path: Path, field: str) -> str:
+    """The text that a command printed, or that field of what it printed with --json."""
+    text = read_text(path, f"{field} file")
+    with suppress(ValueError, KeyError, TypeError, RecursionError):
+        text = str(json.loads(text)[field])
+    return "".join(line.strip() + "\n" for line in text.strip().splitlines())
+
+
+@contextmanager
+def reserved(path: Path) -> Iterator[Callable[[str], None]]:
+    """Claim a new file and room on its disk before work that cannot be undone. Unless filled, it goes again."""
+    is_filled = False
+
+    def fill(text: str) -> None:
+        nonlocal is_filled
+        with files.named_os_errors():
+            file.seek(0)
+            file.truncate(file.write(text.encode()))
+            os.fsync(file.fileno())
+            is_filled = True
+
+    try:
+        file = files.create_private(path)
+    except FileExistsError:
+        raise AlreadyExists(f"{path} exists, and is never overwritten.") from None
+    except OSError as error:
+        raise type(files.name_os_error(error))(f"{path} cannot be written: {error.strerror}.") from None
+    try:
+        with files.named_os_errors():
+            file.write(b" " * _RESERVED_BYTES)
+            file.flush()
+        yield fill
+    finally:
+        with suppress(OSError):
+            file.close()
+        if not is_filled:
+            path.unlink(missing_ok=True)

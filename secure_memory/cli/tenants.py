@@ -1,0 +1,66 @@
+"""Creating the vault, its tenants and their policies."""
+
+import os
+from typing import Annotated
+
+import typer
+
+from secure_memory import inputs
+from secure_memory import policy as policies
+from secure_memory.cli import opening, output
+from secure_memory.cli.options import Tenant, group
+from secure_memory.errors import VaultMissing
+
+commands = typer.Typer()
+policy_commands = group(commands, "policy", "A tenant's policy: its purposes and schedules.")
+
+_POLICY = "A preset's name, or a policy file."
+
+
+@commands.command()
+def init(tenant: Tenant, policy: Annotated[str, typer.Option(help=_POLICY, metavar="NAME|FILE")] = "starter") -> None:
+    """Add a tenant, creating the vault and its keyring if there is none.
+
+    A new keyring is put under the passphrase or HSM that the environment names; without either it is a plain file.
+    """
+    # Checked first, so that a mistake creates nothing.
+    inputs.check_name(tenant, "tenant")
+    rules = policies.parse(policies.read_text(policy))
+    is_new = False
+    try:
+        with opening.open_vault() as vault:
+            vault.create_tenant(tenant, policy=policy)
+    except VaultMissing:
+        if opening.TOKEN in os.environ:
+            raise
+        is_new = True
+        with opening.open_as_holder(create=True) as vault:
+            vault.create_tenant(tenant, policy=policy)
+    keyring = opening.directory("keyring").resolve()
+    caution = "" if rules.production else ", which is not for production"
+    created = [
+        f"Created the vault in {vault.path}.",
+        f"Its keyring is in {keyring}. Keep a copy elsewhere: without it nobody can read the vault.",
+    ]
+    output.report(
+        {"tenant": tenant, "policy": rules.name, "vault": vault.path, "keyring": keyring, "created_vault": is_new},
+        created if is_new else [],
+        f"Added the tenant {tenant}, with the policy {rules.name}{caution}.",
+    )
+
+
+@commands.command()
+def tenants() -> None:
+    """List the tenants."""
+    with opening.open_vault() as vault:
+        names = vault.tenants()
+    output.report({"tenants": names}, names)
+
+
+@policy_commands.command("set")
+def set_policy(policy: Annotated[str, typer.Argument(help=_POLICY, metavar="POLICY")], tenant: Tenant) -> None:
+    """Replace a tenant's policy. The change is logged."""
+    name = policies.parse(policies.read_text(policy)).name
+    with opening.open_vault() as vault:
+        vault.set_policy(tenant, policy)
+    output.report({"tenant": tenant, "policy": name}, f"The tenant {tenant} now has the policy {name}.")
