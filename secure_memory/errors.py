@@ -205,6 +205,13 @@ class Busy(Unavailable):
     hint = "Try again."
 
 
+class ServerUnreachable(Unavailable):
+    """The server did not answer."""
+
+    code = "server_unreachable"
+    hint = "Check the URL and the server. A write may have arrived; a message sent with an id is safe to send again."
+
+
 class DiskFull(Unavailable):
     """The disk is full."""
 

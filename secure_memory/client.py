@@ -1,0 +1,221 @@
+"""Clients of the HTTP API, with the library's methods, arguments, results and errors."""
+
+import re
+import ssl
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+import anyio.from_thread
+import anyio.to_thread
+import httpx2
+
+from secure_memory import files
+from secure_memory.errors import (
+    InvalidInput,
+    ServerUnreachable,
+    Unauthenticated,
+    VaultClosed,
+    VaultError,
+    error_classes,
+)
+from secure_memory.privacy.audit import Export, write_export
+from secure_memory.wire import codec
+from secure_memory.wire.calls import MemoryCalls, VaultCalls
+from secure_memory.wire.operation import Async, Calls, Download, Operation, Sync
+from secure_memory.wire.transport import ExportHead, Failure, is_loopback
+
+__all__ = ["AsyncClient", "AsyncRemoteMemory", "Client", "RemoteMemory"]
+
+RemoteMemory = MemoryCalls[Sync]
+AsyncRemoteMemory = MemoryCalls[Async]
+
+_TIMEOUT_SECONDS, _CONNECT_SECONDS = 120.0, 10.0
+_as_failure, _as_export_head = codec.converter(Failure), codec.converter(ExportHead)
+
+
+class Client(VaultCalls[Sync]):
+    """A vault behind a server, as a credential sees it. Threads may share it. It never repeats a request.
+
+    `tls_ca` is a PEM file to trust instead of the system's authorities.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        token: str,
+        *,
+        timeout_seconds: float | None = _TIMEOUT_SECONDS,
+        tls_ca: files.StrPath | None = None,
+        allow_plain_http: bool = False,
+    ) -> None:
+        self._http = httpx2.Client(**_settings(url, token, timeout_seconds, tls_ca, allow_plain_http))
+        super().__init__(_SyncLink(self._http))
+
+    def close(self) -> None:
+        self._http.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncClient(VaultCalls[Async]):
+    """`Client`, with every call awaited. `memory` sends nothing, so it is not."""
+
+    def __init__(
+        self,
+        url: str,
+        token: str,
+        *,
+        timeout_seconds: float | None = _TIMEOUT_SECONDS,
+        tls_ca: files.StrPath | None = None,
+        allow_plain_http: bool = False,
+    ) -> None:
+        self._http = httpx2.AsyncClient(**_settings(url, token, timeout_seconds, tls_ca, allow_plain_http))
+        super().__init__(_AsyncLink(self._http))
+
+    async def close(self) -> None:
+        await self._http.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
+class _SyncLink:
+    def __init__(self, http: httpx2.Client) -> None:
+        self._http = http
+
+    def call(self, operation: Operation[..., Any], calls: Calls[Any], /, *args: Any, **kwargs: Any) -> Any:
+        exchange = _Exchange(self._http, operation, calls, args, kwargs)
+        with _named_errors(), self._http.stream("POST", exchange.path, content=exchange.body) as response:
+            if exchange.is_download(response):
+                return exchange.save(response.iter_bytes())
+            return exchange.result(response.status_code, response.read())
+
+
+class _AsyncLink:
+    def __init__(self, http: httpx2.AsyncClient) -> None:
+        self._http = http
+
+    async def call(self, operation: Operation[..., Any], calls: Calls[Any], /, *args: Any, **kwargs: Any) -> Any:
+        exchange = _Exchange(self._http, operation, calls, args, kwargs)
+        with _named_errors():
+            async with self._http.stream("POST", exchange.path, content=exchange.body) as response:
+                if not exchange.is_download(response):
+                    return exchange.result(response.status_code, await response.aread())
+                chunks = response.aiter_bytes()
+
+                async def next_chunk() -> bytes | None:
+                    return await anext(chunks, None)
+
+                # The files are written in a thread, which fetches each chunk from the event loop.
+                pulled = iter(partial(anyio.from_thread.run, next_chunk), None)
+                return await anyio.to_thread.run_sync(exchange.save, pulled)
+
+
+class _Exchange:
+    """All of one call but its input and output, which alone differ between the two clients."""
+
+    def __init__(
+        self,
+        http: httpx2.Client | httpx2.AsyncClient,
+        operation: Operation[..., Any],
+        calls: Calls[Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> None:
+        if http.is_closed:
+            raise VaultClosed("The client has been closed.")
+        self._operation, self._calls = operation, calls
+        self._arguments = operation.signature.bind(calls, *args, **kwargs).arguments
+        self.path, self.body = operation.write_request(calls, self._arguments)
+        if isinstance(operation, Download):
+            files.require_vacant(Path(self._arguments["directory"]))
+
+    def is_download(self, response: httpx2.Response) -> bool:
+        return response.status_code == 200 and isinstance(self._operation, Download)
+
+    def result(self, status: int, body: bytes) -> Any:
+        with _understanding(status):
+            if status == 200:
+                return self._operation.read_answer(self._calls, body)
+            failure = _as_failure(codec.loads(body))
+        raise error_classes().get(failure.code, VaultError)(failure.message)
+
+    def save(self, chunks: Iterable[bytes]) -> int:
+        lines = _lines(chunks)
+        with _understanding(200):
+            head: ExportHead = _as_export_head(codec.loads(next(lines, b"")))
+        export = Export(**asdict(head), lines=_exactly(head.size - head.first, lines))
+        write_export(export, Path(self._arguments["directory"]), self._arguments.get("progress"))
+        return head.size
+
+
+def _lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """httpx2's `iter_lines` would decode them, and also split at characters that JSON leaves bare."""
+    unfinished = b""
+    for chunk in chunks:
+        *lines, unfinished = (unfinished + chunk).split(b"\n")
+        yield from lines
+
+
+def _exactly(count: int, lines: Iterator[bytes]) -> Iterator[bytes]:
+    for line in lines:
+        count -= 1
+        yield line
+    if count:
+        raise ServerUnreachable("The export did not arrive whole.")
+
+
+@contextmanager
+def _named_errors() -> Iterator[None]:
+    try:
+        yield
+    except httpx2.HTTPError as error:
+        raise ServerUnreachable(f"The server did not answer ({type(error).__name__}).") from error
+
+
+@contextmanager
+def _understanding(status: int) -> Iterator[None]:
+    try:
+        yield
+    except ValueError:
+        raise ServerUnreachable(f"The answer (HTTP {status}) is not that of a secure-memory server.") from None
+
+
+def _settings(
+    url: str, token: str, timeout_seconds: float | None, tls_ca: files.StrPath | None, allow_plain_http: bool
+) -> dict[str, Any]:
+    try:
+        base = httpx2.URL(url)
+    except (httpx2.InvalidURL, TypeError):
+        base = httpx2.URL()
+    if base.scheme not in ("http", "https") or not base.host or base.userinfo or base.query:
+        raise InvalidInput("The URL must be http:// or https:// and a host, with no user name and no query.")
+    if base.scheme == "http" and not allow_plain_http and not is_loopback(base.host):
+        raise InvalidInput("Plain HTTP is for loopback only. Use https://, or pass allow_plain_http=True.")
+    # Checked here, because the HTTP library's complaint about a header would quote it.
+    if not isinstance(token, str) or not re.fullmatch(r"[!-~]+", token.strip()):
+        raise Unauthenticated("The token is empty, or holds characters that no token has.")
+    try:
+        verify = True if tls_ca is None else ssl.create_default_context(cafile=tls_ca)
+    except OSError:
+        raise InvalidInput("`tls_ca` must be a readable PEM file.") from None
+    return {
+        "base_url": base,
+        "headers": {"authorization": f"Bearer {token.strip()}", "content-type": "application/json"},
+        "timeout": httpx2.Timeout(timeout_seconds, connect=min(timeout_seconds or _CONNECT_SECONDS, _CONNECT_SECONDS)),
+        "verify": verify,
+        # A proxy or a redirect would take the token and the content somewhere that the caller did not name.
+        "trust_env": not is_loopback(base.host),
+        "follow_redirects": False,
+    }

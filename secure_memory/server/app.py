@@ -1,0 +1,153 @@
+"""The application: a route for each call in `wire.calls`, health, and the OpenAPI document."""
+
+import asyncio
+import inspect
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import asynccontextmanager
+from dataclasses import asdict, dataclass
+from importlib.metadata import version
+from itertools import islice
+from typing import Annotated, Any, Literal
+
+from fastapi import Depends, FastAPI, Path, Request, Response
+from fastapi.responses import StreamingResponse
+from fastapi.routing import APIRoute
+from fastapi.security import HTTPBearer
+from pydantic import TypeAdapter
+from starlette.exceptions import HTTPException
+
+from secure_memory import inputs
+from secure_memory.errors import Sealed
+from secure_memory.privacy.audit import Export
+from secure_memory.server.door import Door
+from secure_memory.server.keeper import Keeper
+from secure_memory.server.middleware import Accounting, failure_response, json_response
+from secure_memory.vault import Vault
+from secure_memory.wire import codec
+from secure_memory.wire.calls import OPERATIONS
+from secure_memory.wire.operation import Download, Operation
+from secure_memory.wire.transport import ExportHead, Failure, UnknownRoute, WrongMethod
+
+Handler = Callable[[Request], Coroutine[Any, Any, Response]]
+
+_LINES_A_CHUNK = 1000
+_GUARDED: dict[str, Any] = {
+    "dependencies": [Depends(HTTPBearer(scheme_name="credential"))],
+    "responses": {status: {"model": Failure, "description": "A named error."} for status in ("4XX", "5XX")},
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Health:
+    """A sealed server adds the fields of an error."""
+
+    state: Literal["ready", "sealed"]
+
+
+class _Lines(StreamingResponse):
+    media_type = "application/jsonl"
+
+
+def create_app(open_vault: Callable[[], Vault]) -> FastAPI:
+    """An ASGI application whose lifespan opens the vault, runs its scheduled work and closes it."""
+    return app_for(Keeper(open_vault))
+
+
+def app_for(keeper: Keeper) -> FastAPI:
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        await asyncio.to_thread(keeper.start)
+        try:
+            yield
+        finally:
+            await asyncio.to_thread(keeper.stop)
+
+    app = FastAPI(
+        title="secure-memory",
+        version=version("secure-memory"),
+        lifespan=lifespan,
+        # FastAPI would serve the document to anyone, with pages that load scripts from a CDN.
+        openapi_url=None,
+        redirect_slashes=False,
+        separate_input_output_schemas=False,
+        # It would hand paths and exception texts to any OpenTelemetry provider in the process.
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+        exception_handlers={HTTPException: _no_route},
+    )
+    app.add_middleware(Accounting)
+    door = Door(keeper)
+    for operation in OPERATIONS:
+        _add_operation(app, door, operation)
+
+    async def health(_: Request) -> Response:
+        """Whether the server has its keys. This is the one route that needs no credential."""
+        if keeper.is_sealed:
+            return json_response(codec.dumps({"state": "sealed"} | asdict(Failure.of(Sealed()))), 503)
+        return json_response(codec.dumps(Health("ready")))
+
+    async def openapi(request: Request) -> Response:
+        """This document, for any valid credential."""
+        return json_response(await door.admit(request, lambda *_: codec.dumps(app.openapi())))
+
+    _add_route(app, "GET", "/v1/health", health, response_model=Health, responses={503: {"model": Health}})
+    _add_route(app, "GET", "/v1/openapi.json", openapi, response_model=dict[str, Any], **_GUARDED)
+    return app
+
+
+def _add_operation(app: FastAPI, door: Door, operation: Operation[..., Any]) -> None:
+    def perform(request: Request, vault: Vault, body: bytearray) -> Response:
+        answer = operation.perform(vault, request.path_params["tenant"], body)
+        if isinstance(operation, Download):
+            return _Lines(_export_chunks(door, answer["result"]))
+        return json_response(codec.dumps(answer))
+
+    async def handle(request: Request) -> Response:
+        return await door.admit(request, lambda vault, body: perform(request, vault, body))
+
+    def described(tenant: Annotated[str, Path(pattern=f"^{inputs.NAME_PATTERN}$")], body: Any) -> None:
+        """FastAPI reads this signature for the OpenAPI document, and never calls it."""
+
+    described.__annotations__["body"] = operation.body_shape
+    options: dict[str, Any] = {"name": operation.route.replace("/", "_"), "tags": [operation.group or "vault"]}
+    options |= _GUARDED
+    if isinstance(operation, Download):
+        first_line = {"schema": TypeAdapter(ExportHead).json_schema()}
+        options["responses"] = options["responses"] | {200: {"content": {_Lines.media_type: first_line}}}
+        options |= {"response_class": StreamingResponse, "description": ExportHead.__doc__}
+    else:
+        description = inspect.getdoc(operation.method) or f"`{operation.method.__qualname__}` of the library."
+        options |= {"response_model": operation.answer_shape, "description": description}
+    _add_route(app, "POST", f"/v1/tenants/{{tenant}}/{operation.route}", handle, described, **options)
+
+
+def _add_route(
+    app: FastAPI, method: str, path: str, handler: Handler, described: Callable[..., Any] | None = None, **options: Any
+) -> None:
+    """FastAPI routes and documents. Its own handler would parse the body before authenticating, and echo it."""
+
+    class Route(APIRoute):
+        def get_route_handler(self) -> Handler:
+            return handler
+
+    name = options.pop("name", handler.__name__)
+    app.router.add_api_route(
+        path,
+        described or handler,
+        methods=[method],
+        name=name,
+        operation_id=name,
+        route_class_override=Route,
+        **options,
+    )
+
+
+async def _export_chunks(door: Door, export: Export) -> AsyncIterator[bytes]:
+    yield codec.dumps(ExportHead(export.checkpoint, export.start, export.first, export.size)) + b"\n"
+    while lines := await door.in_thread(lambda: list(islice(export.lines, _LINES_A_CHUNK))):
+        yield b"\n".join(lines) + b"\n"
+
+
+async def _no_route(_: Request, error: HTTPException) -> Response:
+    response = failure_response(WrongMethod() if error.status_code == 405 else UnknownRoute())
+    response.headers.update(error.headers or {})
+    return response

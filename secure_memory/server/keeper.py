@@ -1,0 +1,83 @@
+"""The server's vault through its life: sealed or open, its scheduled work, and its closing."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import asdict
+
+from secure_memory.errors import Sealed, VaultError, WrongSecret
+from secure_memory.logs import log
+from secure_memory.vault import Vault
+
+_SCHEDULE_SECONDS = 1.0
+_UNSEAL_SECONDS = 3.0
+
+
+class Keeper:
+    def __init__(self, open_vault: Callable[[], Vault]) -> None:
+        self._open_vault = open_vault
+        self._vault: Vault | None = None
+        self._thread: threading.Thread | None = None
+        self._stopping = threading.Event()
+        self._last_trouble: dict[str, str] | None = None
+
+    @property
+    def is_sealed(self) -> bool:
+        return self._vault is None
+
+    @property
+    def vault(self) -> Vault:
+        if self._vault is None:
+            # Why it is sealed is for the log, not for callers whom it cannot authenticate.
+            raise Sealed("The server is sealed: it cannot reach its keys. Its log says why.")
+        return self._vault
+
+    def start(self) -> None:
+        """Open the vault, or start sealed. Any other error is raised."""
+        if self._thread:
+            return
+        self._stopping.clear()
+        self._thread = threading.Thread(target=self._tend, name="secure-memory-schedule", daemon=True)
+        try:
+            self._open()
+        except Sealed as error:
+            if not self._may_go_on(error):
+                return
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        if self._thread and self._thread.is_alive():
+            self._thread.join()
+        vault, self._vault, self._thread = self._vault, None, None
+        if vault:
+            vault.close()
+            log.info("server.closed")
+
+    def _open(self) -> None:
+        self._vault = self._open_vault()
+        log.info("server.ready")
+
+    def _tend(self) -> None:
+        while not self._stopping.wait(_UNSEAL_SECONDS if self.is_sealed else _SCHEDULE_SECONDS):
+            try:
+                if self.is_sealed:
+                    self._open()
+                for run in self.vault.run_scheduled():
+                    (log.info if run.outcome == "ok" else log.error)("schedule.ran", **asdict(run))
+                self._last_trouble = None
+            except Exception as error:
+                if not self._may_go_on(error):
+                    return
+
+    def _may_go_on(self, error: Exception) -> bool:
+        """Log a trouble once for as long as it lasts. A wrong secret ends the tries, which could lock an HSM's PIN."""
+        trouble, will_retry = loggable(error), not isinstance(error, WrongSecret)
+        if trouble != self._last_trouble:
+            log.error("server.sealed" if self.is_sealed else "schedule.failed", **trouble, will_retry=will_retry)
+        self._last_trouble = trouble
+        return will_retry
+
+
+def loggable(error: BaseException) -> dict[str, str]:
+    """The text of an unexpected exception may quote data, so only its type is logged."""
+    return {"code": error.code} if isinstance(error, VaultError) else {"exception": type(error).__name__}

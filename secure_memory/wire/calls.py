@@ -1,0 +1,96 @@
+"""Everything that can be called over HTTP. One line here adds a method to the server, OpenAPI and both clients.
+
+The gate decides who may call what. Nothing that takes a path, or is for the keyring's holder alone, belongs here.
+"""
+
+from secure_memory import inputs
+from secure_memory.gate.credentials import Credentials
+from secure_memory.lifecycle.rotation import Keys
+from secure_memory.memory.memory import Memory
+from secure_memory.privacy.audit import Audit
+from secure_memory.privacy.receipts import Receipts
+from secure_memory.vault import Vault
+from secure_memory.wire.operation import OPERATIONS as OPERATIONS
+from secure_memory.wire.operation import Calls, Download, Link, Mode, Operation
+
+
+class MemoryCalls(Calls[Mode]):
+    """A remote `Memory`. From its first answer on, it stays with the store that it met, and so notices an erasure."""
+
+    _group = "memory"
+
+    add = Operation(Memory.add)
+    add_many = Operation(Memory.add_many)
+    recall = Operation(Memory.recall)
+    messages = Operation(Memory.messages)
+    sessions = Operation(Memory.sessions)
+    remember = Operation(Memory.remember)
+    entries = Operation(Memory.entries)
+    pin = Operation(Memory.pin)
+    anchors = Operation(Memory.anchors)
+    forget = Operation(Memory.forget)
+    flush = Operation(Memory.flush)
+
+    @property
+    def binding(self) -> str | None:
+        return self._handle.get("binding")
+
+
+class AuditCalls(Calls[Mode]):
+    _group = "audit"
+
+    key = Operation(Audit.key)
+    checkpoint = Operation(Audit.checkpoint)
+    inclusion_proof = Operation(Audit.inclusion_proof)
+    consistency_proof = Operation(Audit.consistency_proof)
+    events = Operation(Audit.events)
+    export = Download(Audit.export, source=Audit.stream)
+    witnessed = Operation(Audit.witnessed)
+    collect_cosignatures = Operation(Audit.collect_cosignatures)
+    deep_check = Operation(Audit.deep_check)
+
+
+class ReceiptCalls(Calls[Mode]):
+    _group = "receipts"
+
+    get = Operation(Receipts.get)
+    list = Operation(Receipts.list)
+
+
+class KeyCalls(Calls[Mode]):
+    _group = "keys"
+
+    status = Operation(Keys.status)
+    rotate = Operation(Keys.rotate)
+    retire = Operation(Keys.retire)
+
+
+class CredentialCalls(Calls[Mode]):
+    _group = "credentials"
+
+    list = Operation(Credentials.list)
+    revoke = Operation(Credentials.revoke)
+
+
+class VaultCalls(Calls[Mode]):
+    erase = Operation(Vault.erase)
+
+    def __init__(self, link: Link) -> None:
+        super().__init__(link)
+        self.audit = AuditCalls[Mode](link)
+        self.credentials = CredentialCalls[Mode](link)
+        self.keys = KeyCalls[Mode](link)
+        self.receipts = ReceiptCalls[Mode](link)
+
+    def memory(
+        self, tenant: str, user: str, *, purpose: str | None = None, binding: str | None = None
+    ) -> MemoryCalls[Mode]:
+        """A handle on a person's memory. Nothing is sent until one of its methods is called."""
+        memory: MemoryCalls[Mode] = MemoryCalls(self._link)
+        memory._handle = {
+            "tenant": inputs.check_name(tenant, "tenant"),
+            "user": inputs.check_id(user, "user id"),
+            "purpose": purpose,
+            "binding": binding,
+        }
+        return memory

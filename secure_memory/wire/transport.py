@@ -1,0 +1,54 @@
+"""The rest of the protocol: failures, the head of an export, and where plain HTTP is safe."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from ipaddress import ip_address
+from typing import Self
+
+from secure_memory.errors import InvalidInput, VaultError
+
+
+class UnknownRoute(InvalidInput):
+    """The server has no such route."""
+
+    code = "unknown_route"
+    hint = "See /v1/openapi.json. The server may be older than the client."
+    http_status = 404
+
+
+class WrongMethod(UnknownRoute):
+    """The route does not take this HTTP method."""
+
+    code = "wrong_method"
+    hint = "Use the method that the Allow header names."
+    http_status = 405
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """The body of every error. `code` is stable; nothing in it repeats the request's body."""
+
+    code: str
+    message: str
+    hint: str
+
+    @classmethod
+    def of(cls, error: VaultError) -> Self:
+        return cls(error.code, str(error), error.hint)
+
+
+@dataclass(frozen=True, slots=True)
+class ExportHead:
+    """The first line of an export. The events from `first` up to `size` follow, one a line."""
+
+    checkpoint: str
+    start: str | None
+    first: int
+    size: int
+
+
+def is_loopback(host: str) -> bool:
+    """Names are not resolved, since what they resolve to can change."""
+    with suppress(ValueError):
+        return ip_address(host).is_loopback
+    return host == "localhost"
