@@ -122,13 +122,19 @@ class Note:
         lines = (line.split(" ") for line in match[4].splitlines())
         return cls(Checkpoint(match[1], int(match[2]), root), [(name, decode(data)) for _, name, data in lines])
 
+    def lines_of(self, key: VerifierKey) -> list[int]:
+        wanted = key.name, key.id
+        return [place for place, (name, data) in enumerate(self.signatures) if (name, data[:4]) == wanted]
+
     def is_signed_by(self, key: VerifierKey) -> bool:
-        """Whether the key has a line here. A line of its that does not hold raises."""
-        found = [data[4:] for name, data in self.signatures if name == key.name and data[:4] == key.id]
-        stamp_bytes = 0 if key.kind == ED25519 else 8
-        for data in found:
-            key.verify(data[stamp_bytes:], self.unverified.signed_bytes(key, data[:stamp_bytes]))
-        return bool(found)
+        """Whether the key has a line here. A line of its that does not hold, or a second one, raises."""
+        if not (places := self.lines_of(key)):
+            return False
+        if len(places) > 1:
+            raise VerificationFailed(f"The checkpoint repeats a signature by {key.name}.")
+        data, stamp_bytes = self.signatures[places[0]][1][4:], 0 if key.kind == ED25519 else 8
+        key.verify(data[stamp_bytes:], self.unverified.signed_bytes(key, data[:stamp_bytes]))
+        return True
 
 
 @dataclass(frozen=True, slots=True)
@@ -160,6 +166,8 @@ class LogKey:
         if not (classical and lattice):
             missing = "ML-DSA" if classical else "Ed25519"
             raise VerificationFailed(f"The checkpoint's {missing} line was stripped.", damage="stripped_signature")
+        if note.lines_of(self.ed25519) > note.lines_of(self.ml_dsa):
+            raise VerificationFailed("The checkpoint's signature lines are out of order.")
         for witness in witnesses:
             if not note.is_signed_by(witness):
                 raise VerificationFailed(f"{witness.name} did not cosign the checkpoint.", damage="not_witnessed")

@@ -1,5 +1,6 @@
 """Erasure receipts: their form, their signatures and their offline check."""
 
+import json
 from collections.abc import Iterable
 from hashlib import sha256
 from typing import Any, Literal
@@ -28,13 +29,21 @@ def verify_document(kind: str, text: str | bytes, key: LogKey) -> dict[str, Any]
     """Check both signatures of a signed JSON document, and return it."""
     try:
         document = orjson.loads(text)
-        classical, lattice = map(decode, document["signatures"])
+        # Readers disagree on which of two equal names counts, and orjson cannot report them.
+        json.loads(text, object_pairs_hook=_refuse_repeats)
+        signatures = document["signatures"]
+        classical, lattice = map(decode, signatures if isinstance(signatures, list) else ())
         message = _signed_bytes(kind, {name: value for name, value in document.items() if name != "signatures"})
-    except (ValueError, TypeError, KeyError):
+    except (ValueError, TypeError, KeyError, RecursionError):
         raise VerificationFailed(f"This is not a signed {kind}.") from None
     key.ed25519.verify(classical, message)
     key.ml_dsa.verify(lattice, message)
     return dict(document)
+
+
+def _refuse_repeats(members: list[tuple[str, Any]]) -> None:
+    if len(dict(members)) < len(members):
+        raise ValueError
 
 
 def _signed_bytes(kind: str, document: dict[str, Any]) -> bytes:
@@ -79,6 +88,11 @@ class Receipt(BaseModel):
         return self.model_dump_json(indent=2) + "\n"
 
 
+class _ErasureEvent(BaseModel):
+    seq: int
+    detail: dict[str, Any]
+
+
 FACTS = {"id", "scope", "purpose", "stores", "uncounted_stores", "counts", "kept", "last_epoch", "production"}
 
 
@@ -89,15 +103,15 @@ def verify_receipt(receipt: str | bytes, key: str) -> Receipt:
     document = verify_document("receipt", receipt, log_key)
     try:
         checked = Receipt.model_validate(document)
+        event = _ErasureEvent.model_validate_json(checked.event)
     except ValidationError:
         raise VerificationFailed("The receipt has a form that this version does not know.") from None
     # 2. The event is in the log that the checkpoint signs.
     checkpoint = log_key.verify(checked.checkpoint)
-    event = orjson.loads(checked.event)
     proof = [decode(step) for step in checked.inclusion_proof]
     leaf = merkle.leaf_hash(checked.event.encode())
-    merkle.verify_inclusion(leaf, event["seq"], checkpoint.size, proof, checkpoint.root)
+    merkle.verify_inclusion(leaf, event.seq, checkpoint.size, proof, checkpoint.root)
     # 3. That event is this erasure's.
-    if event["detail"].get("facts") != facts_digest(checked.model_dump(include=FACTS)):
+    if event.detail.get("facts") != facts_digest(checked.model_dump(include=FACTS)):
         raise VerificationFailed("The receipt's event records another erasure.", damage="edit")
     return checked

@@ -1,22 +1,21 @@
 """The offline check of an audit export. It streams, and needs only the export and a public key."""
 
+import re
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import orjson
-
-from secure_memory.audit import events, merkle
-from secure_memory.audit.checkpoints import Checkpoint, LogKey, VerifierKey, decode
-from secure_memory.errors import VerificationFailed
+from secure_memory.audit import diagnosis, events, merkle
+from secure_memory.audit.checkpoints import COSIGNATURE, Checkpoint, LogKey, VerifierKey, decode, encode
+from secure_memory.errors import UnreadableFile, VerificationFailed
 from secure_memory.files import StrPath, named_os_errors
 
 EVENTS_FILE, CHECKPOINT_FILE, START_FILE = "events.jsonl", "checkpoint", "start"
 _MAX_LINE_BYTES = 16 * 2**20
 _MAX_NOTE_BYTES = 2**20
+_START = re.compile(r"([1-9][0-9]{0,17})\n((?:[A-Za-z0-9+/]{43}=\n)+)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,11 +51,14 @@ def verify_export(
     """
     folder, log_key = Path(directory), LogKey.parse(key)
     # 1. Both checkpoints carry both of the log's signatures, and the new one each witness's.
-    checkpoint = log_key.verify(_read_small(folder / CHECKPOINT_FILE), [VerifierKey.parse(w) for w in witnesses])
-    earlier = None if since is None else log_key.verify(since)
+    checkpoint = log_key.verify(_read_small(folder / CHECKPOINT_FILE), [*map(_witness_key, witnesses)])
+    earlier = None if since is None else _earlier_checkpoint(since, log_key)
     # 2. The events form one chain, whose tree has the signed root.
-    tree = _starting_tree(folder / START_FILE)
+    with named_os_errors():
+        tree = _starting_tree(folder / START_FILE)
     first = tree.size
+    if first > checkpoint.size:
+        raise VerificationFailed("The export starts after the end of its checkpoint.")
     if first and (earlier is None or earlier.size < first):
         raise VerificationFailed(
             f"The export starts at event {first}; it needs an earlier checkpoint that covers the events before.",
@@ -64,14 +66,20 @@ def verify_export(
         )
     with named_os_errors(), _present(folder / EVENTS_FILE).open("rb") as file:
         lines = iter(partial(file.readline, _MAX_LINE_BYTES), b"")
-        earlier_root, restores = _walk(lines, tree, checkpoint.size, earlier.size if earlier else -1)
+        earlier_root, restores = _walk(lines, tree, checkpoint, earlier.size if earlier else -1)
     if tree.root() != checkpoint.root:
+        if first == checkpoint.size:
+            raise VerificationFailed("The export has no events, and does not start at the signed root.", damage="edit")
         last = checkpoint.size - 1
         cause = f"Event {last} was edited, or an earlier one was and the chain recomputed."
         raise VerificationFailed(cause, damage="edit", event=last)
     # 3. Each change of generation was declared.
     began_in = 1 if not first or earlier is None else earlier.generation
-    if checkpoint.generation != (restores[-1].generation if restores else began_in):
+    if first and not restores and checkpoint.generation > began_in:
+        cause = "The log changed generation before the export's first event; export it from the start."
+        raise VerificationFailed(cause, damage="incomplete")
+    # A generation below the earlier checkpoint's is a rollback, which the next step names.
+    if began_in <= checkpoint.generation != (restores[-1].generation if restores else began_in):
         raise VerificationFailed("The log changed generation without declaring a restore.", damage="fork")
     # 4. The log extends the earlier checkpoint, except where a declared restore cut that off.
     if earlier:
@@ -86,6 +94,21 @@ def verify_export(
                 event=restore.event,
             )
     return Verified(checkpoint.origin, first, checkpoint.size, restores)
+
+
+def _witness_key(text: str) -> VerifierKey:
+    key = VerifierKey.parse(text.strip())
+    if key.kind != COSIGNATURE:
+        raise UnreadableFile("This is not a key that a witness printed.")
+    return key
+
+
+def _earlier_checkpoint(text: str, log_key: LogKey) -> Checkpoint:
+    try:
+        # The auditor's own copy may have passed through a shell or a mail program.
+        return log_key.verify("\n".join(text.strip().splitlines()) + "\n")
+    except VerificationFailed as failure:
+        raise VerificationFailed(f"The earlier checkpoint fails. {failure}", damage=failure.damage) from None
 
 
 def _present(path: Path) -> Path:
@@ -103,38 +126,26 @@ def _starting_tree(path: Path) -> merkle.GrowingTree:
     """An incremental export gives the subtree roots of the events that it leaves out."""
     if not path.exists():
         return merkle.GrowingTree()
-    size, *lines = _read_small(path).removesuffix("\n").split("\n")
-    peaks = [decode(line) for line in lines]
-    is_number = size.isascii() and size.isdecimal() and len(size) < 19
-    if not is_number or [len(peak) for peak in peaks] != [merkle.HASH_BYTES] * int(size).bit_count():
+    match = _START.fullmatch(_read_small(path))
+    if not match or match[2].count("\n") != int(match[1]).bit_count():
         raise VerificationFailed(f"The export's `{START_FILE}` file is malformed.")
-    return merkle.GrowingTree(int(size), peaks)
-
-
-def _parse(line: bytes) -> dict[str, Any]:
-    """The event on a line, or an empty dict."""
-    try:
-        event = orjson.loads(line)
-    except orjson.JSONDecodeError:
-        return {}
-    return event if type(event) is dict else {}
+    return merkle.GrowingTree(int(match[1]), [*map(decode, match[2].split())])
 
 
 def _walk(
-    lines: Iterator[bytes], tree: merkle.GrowingTree, size: int, earlier_size: int
+    lines: Iterator[bytes], tree: merkle.GrowingTree, checkpoint: Checkpoint, earlier_size: int
 ) -> tuple[bytes | None, list[DeclaredRestore]]:
     """Grow the tree from the lines. Return its root at the earlier size, and the restores on the way."""
     previous = None if tree.size else events.NO_PREVIOUS
     earlier_root = tree.root() if tree.size == earlier_size else None
-    restores = []
-    for line in lines:
-        event, seq = _parse(line), tree.size
-        if seq >= size:
-            raise VerificationFailed(f"Event {seq} was inserted after the signed ones.", damage="insertion", event=seq)
-        if event.get("seq") != seq or (previous and event.get("prev") != previous) or line[-1] != 0x0A:
-            raise _diagnose(line, lines, seq, previous)
+    size = checkpoint.size
+    restores: list[DeclaredRestore] = []
+    for seq, line in enumerate(lines, tree.size):
+        event = diagnosis.parse(line)
+        if event.get("seq") != seq or (previous and event.get("prev") != previous) or line[-1] != 0x0A or seq >= size:
+            raise diagnosis.diagnose(line, lines, previous, tree, checkpoint)
         if event.get("action") == events.RESTORE_ACTION:
-            restores.append(_declared_restore(event, seq))
+            restores.append(_declared_restore(event, tree, restores[-1].generation if restores else 1))
         leaf = merkle.leaf_hash(line[:-1])
         previous = leaf.hex()
         tree.append(leaf)
@@ -146,38 +157,14 @@ def _walk(
     return earlier_root, restores
 
 
-def _diagnose(line: bytes, rest: Iterator[bytes], seq: int, previous: str | None) -> VerificationFailed:
-    """Name the likeliest damage at the first line that does not fit, from the lines after it."""
-
-    def found(damage: str, what: str, at: int = seq) -> VerificationFailed:
-        return VerificationFailed(f"Event {at} {what}.", damage=damage, event=at)
-
-    event, following_line = _parse(line), next(rest, b"")
-    following, claimed = _parse(following_line), event.get("seq")
-    is_intact = following.get("prev") == merkle.leaf_hash(line[:-1]).hex()
-    if not line.endswith(b"\n") and not following_line:
-        return found("truncation", "is cut off")
-    if claimed == seq:
-        if is_intact and seq:
-            return found("edit", "was edited", seq - 1)
-        if following.get("seq") != seq:
-            return found("edit", "was edited")
-    elif isinstance(claimed, int) and claimed > seq:
-        if any(_parse(later).get("seq") == seq for later in chain([following_line], rest)):
-            return found("reordering", "is out of order")
-        if event.get("prev") != previous:
-            return found("removal", "was removed")
-    if following.get("seq") == seq or (isinstance(claimed, int) and claimed < seq and event.get("prev") != previous):
-        return found("insertion", "has an inserted line in its place")
-    return found("edit", "was edited")
-
-
-def _declared_restore(event: dict[str, Any], seq: int) -> DeclaredRestore:
-    try:
-        detail = event["detail"]
-        return DeclaredRestore(int(detail["generation"]), seq, int(detail["events_lost_at_least"]))
-    except (KeyError, TypeError, ValueError):
-        raise VerificationFailed(f"Event {seq} was edited.", damage="edit", event=seq) from None
+def _declared_restore(event: dict[str, Any], tree: merkle.GrowingTree, generation_before: int) -> DeclaredRestore:
+    seq = tree.size
+    match detail := event.get("detail", {}):
+        case {"generation": int(generation), "events_lost_at_least": int(lost)}:
+            names_this_tree = (detail.get("restored_size"), detail.get("restored_root")) == (seq, encode(tree.root()))
+            if names_this_tree and generation > generation_before and lost >= 0:
+                return DeclaredRestore(generation, seq, lost)
+    raise VerificationFailed(f"Event {seq} declares a restore that does not fit the log.", damage="edit", event=seq)
 
 
 def _compare(
@@ -186,7 +173,7 @@ def _compare(
     """Return the restores, with any loss that the earlier checkpoint proves."""
     cut = next((restore for restore in restores if restore.generation > earlier.generation), None)
     is_ancestor = earlier.generation in (began_in, *(restore.generation for restore in restores))
-    if cut and (earlier.size > cut.event or not is_ancestor):
+    if cut and checkpoint.generation > earlier.generation and (earlier.size > cut.event or not is_ancestor):
         proven = DeclaredRestore(cut.generation, cut.event, max(cut.events_lost_at_least, earlier.size - cut.event))
         return [proven if restore is cut else restore for restore in restores]
     if earlier.generation > checkpoint.generation or earlier.size > checkpoint.size:

@@ -34,6 +34,7 @@ def serve_witness(
         raise Unavailable(f"The witness cannot listen on port {port}: {error.strerror}.") from None
     config = uvicorn.Config(app, log_config=None, access_log=False, server_header=False)
     with listener, suppress(KeyboardInterrupt):
+        log.info("witness.listening", host=host, port=listener.getsockname()[1])
         uvicorn.Server(config).run([listener])
 
 
