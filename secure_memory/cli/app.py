@@ -1,12 +1,26 @@
 """The tree of commands."""
 
 from collections.abc import Iterator
+from functools import cache
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand, TyperGroup
 
-from secure_memory.cli import audit, credentials, demo, doctor, erasure, memory, options, output, serve, tenants
+from secure_memory.cli import (
+    audit,
+    backups,
+    credentials,
+    demo,
+    doctor,
+    erasure,
+    keys,
+    memory,
+    options,
+    output,
+    serve,
+    tenants,
+)
 from secure_memory.cli.doctor import installed
 
 PROGRAM = "secure-memory"
@@ -19,7 +33,7 @@ app = typer.Typer(
     rich_markup_mode="markdown",
     context_settings={"help_option_names": ["--help", "-h"]},
 )
-for module in (demo, doctor, tenants, memory, erasure, audit, credentials, serve):
+for module in (demo, doctor, tenants, memory, erasure, audit, keys, backups, credentials, serve):
     app.add_typer(module.commands)
 
 
@@ -45,6 +59,7 @@ def walk(command: Any, path: str = PROGRAM) -> Iterator[tuple[str, TyperGroup | 
         yield from walk(child, f"{path} {name}")
 
 
+@cache
 def build() -> TyperGroup:
     holder = typer.Typer(add_completion=False)
     holder.command()(options.declare_common)

@@ -1,4 +1,4 @@
-"""The audit log, for the vault's operator and for an auditor who has no vault."""
+"""The audit commands that read the vault."""
 
 from datetime import datetime
 from pathlib import Path
@@ -6,16 +6,17 @@ from typing import Annotated
 
 import typer
 
-from secure_memory import verify_export
 from secure_memory.audit.checkpoints import Note
-from secure_memory.cli import output, saved
+from secure_memory.cli import auditor, output
 from secure_memory.cli.opening import open_vault
-from secure_memory.cli.options import KeyFile, Tenant, group, time_option
+from secure_memory.cli.options import Tenant, group, time_option
+from secure_memory.errors import Refused
 
 commands = typer.Typer()
 audit = group(commands, "audit", "The audit log: export it, and verify it without the vault.")
+audit.add_typer(auditor.commands)
 
-ExportDirectory = Annotated[Path, typer.Argument(help="What `audit export` wrote.", metavar="DIR")]
+_OWN_SIGNATURES = 2
 First = Annotated[int, typer.Option("--from", help="The first event's number.", metavar="N")]
 
 
@@ -51,44 +52,6 @@ def export(
     )
 
 
-@audit.command()
-def verify(
-    directory: ExportDirectory,
-    key: KeyFile,
-    since: Annotated[
-        Path | None, typer.Option(help="An earlier checkpoint, which the log must extend.", metavar="CHECKPOINT")
-    ] = None,
-    witness: Annotated[
-        list[Path] | None, typer.Option(help="Demand this witness's cosignature. Repeatable.", metavar="KEYFILE")
-    ] = None,
-    accept_restore: Annotated[
-        list[int] | None, typer.Option(help="Accept the restore that began this generation. Repeatable.", metavar="N")
-    ] = None,
-) -> None:
-    """Verify an export, and name the first bad event and the kind of damage. Needs no vault."""
-    with output.progress("Verifying"):
-        log = verify_export(
-            directory,
-            saved.read_key(key),
-            since=saved.read_checkpoint(since) if since else None,
-            witnesses=[saved.read_key(path) for path in witness or ()],
-            accept_restores=accept_restore or (),
-        )
-    output.report(
-        {"verified": True, "events": log.size - log.first} | output.as_dict(log),
-        output.marked("ok", f"The log holds: {output.counted(log.size - log.first, 'event')} of {log.origin}."),
-        (
-            output.marked(
-                "advice", f"Accepted the restore at event {at.event}: at least {at.events_lost_at_least} lost."
-            )
-            for at in log.restores
-        ),
-        []
-        if since
-        else output.marked("advice", "Without --since, a rollback or fork of the whole log would not show."),
-    )
-
-
 @audit.command("list")
 def list_events(
     tenant: Tenant,
@@ -116,3 +79,28 @@ def list_events(
         )
     shown = output.table(page.events, "seq", "time", "action", "outcome", "credential", "purpose")
     output.report(page, shown, [] if page.next is None else f"The log goes on: pass --from {page.next}.")
+
+
+@audit.command()
+def cosign(tenant: Tenant) -> None:
+    """Print a fresh checkpoint, cosigned by the policy's witnesses. One that does not cosign gives exit 1."""
+    with open_vault() as vault:
+        result = vault.audit.collect_cosignatures(tenant)
+    if not result.failures and len(Note.parse(result.checkpoint).signatures) == _OWN_SIGNATURES:
+        raise Refused("The tenant's policy names no witness. Add one, then run `policy set`.")
+    output.show((f"The witness {name} {cause}." for name, cause in result.failures.items()), stderr=True)
+    output.report_exactly(result, result.checkpoint, passed=not result.failures)
+
+
+@audit.command()
+def deep_check(tenant: Tenant) -> None:
+    """Compare every store with the log's commitments, which takes the keys. Any finding gives exit 1."""
+    with open_vault() as vault, output.progress("Checking") as progress:
+        result = vault.audit.deep_check(tenant, progress=progress)
+    output.report(
+        result,
+        output.verdict(result.passed, f"The stores and the log {'agree' if result.passed else 'disagree'}."),
+        output.fields(result, "events", "stores", "items"),
+        output.table(result.findings, "store", "problem") if result.findings else [],
+        passed=result.passed,
+    )

@@ -52,7 +52,7 @@ def demo() -> None:
     for check in _run():
         checks.append(check)
         name = Text(f"{check.name:<9}", "bold")
-        output.show(output.marked("ok" if check.passed else "fault", name, check.detail))
+        output.show(output.verdict(check.passed, name, check.detail))
     failed = sum(not check.passed for check in checks)
     verdict = f"{failed} of {len(checks)} checks failed." if failed else f"All {len(checks)} checks passed."
     summary = Text(f"\n{verdict}", "bold red" if failed else "bold green")

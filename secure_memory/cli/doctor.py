@@ -1,5 +1,6 @@
 """Looking an installation over. A fault keeps the vault from working or exposes its keys; the rest is advice."""
 
+import os
 import platform
 import resource
 import shutil
@@ -142,4 +143,33 @@ def _disk_space(directory: Path) -> Finding:
 
 
 def _upkeep(vault: Vault) -> Iterator[Finding]:
-    yield from ()
+    provider = vault.keys.provider
+    if provider == "file":
+        detail = "The keyring is a plain file, which only its permissions protect."
+        yield Finding("Key custody", "advice", detail, "Run `secure-memory keys move --to passphrase` or `pkcs11`.")
+    else:
+        yield Finding("Key custody", "ok", f"The keyring's provider is {provider}.")
+    if opening.TOKEN in os.environ:
+        yield Finding("Upkeep", "advice", "A credential cannot see all of it.", f"Unset {opening.TOKEN}.")
+        return
+    if backups := vault.backups.list():
+        yield Finding("Backup", "ok", f"The newest was begun on {backups[-1].begun_at:%Y-%m-%d}.")
+    else:
+        yield Finding("Backup", "advice", "There is none yet.", "Run `secure-memory backup --out FILE`.")
+    for tenant in vault.tenants():
+        for detail, command in _tenant_advice(vault, tenant):
+            yield Finding(f"Tenant {tenant}", "advice", detail, f"Run `secure-memory {command} --tenant {tenant}`.")
+
+
+def _tenant_advice(vault: Vault, tenant: str) -> Iterator[tuple[str, str]]:
+    standing = vault._authority.standing
+    policy = standing.tenants[standing.tenant_ids[tenant]].policy
+    keys, witnessed = vault.keys.status(tenant), vault.audit.witnessed(tenant)
+    if not policy.production:
+        yield f"Its policy, {policy.name}, is not for production.", "policy set FILE"
+    if keys.old_epochs:
+        yield f"It has {output.counted(len(keys.old_epochs), 'old key epoch')} not yet retired.", "keys retire"
+    elif keys.receipts_not_final:
+        yield f"It has {output.counted(keys.receipts_not_final, 'erasure')} not yet final.", "keys rotate"
+    for name, cause in witnessed.failures.items() if witnessed else ():
+        yield f"The witness {name} {cause}.", "audit cosign"

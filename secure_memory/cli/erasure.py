@@ -93,7 +93,7 @@ def get(
     with open_vault() as vault:
         receipt = vault.receipts.get(tenant, id)
     if out is None:
-        output.report_exactly(receipt, receipt.to_json())
+        output.print_json(receipt)
         return
     with saved.reserved(out) as fill:
         fill(receipt.to_json())

@@ -61,14 +61,18 @@ def quoted(heading: Iterable[object], body: str) -> Text:
     return Text("\n").join([plain("  ".join(_spelled(part) for part in heading if part is not None), "cyan"), *lines])
 
 
-def marked(verdict: Verdict, *parts: str | Text) -> Table:
-    symbol, word, style = _MARKS[verdict]
+def marked(kind: Verdict, *parts: str | Text) -> Table:
+    symbol, word, style = _MARKS[kind]
     row = Table.grid(padding=(0, 1))
     row.add_column(no_wrap=True)
     row.add_column(overflow="fold")
     mark = symbol if sys.stdout.encoding.lower().startswith("utf") else word
     row.add_row(Text(mark, style), Text.assemble(*(plain(part) if isinstance(part, str) else part for part in parts)))
     return row
+
+
+def verdict(passed: bool, *parts: str | Text) -> Table:
+    return marked("ok" if passed else "fault", *parts)
 
 
 def table(records: Iterable[Any], *names: str) -> Shown:
@@ -124,21 +128,25 @@ def show(*items: Shown | Iterable[Shown], stderr: bool = False) -> None:
     stream.flush()
 
 
+def print_json(document: object) -> None:
+    # ASCII survives any locale and shell, and carries half characters and escapes unchanged but harmless.
+    print(json.dumps(document, default=_jsonable, indent=2))
+
+
 def report(document: object, *shown: Shown | Iterable[Shown], passed: bool = True) -> None:
     """Print the document with --json, and otherwise what is shown. A check that has not passed ends with exit 1."""
     if common.json:
-        # ASCII survives any locale, and carries half characters and escapes unchanged but harmless.
-        print(json.dumps(document, default=_jsonable, indent=2))
+        print_json(document)
     show(*shown)
     if not passed:
         raise typer.Exit(Refused.exit_code)
 
 
-def report_exactly(document: object, text: str) -> None:
+def report_exactly(document: object, text: str, *, passed: bool = True) -> None:
     """For signed text, which must come out as the same UTF-8 bytes in every locale."""
-    report(document)
     if not common.json:
         sys.stdout.buffer.write(text.encode())
+    report(document, passed=passed)
 
 
 def report_error(error: VaultError, hint: str | None = None) -> int:

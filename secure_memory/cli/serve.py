@@ -21,7 +21,7 @@ AllowPlainHttp = Annotated[
 
 def log_to_stderr() -> None:
     logger = logging.getLogger("secure_memory")
-    logger.handlers, logger.propagate = [logging.StreamHandler()], False
+    logger.addHandler(logging.StreamHandler())
     logger.setLevel(logging.INFO)
 
 

@@ -1,0 +1,143 @@
+"""Backups, restores, and drills with their signed reports."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from secure_memory import Vault, files
+from secure_memory.audit.drill_report import DrillReport
+from secure_memory.cli import opening, output, saved
+from secure_memory.cli.opening import open_vault
+from secure_memory.errors import Forbidden, InvalidInput
+from secure_memory.lifecycle.known_backups import Backup
+from secure_memory.lifecycle.restore import Restored
+
+commands = typer.Typer()
+backups = typer.Typer(name="backup")
+commands.add_typer(backups)
+
+BackupFile = Annotated[Path, typer.Argument(help="The backup.", metavar="FILE")]
+
+
+@backups.callback(invoke_without_command=True)
+def backup(
+    context: typer.Context,
+    out: Annotated[Path | None, typer.Option(help="Write a backup to this new file.", metavar="FILE")] = None,
+) -> None:
+    """Back up the whole vault to one encrypted file, or check or list backups.
+
+    The vault can go on serving. The keyring is not in the backup: copy it separately. A store that cannot be read is
+    left out and named, which gives exit 1.
+    """
+    if (out is None) == (context.invoked_subcommand is None):
+        raise InvalidInput("Run `backup --out FILE`, `backup check FILE` or `backup list`.")
+    if out is not None:
+        with open_vault() as vault, output.progress("Backing up") as progress:
+            made = vault.backups.create(out, progress=progress)
+        _report_stores(made, "The backup is written")
+
+
+@backups.command()
+def check(
+    file: BackupFile,
+    keyring_copy: Annotated[
+        Path | None, typer.Option(help="Open it with this copy of the keyring, as `keys retire` needs.", metavar="DIR")
+    ] = None,
+) -> None:
+    """Restore a backup in isolation and open every store in it."""
+    with open_vault() as vault, output.progress("Checking") as progress:
+        checked = vault.backups.check(file, keyring_copy=keyring_copy, progress=progress)
+    _report_stores(checked, "The backup opens")
+
+
+@backups.command("list")
+def list_backups() -> None:
+    """List the backups that this vault made or checked, oldest first."""
+    with open_vault() as vault:
+        known = vault.backups.list()
+    output.report({"backups": known}, output.table(known, "begun_at", "stores", "epochs", "is_proven", "path"))
+
+
+@commands.command()
+def restore(
+    file: BackupFile,
+    keys_from: Annotated[
+        Path | None, typer.Option(help="A newer backup, for one whose key epoch is retired.", metavar="FILE")
+    ] = None,
+    accept_older_ledger: Annotated[
+        bool,
+        typer.Option(
+            "--accept-older-ledger",
+            help="Go on with a keyring whose ledger is older than the backup. Later erasures must be repeated.",
+        ),
+    ] = False,
+) -> None:
+    """Restore a backup into the empty directory that --vault names.
+
+    Erasures, revocations and policy changes since the backup are done again, and the vault that had the keyring stops.
+    """
+    if opening.TOKEN in os.environ:
+        raise Forbidden(f"Only the holder of the keyring can restore. Unset {opening.TOKEN}.")
+    with output.progress("Restoring") as progress:
+        restored = Vault.restore(
+            file,
+            opening.directory("vault"),
+            keyring=opening.directory("keyring"),
+            keys_from=keys_from,
+            accept_older_ledger=accept_older_ledger,
+            progress=progress,
+            **opening.custody(),
+        )
+    advice = f"Auditors must now pass --accept-restore {restored.log_generation} to `audit verify`."
+    _report_stores(restored, "The vault is restored", advice)
+
+
+def _report_stores(result: Backup | Restored, outcome: str, *advice: str) -> None:
+    lost = len(result.unreadable_stores)
+    verdict = f"{outcome}, except for {output.counted(lost, 'unreadable store')}." if lost else f"{outcome}."
+    output.report(result, output.verdict(not lost, verdict), output.fields(result), advice, passed=not lost)
+
+
+@commands.command()
+def drill(
+    file: Annotated[Path | None, typer.Argument(help="The backup, if not the newest known.", metavar="[FILE]")] = None,
+    report: Annotated[
+        Path | None, typer.Option(help="Save each tenant's signed report in this directory.", metavar="DIR")
+    ] = None,
+) -> None:
+    """Restore a backup in isolation, and try to read everyone erased since with every key that still exists.
+
+    It fails while an erased person can be read, or anyone else cannot. `audit verify-drill` checks a saved report.
+    """
+    with open_vault() as vault, output.progress("Drilling"):
+        if report:
+            with files.named_os_errors():
+                report.mkdir(parents=True, exist_ok=True)
+        result = vault.backups.drill(file)
+    paths = [_save(signed, report) for signed in result.reports if report]
+    output.report(
+        output.as_dict(result) | {"files": paths},
+        *map(described_drill, result.reports),
+        (f"Saved {path}." for path in paths),
+        passed=result.passed,
+    )
+
+
+def _save(signed: DrillReport, directory: Path) -> Path:
+    path = directory / f"drill-{signed.tenant}-{re.sub('[-:]', '', signed.drilled_at)}.json"
+    with saved.reserved(path) as fill:
+        fill(signed.to_json())
+    return path
+
+
+def described_drill(signed: DrillReport) -> Iterator[output.Shown]:
+    yield output.verdict(signed.passed, f"The drill {'passed' if signed.passed else 'failed'} for {signed.tenant}.")
+    names = ("backup_begun_at", "drilled_at", "stores_checked", "erasures_tried", "still_readable", "not_final")
+    yield output.fields(signed, *names)
+    yield from (output.marked("fault", finding) for finding in signed.findings)
+    if signed.not_final:
+        yield "To make those receipts' erasures final, run `keys rotate`, take a backup, and run `keys retire`."

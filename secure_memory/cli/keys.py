@@ -1,0 +1,85 @@
+"""Key epochs, the key provider, and the work that policies put on a schedule."""
+
+from typing import Annotated, Literal
+
+import typer
+
+from secure_memory.cli import opening, output
+from secure_memory.cli.opening import open_vault
+from secure_memory.cli.options import Tenant, group
+from secure_memory.errors import InvalidInput
+
+commands = typer.Typer()
+keys = group(commands, "keys", "Rotate and retire key epochs, and move the keyring to another provider.")
+
+_NEW = opening.PREFIX + "NEW_"
+_NEEDS = {
+    "file": f"that no {_NEW} variable is set",
+    "passphrase": f"{_NEW}PASSPHRASE or {_NEW}PASSPHRASE_FILE, and no new HSM",
+    "pkcs11": f"{_NEW}HSM_MODULE, {_NEW}HSM_TOKEN and {_NEW}HSM_PIN, and no new passphrase",
+}
+
+
+@keys.command()
+def status(tenant: Tenant) -> None:
+    """Show the key provider, the current epoch, and the old ones that can still open old backups."""
+    with open_vault() as vault:
+        found = {"provider": vault.keys.provider} | output.as_dict(vault.keys.status(tenant))
+    output.report(found, output.fields(found))
+
+
+@keys.command()
+def rotate(tenant: Tenant) -> None:
+    """Seal every store's key to a new epoch. The vault can go on serving."""
+    with open_vault() as vault, output.progress("Rotating") as progress:
+        found = vault.keys.rotate(tenant, progress=progress)
+    next_steps = "Next: copy the keyring, `backup --out FILE`, `backup check FILE --keyring-copy DIR`, `keys retire`."
+    output.report(found, output.fields(found), next_steps)
+
+
+@keys.command()
+def retire(
+    tenant: Tenant,
+    without_backup: Annotated[
+        bool, typer.Option("--without-backup", help="Go on although no backup is known to outlive the old keys.")
+    ] = False,
+) -> None:
+    """Destroy every epoch before the current one, which makes earlier erasures final.
+
+    It is refused until a backup from after the last rotation has passed `backup check --keyring-copy`.
+    """
+    with open_vault() as vault:
+        found = vault.keys.retire(tenant, without_backup=without_backup)
+    output.report(found, output.fields(found), "Next: replace every copy of the keyring, which still has the old keys.")
+
+
+@keys.command()
+def move(to: Annotated[Literal["file", "passphrase", "pkcs11"], typer.Option(help="The new provider.")]) -> None:
+    """Put the keyring under another passphrase, an HSM, or file permissions alone.
+
+    The new secret comes from the usual variables, with `SECURE_MEMORY_NEW_` in place of `SECURE_MEMORY_`.
+    """
+    new = opening.custody(_NEW)
+    if (bool(new["passphrase"]), bool(new["hsm"])) != (to == "passphrase", to == "pkcs11"):
+        raise InvalidInput(f"--to {to} needs {_NEEDS[to]}.")
+    with open_vault() as vault:
+        vault.keys.move(**new)
+        provider = vault.keys.provider
+    output.report(
+        {"provider": provider},
+        f"The keyring's provider is now {provider}.",
+        "Next: change the variables that open it, restart any server, and replace every copy of the keyring.",
+    )
+
+
+@commands.command()
+def upkeep() -> None:
+    """Do what the tenants' policies say is due: checkpoints, witnesses, rotation and retirement.
+
+    A server does this by itself; without one, run it from cron. A task that could not be done gives exit 1.
+    """
+    with open_vault() as vault:
+        runs = vault.run_scheduled()
+    shown = (output.quoted([run.tenant, run.task, run.outcome], run.detail.strip()) for run in runs)
+    passed = all(run.outcome == "ok" for run in runs)
+    output.report({"passed": passed, "tasks": runs}, shown if runs else "Nothing is due.", passed=passed)

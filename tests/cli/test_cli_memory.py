@@ -1,0 +1,123 @@
+"""Storing, reading, forgetting and erasing."""
+
+import io
+import json
+import os
+import pty
+from pathlib import Path
+
+import pytest
+from cli_support import ALICE
+from support import TWO_PURPOSES, said, texts, use_policy
+
+from secure_memory import verify_receipt
+
+
+def test_a_broken_file_is_named_with_its_line_and_nothing_is_imported(cli, vault):
+    Path("good.jsonl").write_text(json.dumps(said("fine")))
+    Path("bad.jsonl").write_text(json.dumps(said("fine")) + '\n{"role": oops}\n')
+    assert "bad.jsonl, line 2" in cli(f"import good.jsonl bad.jsonl {ALICE}", exits=1).err
+    assert cli(f"sessions {ALICE} --json").json == {"sessions": []}
+    done = cli(f"import good.jsonl {ALICE}")
+    assert (done.out, done.err) == ("Imported 1 message; skipped 0 already stored.\n", "")
+
+
+def test_purposes_are_kept_and_erased_apart(cli, vault):
+    Path("two.toml").write_text(TWO_PURPOSES)
+    Path("chat.jsonl").write_text(json.dumps(said("an offer")))
+    assert cli("policy set two.toml --tenant acme --json").json["policy"] == "two"
+    cli(f"import chat.jsonl {ALICE} --purpose sales")
+    cli(f"remember complaint {ALICE}")
+    assert "an offer" in cli(f"recall offer {ALICE} --purpose sales").out
+    assert cli(f"recall offer {ALICE}").out == "Nothing was found.\n"
+    assert cli(f"erase {ALICE} --purpose sales --yes --json").json["scope"] == "purpose"
+    assert cli(f"recall offer {ALICE} --purpose sales --json").json == {"hits": []}
+    assert "complaint" in cli(f"recall complaint {ALICE}").out
+
+
+def test_an_empty_purpose_does_not_erase_them_all(cli, vault):
+    use_policy(vault, TWO_PURPOSES)
+    vault.memory("acme", "alice").add("s1", said("kept"))
+    cli(f"erase {ALICE} --yes --purpose=", exits=2)
+    assert texts(vault.memory("acme", "alice")) == ["kept"]
+
+
+def test_messages_are_paged(cli, memory):
+    for session, name in [("s1", "a"), ("s1", "b"), ("s2", "c"), ("s2", "d")]:
+        memory.add(session, said(name), id=name)
+
+    def ids(words):
+        return "".join(message["id"] for message in cli(f"messages {ALICE} --json {words}").json["messages"])
+
+    pages = ["", "--limit 2", "--limit 3", "--session s2", "--session s2 --after c"]
+    assert [*map(ids, pages)] == ["abcd", "ab", "abc", "cd", "d"]
+    cli(f"messages {ALICE} --after c", exits=2)
+
+
+def test_entries_are_remembered_recalled_as_of_a_time_and_forgotten(cli, memory, monkeypatch):
+    def found(words=""):
+        return [hit["text"] for hit in cli(f"recall lives {ALICE} --json {words}").json["hits"]]
+
+    cli(f"remember {ALICE} --key home --valid-from 2020-01-01T00:30+02:00", "Lives in Graz")
+    monkeypatch.setattr("sys.stdin", io.StringIO("Lives in Linz\n"))
+    entry = cli(f"remember - {ALICE} --key home --kind person --valid-from 2020-06-01 --json").json
+    assert (entry["kind"], entry["valid_from"]) == ("person", "2020-06-01T00:00:00Z")
+    assert (found(), found("--as-of 2019-12-31T23:00Z")) == (["Lives in Linz"], ["Lives in Graz"])
+    assert found("--layer archive") == []
+
+    cli(f"forget {ALICE}", exits=2)
+    gone = cli(f"forget {ALICE} --key home --rekey --json").json
+    assert (gone["counts"]["entries"], found()) == (2, [])
+    assert gone["receipt_id"] in cli("receipt list --tenant acme").out
+    cli(f"forget {ALICE} --key home", exits=1)
+
+
+@pytest.mark.parametrize(("answer", "exits"), [("yes\n", 0), ("y\n", 0), ("\n", 1), ("yesterday\n", 1), ("\x04", 1)])
+def test_erase_asks_at_a_terminal(cli, vault, memory, monkeypatch, answer, exits):
+    memory.add("s1", said("hello"))
+    ours, theirs = pty.openpty()
+    with os.fdopen(ours, "wb", 0) as keyboard, os.fdopen(theirs) as terminal:
+        keyboard.write(answer.encode())
+        monkeypatch.setattr("sys.stdin", terminal)
+        assert "Erase alice from acme" in cli(f"erase {ALICE} --receipt r.json", exits=exits).err
+    assert texts(vault.memory("acme", "alice")) == ["hello"] * exits
+    assert Path("r.json").exists() == (not exits)
+
+
+def test_erase_takes_no_answer_from_a_pipe(cli, memory, monkeypatch):
+    memory.add("s1", said("hello"))
+    monkeypatch.setattr("sys.stdin", io.StringIO("yes\n"))
+    assert "--yes" in cli(f"erase {ALICE}", exits=1).err
+    assert texts(memory) == ["hello"]
+
+
+@pytest.mark.parametrize(("path", "exits"), [("taken", 1), ("link", 1), (".", 1), ("", 1), ("absent/r.json", 3)])
+def test_nobody_is_erased_unless_the_receipt_can_be_saved(cli, memory, path, exits):
+    memory.add("s1", said("hello"))
+    Path("taken").write_text("an earlier receipt")
+    Path("link").symlink_to("nowhere")
+    cli(f"erase {ALICE} --yes --receipt", path, exits=exits)
+    assert (texts(memory), Path("taken").read_text()) == (["hello"], "an earlier receipt")
+
+
+def test_a_receipt_that_fails_to_save_can_be_issued_again(cli, vault, memory, monkeypatch):
+    memory.add("s1", said("hello"))
+    real_fsync = os.fsync
+
+    def fsync(descriptor):
+        if Path("r.json").exists() and os.path.samestat(os.fstat(descriptor), Path("r.json").stat()):
+            raise OSError(5, "Input/output error")
+        real_fsync(descriptor)
+
+    with monkeypatch.context() as broken:
+        broken.setattr(os, "fsync", fsync)
+        message = cli(f"erase {ALICE} --yes --receipt r.json --json", exits=3).json["message"]
+    assert message.startswith("The erasure is done")
+    cli(message.split("`")[1].removeprefix("secure-memory"))
+    assert verify_receipt(Path("FILE").read_text(), vault.audit.key("acme")).counts["archive"] == 1
+
+
+def test_erasing_a_mistyped_id_says_so(cli, memory):
+    memory.add("s1", said("hello"))
+    assert "Nothing was stored under this user id" in cli("erase --tenant acme --user Alice --yes").out
+    assert "Erased." in cli(f"erase {ALICE} --yes").out
