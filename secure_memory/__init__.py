@@ -4,6 +4,7 @@ The public interface is what this module, `secure_memory.errors` and `secure_mem
 of the objects that they return. Other modules may change.
 """
 
+from secure_memory.audit.drill_report import verify_drill_report
 from secure_memory.audit.receipts import Receipt, verify_receipt
 from secure_memory.audit.verifier import verify_export
 from secure_memory.errors import VaultError
@@ -24,6 +25,7 @@ __all__ = [
     "Source",
     "Vault",
     "VaultError",
+    "verify_drill_report",
     "verify_export",
     "verify_receipt",
 ]

@@ -9,14 +9,19 @@ from secure_memory.files import StrPath
 from secure_memory.gate.authority import Authority
 from secure_memory.gate.credentials import Credentials, authenticate
 from secure_memory.gate.gate import Gate
-from secure_memory.gate.roles import LOCAL, Caller, Request
+from secure_memory.gate.roles import LOCAL, Caller, Request, require_local
 from secure_memory.keys.hsm import Hsm
+from secure_memory.keys.keyring import Keyring
 from secure_memory.keys.providers import Custody
-from secure_memory.lifecycle import opening, tenants
+from secure_memory.lifecycle import opening, restore, schedule, tenants
+from secure_memory.lifecycle.backups import Backups
+from secure_memory.lifecycle.rotation import Keys
 from secure_memory.memory.memory import Memory
+from secure_memory.policy import Policy
 from secure_memory.privacy import erasure
 from secure_memory.privacy.audit import Audit
 from secure_memory.privacy.receipts import Receipts
+from secure_memory.records import Progress
 from secure_memory.store.file import wipe_freed_memory
 
 _OPEN_STORES = 128
@@ -28,7 +33,9 @@ class Vault:
     def __init__(self, gate: Gate, caller: Caller) -> None:
         """Use `Vault.create` or `Vault.open`."""
         self._gate, self._authority, self._caller = gate, gate.authority, caller
-        self.audit = Audit(self._authority, caller)
+        self.audit = Audit(gate, caller)
+        self.backups = Backups(gate, caller)
+        self.keys = Keys(gate, caller)
         self.credentials = Credentials(self._authority, caller)
         self.receipts = Receipts(self._authority, caller)
 
@@ -68,6 +75,28 @@ class Vault:
         authority = opening.open_existing(*opening.separate_paths(path, keyring), Custody(passphrase, hsm))
         return cls._over(authority, max_open_stores)
 
+    @staticmethod
+    def restore(
+        backup: StrPath,
+        path: StrPath,
+        *,
+        keyring: StrPath,
+        keys_from: StrPath | None = None,
+        passphrase: str | None = None,
+        hsm: Hsm | None = None,
+        accept_older_ledger: bool = False,
+        progress: Progress | None = None,
+    ) -> restore.Restored:
+        """Restore into an empty directory, redo every decision made since, and fence the vault that had the keyring.
+
+        `keys_from` names a newer backup, for one whose epoch is retired. `accept_older_ledger` goes on from the
+        backup's own copy of the ledger where the keyring's is shorter; later erasures must then be repeated.
+        """
+        directory, keyring_directory = opening.separate_paths(path, keyring)
+        newer = None if keys_from is None else Path(keys_from)
+        keys = Keyring(keyring_directory, Custody(passphrase, hsm))
+        return restore.restore(restore.Plan(Path(backup), keys, newer, accept_older_ledger, progress), directory)
+
     @classmethod
     def _over(cls, authority: Authority, max_open_stores: int) -> Self:
         return cls(Gate(authority, max_open_stores), LOCAL)
@@ -82,11 +111,14 @@ class Vault:
 
     def create_tenant(self, name: str, *, policy: StrPath = "starter") -> None:
         """`policy` is a preset's name or a file's path."""
-        tenants.require_local(self._caller)
+        require_local(self._caller)
         tenants.create(self._authority, name, policy)
 
     def set_policy(self, tenant: str, policy: StrPath) -> None:
         tenants.change_policy(self._authority, self._caller, tenant, policy)
+
+    def policy(self, tenant: str) -> Policy:
+        return self._authority.permit(self._caller, tenant, "policy.read").policy
 
     def tenants(self) -> list[str]:
         """The tenants' names; for a credential, its own tenant's alone."""
@@ -109,6 +141,11 @@ class Vault:
             self._caller, inputs.check_name(tenant, "tenant"), "erase", purpose, inputs.check_id(user, "user id")
         )
         return erasure.erase(self._gate, request)
+
+    def run_scheduled(self) -> list[schedule.TaskRun]:
+        """Do whatever the tenants' policies say is due. The server calls this by itself."""
+        require_local(self._caller)
+        return schedule.run_scheduled(self._gate)
 
     def close(self) -> None:
         """Close the vault. On a view from `acting_as` this does nothing."""

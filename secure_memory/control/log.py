@@ -1,7 +1,13 @@
 """A tenant's audit log in the control database. Each event's row holds the tree nodes that it completes."""
 
+from collections.abc import Iterator
+from typing import Any
+
+import orjson
+
 from secure_memory.audit import events, merkle
 from secure_memory.control.database import Sql
+from secure_memory.crypto.sealing import NotAuthentic
 from secure_memory.errors import ControlDamaged
 
 _PAGE_BYTES = 4 * 2**20
@@ -56,9 +62,16 @@ class Log:
             raise ControlDamaged(f"Event {start} of the audit log is missing.")
         return lines
 
-    def linked(self, audit_key: bytes) -> list[int]:
-        query = "SELECT seq FROM event_links WHERE link = ? ORDER BY seq"
-        return [seq for (seq,) in self._sql.execute(query, (events.link(audit_key),))]
+    def about(self, audit_key: bytes) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
+        """Each event of one store, with its opened private part."""
+        query = """SELECT e.seq, e.line FROM event_links l JOIN events e ON e.tenant = ? AND e.seq = l.seq
+            WHERE l.link = ? ORDER BY l.seq"""
+        for seq, line in self._sql.execute(query, (self._tenant, events.link(audit_key))):
+            try:
+                event = orjson.loads(line)
+                yield event, events.open_private(audit_key, seq, event["sealed"])
+            except (NotAuthentic, ValueError, KeyError, TypeError):
+                raise ControlDamaged(f"Event {seq} was edited.") from None
 
     def unlink(self, audit_key: bytes) -> None:
         self._sql.execute("DELETE FROM event_links WHERE link = ?", (events.link(audit_key),))

@@ -15,6 +15,7 @@ CREATE TABLE stores (
     generation INTEGER NOT NULL, head INTEGER NOT NULL, durable INTEGER NOT NULL, events INTEGER NOT NULL
 ) WITHOUT ROWID;
 CREATE INDEX stores_by_tenant ON stores (tenant, id);
+CREATE INDEX stores_by_subject ON stores (subject);
 CREATE TABLE envelopes (
     store TEXT NOT NULL, epoch INTEGER NOT NULL, tenant TEXT NOT NULL, lookup BLOB NOT NULL,
     sealed BLOB NOT NULL, mac BLOB NOT NULL, PRIMARY KEY (store, epoch)

@@ -15,7 +15,7 @@ from secure_memory.crypto.envelope import EpochKey
 from secure_memory.errors import Forbidden, Refused, StoreDamaged, UnknownTenant, VaultError
 from secure_memory.gate import recovery
 from secure_memory.gate.catalog import Catalog
-from secure_memory.gate.roles import Caller, Request, authorize, check_credential
+from secure_memory.gate.roles import LOCAL, Caller, Request, authorize, check_credential
 from secure_memory.inputs import check_name
 from secure_memory.keys.decisions import Decision, Tenant
 from secure_memory.keys.keyring import Keyring
@@ -116,6 +116,15 @@ class Authority:
     def permit(self, caller: Caller, tenant: str, action: str) -> Tenant:
         return self.run(caller, tenant, action, lambda transaction: transaction.tenant)
 
+    def log_everywhere(self, action: str, detail: dict[str, Any]) -> None:
+        """Log in every tenant what the holder of the keyring did to the whole vault."""
+
+        def log(sql: Sql) -> None:
+            for tenant in self.standing.tenants.values():
+                Transaction(self, sql, Request(LOCAL, tenant.name, action), tenant).log(detail=detail)
+
+        self.commit(log)
+
     @contextmanager
     def logging_refusals(self, request: Request) -> Iterator[None]:
         try:
@@ -144,19 +153,18 @@ class Transaction:
     def rows(self, kind: str) -> SealedRows:
         return SealedRows(self.sql, self.authority.keyring.mac_key, self.tenant.id, kind)
 
-    def log(
-        self,
-        action: str | None = None,
-        detail: dict[str, Any] | None = None,
-        *,
-        outcome: str = "ok",
-        audit_key: bytes | None = None,
-        private: object = None,
-    ) -> int:
-        request, time = self.request, clock.to_text(clock.now())
-        event = Event(action or request.action, request.caller.id, self.tenant.policy_hash, time, outcome)
-        event.purpose, event.detail = self.purpose, detail or {}
-        return Log(self.sql, self.tenant.id).append(event, audit_key, private)
+    def log(self, action: str | None = None, detail: dict[str, Any] | None = None, *, outcome: str = "ok") -> None:
+        Log(self.sql, self.tenant.id).append(self._event(action, outcome, detail or {}))
+
+    def log_for_store(self, store_id: str, audit_key: bytes, head: int, private: dict[str, Any]) -> None:
+        """Log an event that only the store's audit key ties to it, and move the store's head."""
+        self.sql.execute("UPDATE stores SET head = ?, events = events + 1 WHERE id = ?", (head, store_id))
+        [[count]] = self.sql.execute("SELECT events FROM stores WHERE id = ?", (store_id,))
+        Log(self.sql, self.tenant.id).append(self._event(None, "ok", {}), audit_key, private | {"count": count})
+
+    def _event(self, action: str | None, outcome: str, detail: dict[str, Any]) -> Event:
+        request, policy, time = self.request, self.tenant.policy_hash, clock.to_text(clock.now())
+        return Event(action or request.action, request.caller.id, policy, time, outcome, self.purpose, detail)
 
     def decide(self, kind: str, details: dict[str, Any], document: dict[str, Any] | None = None) -> Decision:
         """Record a decision and carry it out. Call it last: nothing after it can undo it."""

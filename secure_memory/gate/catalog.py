@@ -2,6 +2,7 @@
 
 import hmac
 from dataclasses import dataclass, replace
+from datetime import datetime
 
 from secure_memory.control.database import Sql
 from secure_memory.crypto import sealing
@@ -54,8 +55,10 @@ class Catalog:
             raise WrongKeyring(f"The keyring holds another key for epoch {number}.")
         return key
 
-    def epoch_since(self, sql: Sql, tenant_id: str) -> str:
-        return str(sql.execute("SELECT epoch_since FROM tenants WHERE id = ?", (tenant_id,)).fetchone()[0])
+    def epoch_and_start(self, sql: Sql, tenant_id: str) -> tuple[int, datetime]:
+        number = self.epoch(sql, tenant_id).number
+        [[since]] = sql.execute("SELECT epoch_since FROM tenants WHERE id = ?", (tenant_id,))
+        return number, datetime.fromisoformat(since)
 
     def set_epoch(self, sql: Sql, tenant_id: str, key: EpochKey, since: str) -> None:
         values = (tenant_id, key.number, key.key_id, since)

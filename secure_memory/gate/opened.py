@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
-from typing import Any
 
 from secure_memory import crashpoints
 from secure_memory.audit.events import from_ranges
@@ -43,9 +42,7 @@ class OpenedStore:
     def catch_up(self) -> None:
         """Apply the acknowledged writes that the file lacks."""
         with self._authority.control.read() as sql, self.work() as work:
-            generation, self._position, _ = self._state(sql)
-            if generation != self.row.generation:
-                raise Stale
+            self._position = self._head(sql)
             if work.position > self._position:
                 raise StoreAhead
             key = self.secrets.store_key
@@ -54,12 +51,9 @@ class OpenedStore:
             self._forgets = work.forgets
             self.file.commit()
 
-    def check_current(self, sql: Sql, position: int) -> int:
-        """Raise Stale unless the store is live and at this position. Return its count of events."""
-        generation, head, events = self._state(sql)
-        if (generation, head) != (self.row.generation, position):
+    def check_current(self, sql: Sql, position: int) -> None:
+        if self._head(sql) != position:
             raise Stale
-        return events
 
     def commit(self, request: Request, work: Work, then: Callable[[Transaction], object] | None = None) -> None:
         """Pass the gate: check, log and journal in one control transaction, and only then commit the store.
@@ -73,10 +67,10 @@ class OpenedStore:
             private["position"] = work.position
 
         def admitted(transaction: Transaction) -> None:
-            events = self.check_current(transaction.sql, before)
+            self.check_current(transaction.sql, before)
             if work.forgets != len(self._authority.standing.forgets.get(store_id, ())):
                 raise Stale
-            self.log(transaction, events, work.position, private)
+            transaction.log_for_store(store_id, self.secrets.audit_key, work.position, private)
             if sealed:
                 journal.append(transaction.sql, store_id, work.position, sealed)
             if then:
@@ -92,10 +86,6 @@ class OpenedStore:
             except VaultError:
                 # The write is safe in the journal, so the caller may be told so. The next opening applies it.
                 self.is_usable = False
-
-    def log(self, transaction: Transaction, events: int, head: int, private: dict[str, Any]) -> None:
-        transaction.log(audit_key=self.secrets.audit_key, private=private | {"count": events + 1})
-        transaction.sql.execute("UPDATE stores SET head = ?, events = ? WHERE id = ?", (head, events + 1, self.row.id))
 
     def settle(self) -> None:
         """Carry out what the ledger has decided about this store: after `forget`, a crash or a restore."""
@@ -148,11 +138,13 @@ class OpenedStore:
     def own_request(self, action: str) -> Request:
         return Request(LOCAL, self._authority.standing.tenants[self.row.tenant].name, action)
 
-    def _state(self, sql: Sql) -> tuple[int, int, int]:
-        state = sql.execute("SELECT generation, head, events FROM stores WHERE id = ?", (self.row.id,)).fetchone()
-        if not state or self.row.id in self._authority.standing.erased:
+    def _head(self, sql: Sql) -> int:
+        """Raise Stale if the store has been erased or re-keyed."""
+        query = "SELECT head FROM stores WHERE id = ? AND generation = ?"
+        found = sql.execute(query, (self.row.id, self.row.generation)).fetchone()
+        if not found or self.row.id in self._authority.standing.erased:
             raise Stale
-        return state[0], state[1], state[2]
+        return int(found[0])
 
     def _rekey(self) -> None:
         authority = self._authority
@@ -164,7 +156,8 @@ class OpenedStore:
         crashpoints.reach("store exported")
 
         def switch(transaction: Transaction) -> None:
-            self.log(transaction, self.check_current(transaction.sql, position), position, {})
+            self.check_current(transaction.sql, position)
+            transaction.log_for_store(row.id, secrets.audit_key, position, {})
             authority.catalog.switch_key(transaction.sql, authority.catalog.sealed(row, secrets, transaction.epoch))
 
         authority.transact(self.own_request("store.rekey"), switch)

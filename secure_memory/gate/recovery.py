@@ -15,7 +15,7 @@ from secure_memory.keys.keyring import Keyring
 from secure_memory.keys.ledger import Ledger
 
 # What a decision's event may show. Store and subject ids would let a reader follow one person.
-_PUBLIC_DETAILS = ("credential", "below", "epoch")
+_PUBLIC_DETAILS = ("credential", "below")
 
 
 def check_pairing(sql: Sql, keyring: Keyring, ledger: Ledger) -> tuple[str, int]:
@@ -54,19 +54,29 @@ def _carry_out(sql: Sql, decision: Decision, keyring: Keyring, ledger: Ledger, c
         if decision.kind != "tenant.create":
             raise ControlDamaged("A tenant's row is missing.")
         # After a restore from before the tenant existed, its first epoch may be retired already.
-        catalog.set_epoch(sql, tenant.id, keyring.epoch(tenant.id, keyring.epoch_numbers(tenant.id)[-1]), decision.time)
-    if decision.kind == "erase":
-        for store_id in details["stores"]:
-            for row in catalog.envelopes_of(sql, store_id):
-                # A damaged envelope must not block an erasure, and without its key the links lead nowhere.
-                with suppress(ControlDamaged, EpochRetired):
-                    log.unlink(catalog.open(row).audit_key)
-            catalog.remove(sql, store_id)
-
+        catalog.set_epoch(
+            sql, tenant.id, keyring.epoch(tenant.id, max(keyring.epoch_numbers(tenant.id), default=1)), decision.time
+        )
     shown: dict[str, Any] = {name: details[name] for name in _PUBLIC_DETAILS if name in details}
+    if decision.kind == "erase":
+        shown["events_unlinked"] = _erase(sql, details, log, catalog)
     if receipt := details.get("receipt"):
         shown |= {"receipt": receipt["id"], "facts": facts_digest(receipt)}
     purpose = details.get("purpose")
     seq = log.append(Event(decision.kind, decision.credential, details["policy"], decision.time, "ok", purpose, shown))
     if receipt:
         sql.execute("INSERT INTO receipts VALUES (?, ?) ON CONFLICT DO NOTHING", (receipt["id"], seq))
+
+
+def _erase(sql: Sql, details: dict[str, Any], log: Log, catalog: Catalog) -> int:
+    """Return how many events lose their link, since the deep check must account for every event about a store."""
+    # By subject, because a restored backup may hold a store of the person's that the deciding vault had lost.
+    query = "SELECT id, events FROM stores WHERE subject = ? AND purpose = coalesce(?, purpose)"
+    stores = dict.fromkeys(details["stores"], 0) | dict(sql.execute(query, (details["subject"], details["purpose"])))
+    for store_id in stores:
+        for row in catalog.envelopes_of(sql, store_id):
+            # A damaged envelope must not block an erasure, and without its key the links lead nowhere.
+            with suppress(ControlDamaged, EpochRetired):
+                log.unlink(catalog.open(row).audit_key)
+        catalog.remove(sql, store_id)
+    return int(sum(stores.values()))

@@ -14,9 +14,9 @@ Role = Literal["agent", "dpo", "auditor", "operator"]
 # whoever could issue credentials could issue an agent's, and read content.
 _ALLOWED: dict[Role, set[str]] = {
     "agent": {"memory", "message", "entry", "anchor", "recall", "forget", "store.flush"},
-    "dpo": {"erase", "receipt", "audit.key"},
-    "auditor": {"audit", "receipt", "check"},
-    "operator": {"keys", "check", "audit.key", "credential.list", "credential.revoke"},
+    "dpo": {"policy.read", "erase", "receipt", "audit.key"},
+    "auditor": {"policy.read", "audit", "receipt", "check"},
+    "operator": {"policy.read", "keys", "check", "audit.key", "credential.list", "credential.revoke"},
 }
 
 
@@ -62,3 +62,9 @@ def authorize(request: Request, tenant: Tenant) -> None:
     # What was stored for a purpose that the policy has since dropped must still be erasable.
     if request.purpose is not None and request.purpose not in tenant.policy.purposes and action != "erase":
         raise UnknownPurpose
+
+
+def require_local(caller: Caller) -> None:
+    """Credentials belong to one tenant, so none can act on the whole vault."""
+    if caller != LOCAL:
+        raise Forbidden("Only the holder of the keyring can do this.")

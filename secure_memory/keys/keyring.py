@@ -63,6 +63,12 @@ class Keyring:
     def provider_name(self) -> str:
         return str(self._provider.description["name"])
 
+    def open_copy(self, directory: Path) -> "Keyring":
+        return Keyring(directory.resolve(), self._custody)
+
+    def is_same_file(self, other: "Keyring") -> bool:
+        return (self.directory / _FILE).samefile(other.directory / _FILE)
+
     def lock(self) -> files.Lock:
         return files.Lock(self.directory / "lock")
 

@@ -3,14 +3,14 @@
 import base64
 import os
 from hashlib import sha256
-from typing import Any
+from typing import Any, Self
 
 import orjson
 
 from secure_memory import clock, crashpoints, files
 from secure_memory.audit.events import NO_PREVIOUS, canonical
 from secure_memory.crypto import sealing, signing
-from secure_memory.errors import LedgerDamaged, NewerFormat, VaultFenced
+from secure_memory.errors import Busy, LedgerDamaged, NewerFormat, VaultFenced
 from secure_memory.keys.decisions import Decision, Standing
 from secure_memory.keys.keyring import Keyring
 
@@ -32,18 +32,13 @@ class Ledger:
         self.standing = Standing()
 
     @classmethod
-    def create(cls, keyring: Keyring) -> "Ledger":
-        ledger = cls(keyring)
-        files.write_atomically(ledger.path, b"")
-        return ledger
-
-    @classmethod
-    def open(cls, keyring: Keyring) -> "Ledger":
+    def open(cls, keyring: Keyring, *, may_be_shortened: bool = False) -> Self:
         ledger = cls(keyring)
         # Read first: the head is written after its record, so it can only lag.
-        head = ledger._read_head()
-        ledger.refresh()
-        if head not in ledger.hashes[1:]:
+        head = None if may_be_shortened else ledger._read_head()
+        if not may_be_shortened or ledger.path.exists():
+            Ledger.refresh(ledger)
+        if not may_be_shortened and head not in ledger.hashes[1:]:
             raise LedgerDamaged("The ledger has been shortened: it ends before its recorded head.")
         return ledger
 
@@ -94,8 +89,7 @@ class Ledger:
 
     def extend(self, lines: bytes) -> None:
         """Write signed lines that continue the chain."""
-        self._verified(lines)
-        with files.named_os_errors(), self._keyring.lock(), self.path.open("r+b") as file:
+        with files.named_os_errors(), self._keyring.lock(), open(self.path, "r+b", opener=_creating) as file:
             file.seek(self._length)
             # Only a restore appends without this vault's control transaction.
             if b"\n" in file.read():
@@ -155,3 +149,32 @@ class Ledger:
             if not self._head_path.exists():
                 raise LedgerDamaged("The ledger's head is missing.")
             return self._head_path.read_bytes().decode(errors="replace")
+
+
+def _creating(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_CREAT, 0o600)
+
+
+class RehearsedLedger(Ledger):
+    """The ledger as it stood when opened. What is appended stays in memory until `make_real`."""
+
+    def __init__(self, keyring: Keyring) -> None:
+        super().__init__(keyring)
+        self._unwritten = b""
+
+    def refresh(self) -> None:
+        pass
+
+    def extend(self, lines: bytes) -> None:
+        self.absorb(lines)
+        self._unwritten += lines
+
+    def continue_from(self, copy: bytes) -> None:
+        """Take the records that a longer copy of this ledger has."""
+        self.extend(copy[self._length :])
+
+    def make_real(self) -> None:
+        real = Ledger.open(self._keyring, may_be_shortened=True)
+        if real._length + len(self._unwritten) != self._length:
+            raise Busy("The old vault made a decision during the restore. Stop it, and restore again.")
+        real.extend(self._unwritten)

@@ -16,6 +16,7 @@ from secure_memory.gate.roles import LOCAL
 from secure_memory.keys.keyring import Keyring
 from secure_memory.keys.ledger import Ledger
 from secure_memory.keys.providers import Custody
+from secure_memory.lifecycle.snapshot import clear_abandoned_scratch
 
 
 def separate_paths(vault: files.StrPath, keyring: files.StrPath) -> tuple[Path, Path]:
@@ -49,7 +50,7 @@ def create(directory: Path, keyring_directory: Path, custody: Custody) -> Author
     mlkem.backend()
     with undone_on_failure(directory), undone_on_failure(keyring_directory), files.named_os_errors():
         keyring = Keyring.create(keyring_directory, custody)
-        ledger, instance = Ledger.create(keyring), new_id()
+        ledger, instance = Ledger(keyring), new_id()
         ledger.append("vault.instance", None, LOCAL.id, {"instance": instance})
         control = Control.create(directory)
         row = (schema.VERSION, keyring.vault_id, instance, 1, ledger.hashes[1])
@@ -64,6 +65,7 @@ def open_existing(directory: Path, keyring_directory: Path, custody: Custody) ->
         keyring = Keyring(keyring_directory, custody)
         authority = Authority(directory, control, keyring, Ledger.open(keyring))
         authority.refresh()
+        clear_abandoned_scratch(authority)
     except BaseException:
         control.close()
         raise

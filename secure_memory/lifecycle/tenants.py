@@ -5,17 +5,11 @@ from hashlib import sha256
 from secure_memory import policy
 from secure_memory.control.database import Sql
 from secure_memory.crypto.sealing import new_id
-from secure_memory.errors import AlreadyExists, Forbidden
+from secure_memory.errors import AlreadyExists
 from secure_memory.files import StrPath
 from secure_memory.gate.authority import Authority
 from secure_memory.gate.roles import LOCAL, Caller
 from secure_memory.inputs import check_name
-
-
-def require_local(caller: Caller) -> None:
-    """Credentials belong to one tenant, so none can act on the whole vault."""
-    if caller != LOCAL:
-        raise Forbidden("Only the holder of the keyring can do this.")
 
 
 def _read(preset_or_path: StrPath) -> tuple[str, str]:

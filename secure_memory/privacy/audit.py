@@ -1,7 +1,7 @@
 """The log as an auditor gets it: keys, checkpoints, proofs, listings and exports."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -10,11 +10,14 @@ import orjson
 
 from secure_memory import clock, files, inputs
 from secure_memory.audit import merkle, verifier
-from secure_memory.audit.checkpoints import Checkpoint, encode
+from secure_memory.audit.checkpoints import encode
 from secure_memory.control.log import Log
-from secure_memory.errors import ControlDamaged, KeyringDamaged, VaultFenced, VerificationFailed
-from secure_memory.gate.authority import Authority, Transaction
+from secure_memory.gate.authority import Transaction
+from secure_memory.gate.gate import Gate
 from secure_memory.gate.roles import Caller
+from secure_memory.privacy import witnessing
+from secure_memory.privacy.checkpointing import read_lines, sign_checkpoint
+from secure_memory.privacy.deep_check import DeepCheck, deep_check
 from secure_memory.records import Progress
 
 _MOST_LISTED, _MOST_SCANNED = 1000, 200_000
@@ -39,36 +42,11 @@ class Export:
     lines: Iterator[bytes]
 
 
-def kept_checkpoint(authority: Authority, tenant_id: str) -> Checkpoint | None:
-    kept = authority.keyring.kept_checkpoint(tenant_id)
-    try:
-        return None if kept is None else authority.keyring.log_key(tenant_id).verify(kept)
-    except VerificationFailed:
-        raise KeyringDamaged("The checkpoint kept in the keyring fails authentication.") from None
-
-
-def sign_checkpoint(authority: Authority, tenant_id: str) -> tuple[Checkpoint, str]:
-    """Sign the committed log, unless it has lost what was signed before."""
-    signers = authority.keyring.signers(tenant_id)
-    with authority.folder.named_lock("checkpoint"), authority.control.read() as sql:
-        log = Log(sql, tenant_id)
-        checkpoint = Checkpoint(f"{signers[0].key.name}/{authority.standing.generation}", log.size, log.root(log.size))
-        kept = kept_checkpoint(authority, tenant_id)
-        if kept and kept.generation > checkpoint.generation:
-            raise VaultFenced
-        if kept and kept.origin == checkpoint.origin and (kept.size > log.size or log.root(kept.size) != kept.root):
-            raise ControlDamaged("The audit log was rolled back or edited since its last checkpoint.")
-        note = checkpoint.sign(signers, int(clock.now().timestamp()))
-        if kept != checkpoint:
-            authority.keyring.keep_checkpoint(tenant_id, note)
-    return checkpoint, note
-
-
 class Audit:
     """Reading the log adds no event to it; a refusal does."""
 
-    def __init__(self, authority: Authority, caller: Caller) -> None:
-        self._authority, self._caller = authority, caller
+    def __init__(self, gate: Gate, caller: Caller) -> None:
+        self._gate, self._authority, self._caller = gate, gate.authority, caller
 
     def key(self, tenant: str) -> str:
         """The log's public keys. An auditor must get them separately from any export."""
@@ -77,6 +55,25 @@ class Audit:
     def checkpoint(self, tenant: str) -> str:
         """A fresh checkpoint, signed with Ed25519 and ML-DSA."""
         return sign_checkpoint(self._authority, self._authority.permit(self._caller, tenant, "audit.checkpoint").id)[1]
+
+    def collect_cosignatures(self, tenant: str) -> witnessing.Witnessed:
+        """A fresh checkpoint, cosigned by those of the policy's witnesses that answer. The others are reported."""
+        found = self._authority.permit(self._caller, tenant, "audit.cosign")
+        witnessed = witnessing.collect(self._authority, found, *sign_checkpoint(self._authority, found.id))
+        fields = asdict(witnessed)
+        self._authority.run(self._caller, tenant, "audit.cosign", lambda t: t.rows("witnessed").put("last", fields))
+        return witnessed
+
+    def witnessed(self, tenant: str) -> witnessing.Witnessed | None:
+        """The last result of `collect_cosignatures`, which the schedule also calls."""
+        fields = self._authority.run(self._caller, tenant, "audit.cosign", lambda t: t.rows("witnessed").get("last"))
+        return witnessing.Witnessed(**fields) if fields else None
+
+    def deep_check(self, tenant: str, *, progress: Progress | None = None) -> DeepCheck:
+        """Compare every store with the log's commitments, in both directions. The result holds no content."""
+        result = deep_check(self._gate, self._authority.permit(self._caller, tenant, "check").id, progress)
+        self._authority.run(self._caller, tenant, "check", lambda t: t.log(detail={"findings": len(result.findings)}))
+        return result
 
     def inclusion_proof(self, tenant: str, event: int, size: int) -> list[str]:
         def prove(log: Log) -> list[bytes]:
@@ -124,9 +121,11 @@ class Audit:
 
     def stream(self, tenant: str, *, first: int = 0) -> Export:
         """What `export` writes, for sending elsewhere."""
-        tenant_id = self._authority.permit(self._caller, tenant, "audit.export").id
+        found = self._authority.permit(self._caller, tenant, "audit.export")
+        tenant_id = found.id
         checkpoint, note = sign_checkpoint(self._authority, tenant_id)
         inputs.check_count(first, "first", least=0, most=checkpoint.size)
+        note = witnessing.collect(self._authority, found, checkpoint, note).checkpoint
         with self._authority.control.read() as sql:
             peaks = merkle.peaks(0, first, Log(sql, tenant_id).subtree)
         start = "\n".join([str(first), *map(encode, peaks), ""]) if first else None
@@ -143,14 +142,6 @@ class Audit:
     def _proof(self, tenant: str, prove: Callable[[Log], list[bytes]]) -> list[str]:
         proof = self._authority.run(self._caller, tenant, "audit.proof", lambda t: prove(Log(t.sql, t.tenant.id)))
         return [encode(step) for step in proof]
-
-
-def read_lines(authority: Authority, tenant_id: str, start: int, stop: int) -> Iterator[bytes]:
-    while start < stop:
-        with authority.control.read() as sql:
-            page = Log(sql, tenant_id).page(start, stop)
-        start += len(page)
-        yield from page
 
 
 def write_export(export: Export, directory: Path, progress: Progress | None) -> None:

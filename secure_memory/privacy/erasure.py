@@ -44,7 +44,8 @@ def _attempt(gate: Gate, request: Request) -> Decision:
                 raise Stale
             scope = "person" if request.purpose is None else "purpose"
             facts = receipt_facts(transaction, scope, dict(totals), stores=len(rows), uncounted=counted.count(None))
-            return transaction.decide("erase", {"stores": store_ids, "receipt": facts})
+            details = {"subject": rows[0].subject if rows else None, "purpose": request.purpose}
+            return transaction.decide("erase", details | {"stores": store_ids, "receipt": facts})
 
         return authority.transact(request, decide)
 

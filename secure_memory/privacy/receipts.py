@@ -12,7 +12,7 @@ from secure_memory.gate.authority import Authority, Transaction
 from secure_memory.gate.roles import Caller
 from secure_memory.inputs import check_id
 from secure_memory.keys.decisions import Decision
-from secure_memory.privacy.audit import sign_checkpoint
+from secure_memory.privacy.checkpointing import sign_checkpoint
 
 
 class Receipts:

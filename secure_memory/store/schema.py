@@ -6,6 +6,7 @@ VERSION = 1
 ITEM_TABLES = {"archive": "messages", "entries": "entries", "anchors": "anchors"}
 # Items that list other items in `sources`, and go with them.
 DERIVED_TABLES = ("entries",)
+SEARCHED_TABLES = ("messages", "entries")
 # Tables that can be rebuilt. A row has the id of its item, and goes with it.
 CACHE_TABLES = ("search",)
 

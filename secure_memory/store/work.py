@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import msgpack
@@ -45,10 +45,13 @@ class Work:
     def has_changes(self) -> bool:
         return bool(self._steps) or self.forgets != self._forgets_before
 
-    def select(self, query: str, parameters: Sequence[Any] | Row = ()) -> list[Row]:
+    def stream(self, query: str, parameters: Sequence[Any] | Row = ()) -> Iterator[Row]:
         cursor = self.execute(query, parameters)
         names = [column[0] for column in cursor.description]
-        return [dict(zip(names, values, strict=True)) for values in cursor]
+        return (dict(zip(names, values, strict=True)) for values in cursor)
+
+    def select(self, query: str, parameters: Sequence[Any] | Row = ()) -> list[Row]:
+        return list(self.stream(query, parameters))
 
     def release(self, items: Iterable[int]) -> None:
         """Note which items the caller will be shown."""

@@ -1,0 +1,156 @@
+"""Restoring a backup. All of it is rehearsed against an unwritten ledger; only then is the keyring taken over."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from secure_memory import clock, crashpoints, files
+from secure_memory.audit.checkpoints import encode
+from secure_memory.audit.events import RESTORE_ACTION, Event
+from secure_memory.control import database
+from secure_memory.control.database import Control, Sql
+from secure_memory.control.log import Log
+from secure_memory.crypto import mlkem
+from secure_memory.crypto.sealing import new_id
+from secure_memory.errors import EpochRetired, StoreDamaged
+from secure_memory.gate.authority import Authority
+from secure_memory.gate.gate import Gate
+from secure_memory.gate.opened import OpenedStore
+from secure_memory.gate.recovery import check_pairing
+from secure_memory.gate.roles import LOCAL
+from secure_memory.keys.keyring import Keyring
+from secure_memory.keys.ledger import RehearsedLedger
+from secure_memory.lifecycle import backup_file, opening
+from secure_memory.lifecycle.known_backups import remember_backup
+from secure_memory.lifecycle.reverting import revert_stores
+from secure_memory.privacy.checkpointing import kept_checkpoint
+from secure_memory.records import Progress
+from secure_memory.store import file as store_file
+
+_STAGING = "restoring"
+
+
+@dataclass(frozen=True, slots=True)
+class Restored:
+    """`reverted_stores` were put back to the older backup's state; `unreadable_stores` are refused by name."""
+
+    log_generation: int
+    stores: int
+    decisions_replayed: int
+    reverted_stores: int
+    abandoned_writes: int
+    unreadable_stores: list[str]
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    backup: Path
+    keyring: Keyring
+    keys_from: Path | None = None
+    accept_older_ledger: bool = False
+    progress: Progress | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Rehearsed:
+    gate: Gate
+    manifest: backup_file.Manifest
+    restored: Restored
+
+
+def restore(plan: Plan, directory: Path) -> Restored:
+    mlkem.backend()
+    staging = directory / _STAGING
+    if staging.is_dir() and not (directory / database.FILE).exists():
+        for leftover in (directory / "stores", staging):
+            shutil.rmtree(leftover, ignore_errors=True)
+    with opening.undone_on_failure(directory), files.named_os_errors():
+        ledger = RehearsedLedger.open(plan.keyring, may_be_shortened=plan.accept_older_ledger)
+        files.make_private_directory(directory)
+        with rehearsal(plan, staging, ledger) as rehearsed:
+            restored = rehearsed.restored
+        for path in (*staging.rglob("*"), staging):
+            files.sync(path)
+        crashpoints.reach("restore rehearsed")
+        ledger.make_real()
+        for name in ("stores", database.FILE):
+            if (staging / name).exists():
+                (staging / name).rename(directory / name)
+            files.sync(directory)
+            crashpoints.reach("restore moved in")
+        shutil.rmtree(staging)
+    return restored
+
+
+@contextmanager
+def rehearsal(plan: Plan, directory: Path, ledger: RehearsedLedger) -> Iterator[Rehearsed]:
+    """Rebuild a vault in a new directory, reading the keyring and changing nothing in it."""
+    newest = plan.keys_from or plan.backup
+    manifest = backup_file.unpack(newest, plan.keyring, directory, plan.progress)
+    if plan.accept_older_ledger:
+        ledger.continue_from((directory / backup_file.LEDGER).read_bytes())
+    (directory / backup_file.LEDGER).unlink()
+    with closing(Gate(Authority(directory, Control(directory), plan.keyring, ledger), 8)) as gate:
+        authority = gate.authority
+        replayed = authority.control.commit(lambda sql: _begin_generation(authority, sql))
+        authority.commit(lambda sql: remember_backup(authority, sql, newest, manifest, is_proven=False))
+        store_ids = _match_files_to_catalog(authority)
+        abandoned = revert_stores(authority, plan.backup, directory / "older") if plan.keys_from else []
+        unreadable = [store_id for store_id in store_ids if not _opens(gate, store_id)]
+        generation = ledger.standing.generation
+        restored = Restored(generation, len(store_ids), replayed, len(abandoned), sum(abandoned), unreadable)
+        yield Rehearsed(gate, manifest, restored)
+
+
+def _begin_generation(authority: Authority, sql: Sql) -> int:
+    """Declare the restore in every tenant's log. Return how many decisions the backup has yet to carry out."""
+    ledger, standing = authority.ledger, authority.standing
+    _, done = check_pairing(sql, authority.keyring, ledger)
+    for (tenant_id,) in sql.execute("SELECT id FROM tenants").fetchall():
+        if authority.catalog.epoch(sql, tenant_id).number < standing.tenants[tenant_id].retired_below:
+            raise EpochRetired
+    replayed, instance = sum(bool(decision.tenant) for decision in ledger.decisions[done:]), new_id()
+    ledger.append("vault.instance", None, LOCAL.id, {"instance": instance})
+    sql.execute("UPDATE vault SET instance = ?", (instance,))
+    for tenant in standing.tenants.values():
+        log, kept = Log(sql, tenant.id), kept_checkpoint(authority, tenant.id)
+        detail = {
+            "generation": standing.generation,
+            "restored_size": log.size,
+            "restored_root": encode(log.root(log.size)),
+            "last_checkpoint": kept and kept.body,
+            "events_lost_at_least": max(0, kept.size - log.size) if kept else 0,
+        }
+        log.append(Event(RESTORE_ACTION, LOCAL.id, tenant.policy_hash, clock.to_text(clock.now()), detail=detail))
+    return replayed
+
+
+def _match_files_to_catalog(authority: Authority) -> list[str]:
+    """Drop the files of stores erased or re-keyed during the backup, and make those of stores begun during it."""
+    folder, catalog = authority.folder, authority.catalog
+    strays, store_ids = set(folder.directory.glob("*/*")), []
+    with authority.control.read() as sql:
+        for tenant_id in authority.standing.tenants:
+            for row in filter(None, (catalog.get(sql, store_id) for store_id in catalog.ids(sql, tenant_id))):
+                if folder.path(row.name) not in strays and not row.durable:
+                    store_file.create(folder, row.name, catalog.open(row).store_key)
+                strays.discard(folder.path(row.name))
+                store_ids.append(row.id)
+    for path in strays:
+        path.unlink()
+    return store_ids
+
+
+def _opens(gate: Gate, store_id: str) -> bool:
+    """Opening a store also brings it up to the journal and carries out the ledger's forgets."""
+
+    def check(opened: OpenedStore) -> bool:
+        opened.make_durable()
+        return opened.file.is_intact()
+
+    try:
+        return bool(gate.visit(store_id, check))
+    except StoreDamaged:
+        return False

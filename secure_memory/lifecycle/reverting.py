@@ -1,0 +1,77 @@
+"""Putting an older backup's stores into a restored vault, whose keys can still open them."""
+
+import shutil
+from contextlib import closing, suppress
+from pathlib import Path
+
+from secure_memory.control import journal
+from secure_memory.control.database import Control, Sql
+from secure_memory.control.log import Log
+from secure_memory.errors import BackupForeign, StoreDamaged
+from secure_memory.gate.authority import Authority, Transaction
+from secure_memory.gate.catalog import StoreRow
+from secure_memory.gate.roles import LOCAL, Request
+from secure_memory.lifecycle import backup_file
+from secure_memory.store import file as store_file
+from secure_memory.store.folder import StoreFolder, StoreName
+
+
+def revert_stores(authority: Authority, older_backup: Path, directory: Path) -> list[int]:
+    """Return, for each store that went back, how many writes it gave up."""
+    backup_file.unpack(older_backup, authority.keyring, directory)
+    abandoned = []
+    with closing(Control(directory)) as control, control.read() as older:
+        _require_ancestor(authority, older)
+        for store_id, generation, head in older.execute("SELECT id, generation, head FROM stores").fetchall():
+            with authority.control.read() as sql:
+                row = authority.catalog.get(sql, store_id)
+            if row and row.generation == generation:
+                # Where the older copy cannot be read, the newer one stays.
+                with suppress(StoreDamaged):
+                    _revert(authority, row, older, StoreFolder(directory), head)
+                    abandoned += [row.head - head] if row.head > head else []
+    shutil.rmtree(directory)
+    return abandoned
+
+
+def caught_up_file(older: Sql, folder: StoreFolder, name: StoreName, key: bytes) -> store_file.StoreFile:
+    """Open a store of an unpacked backup, as it stood at that backup's snapshot."""
+    head, durable = older.execute("SELECT head, durable FROM stores WHERE id = ?", (name.id,)).fetchone()
+    if not durable and not folder.path(name).exists():
+        store_file.create(folder, name, key)
+    file = store_file.StoreFile(folder, name, key)
+    try:
+        with file.work(1) as work:
+            for record in journal.records(older, key, name.id, after=work.position, head=head):
+                work.replay(record)
+            file.commit()
+    except BaseException:
+        file.close()
+        raise
+    return file
+
+
+def _require_ancestor(authority: Authority, older: Sql) -> None:
+    with authority.control.read() as sql:
+        for (tenant_id,) in older.execute("SELECT id FROM tenants").fetchall():
+            then, now = Log(older, tenant_id), Log(sql, tenant_id)
+            if then.size > now.size or then.root(then.size) != now.root(then.size):
+                raise BackupForeign("The backup named by --keys-from does not continue the older one's log.")
+
+
+def _revert(authority: Authority, row: StoreRow, older: Sql, folder: StoreFolder, older_head: int) -> None:
+    secrets, position = authority.catalog.open(row), row.head + 1
+    with closing(caught_up_file(older, folder, row.name, secrets.store_key)) as file:
+        if not file.is_intact():
+            raise StoreDamaged
+        # The store goes on from a new position, so that none is used twice.
+        with file.work(authority.standing.generation) as work:
+            work.save_state(position)
+            file.commit()
+    folder.path(row.name).rename(authority.folder.prepare(row.name))
+
+    def declare(transaction: Transaction) -> None:
+        transaction.log_for_store(row.id, secrets.audit_key, position, {"position": position, "back_to": older_head})
+        journal.trim(transaction.sql, row.id, row.generation, position)
+
+    authority.transact(Request(LOCAL, authority.standing.tenants[row.tenant].name, "store.revert"), declare)

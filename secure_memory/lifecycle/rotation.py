@@ -1,0 +1,165 @@
+"""Key epochs: rotating to a new one while the vault serves, and retiring the old ones."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from functools import partial
+
+from secure_memory import clock, crashpoints
+from secure_memory.control.database import Sql
+from secure_memory.crypto.envelope import EpochKey
+from secure_memory.errors import Refused, RetirementUnsafe
+from secure_memory.gate.authority import Transaction
+from secure_memory.gate.catalog import StoreRow
+from secure_memory.gate.gate import Gate, retrying
+from secure_memory.gate.opened import Stale
+from secure_memory.gate.roles import Caller, Request, require_local
+from secure_memory.keys.hsm import Hsm
+from secure_memory.keys.providers import Custody
+from secure_memory.lifecycle.known_backups import known_backups
+from secure_memory.records import Progress
+
+# Writers wait for one batch at most.
+_BATCH = 500
+
+
+@dataclass(frozen=True, slots=True)
+class KeyStatus:
+    """`old_epochs` can still open old backups; `receipts_not_final` wait for their retirement."""
+
+    epoch: int
+    epoch_since: datetime
+    old_epochs: list[int]
+    stores: int
+    receipts_not_final: int
+
+
+class Keys:
+    def __init__(self, gate: Gate, caller: Caller) -> None:
+        self._gate, self._authority, self._caller = gate, gate.authority, caller
+
+    @property
+    def provider(self) -> str:
+        """`file`, `passphrase` or `pkcs11`."""
+        return self._authority.keyring.provider_name
+
+    def move(self, *, passphrase: str | None = None, hsm: Hsm | None = None) -> None:
+        """Put the keyring under another passphrase or an HSM, or with neither under file permissions alone."""
+        require_local(self._caller)
+        self._authority.keyring.move(Custody(passphrase, hsm))
+        self._authority.log_everywhere("keys.move", {"provider": self.provider})
+
+    def status(self, tenant: str) -> KeyStatus:
+        return self._authority.run(self._caller, tenant, "keys.status", _status)
+
+    def rotate(self, tenant: str, *, progress: Progress | None = None) -> KeyStatus:
+        """Seal every store's key to a new epoch. Until the switch, which is one transaction, nothing has changed."""
+        tenant_id = self._authority.permit(self._caller, tenant, "keys.rotate").id
+        with self._authority.folder.named_lock(f"rotation-{tenant_id}"):
+            epoch = self._authority.keyring.add_epoch(tenant_id)
+            crashpoints.reach("epoch added")
+            retrying(_Rotation(self._gate, Request(self._caller, tenant, "keys.rotate"), epoch, progress).attempt)
+            self._drop_old_envelopes(tenant_id)
+        return self.status(tenant)
+
+    def retire(self, tenant: str, *, without_backup: bool = False) -> KeyStatus:
+        """Destroy every epoch before the current one, which makes earlier erasures final.
+
+        Raises RetirementUnsafe unless a backup since the rotation has opened with a second copy of the keyring.
+        """
+
+        def destroy(transaction: Transaction) -> None:
+            current = transaction.epoch.number
+            if current == 1:
+                raise Refused("The tenant has no old epoch to retire; run `keys rotate` first.")
+            if transaction.tenant.retired_below >= current and not _status(transaction).old_epochs:
+                return
+            if _old_envelopes(transaction.sql, tenant_id, current):
+                raise RetirementUnsafe("An envelope still names an old epoch.")
+            backups = known_backups(self._authority, transaction.sql)
+            if not without_backup and not any(b.is_proven and b.epochs.get(tenant) == current for b in backups):
+                raise RetirementUnsafe
+            # The keys go first: the ledger's record makes receipts final, and must never be premature.
+            self._authority.keyring.destroy_epochs(tenant_id, below=current)
+            transaction.decide("keys.retire", {"below": current})
+
+        tenant_id = self._authority.permit(self._caller, tenant, "keys.retire").id
+        self._drop_old_envelopes(tenant_id)
+        self._authority.run(self._caller, tenant, "keys.retire", destroy)
+        return self.status(tenant)
+
+    def _drop_old_envelopes(self, tenant_id: str) -> None:
+        def drop_some(sql: Sql) -> bool:
+            old = _old_envelopes(sql, tenant_id, self._authority.catalog.epoch(sql, tenant_id).number)
+            sql.executemany("DELETE FROM envelopes WHERE store = ? AND epoch = ?", old)
+            return bool(old)
+
+        while self._authority.commit(drop_some):
+            pass
+
+
+def _old_envelopes(sql: Sql, tenant_id: str, current: int) -> list[tuple[str, int]]:
+    query = "SELECT store, epoch FROM envelopes WHERE tenant = ? AND epoch < ? LIMIT ?"
+    return sql.execute(query, (tenant_id, current, _BATCH)).fetchall()
+
+
+def _status(transaction: Transaction) -> KeyStatus:
+    authority, tenant_id, current = transaction.authority, transaction.tenant.id, transaction.epoch.number
+    receipts = [decision for decision in authority.standing.receipts.values() if decision.tenant == tenant_id]
+    return KeyStatus(
+        epoch=current,
+        epoch_since=authority.catalog.epoch_and_start(transaction.sql, tenant_id)[1],
+        old_epochs=[number for number in authority.keyring.epoch_numbers(tenant_id) if number < current],
+        stores=transaction.sql.execute("SELECT count(*) FROM stores WHERE tenant = ?", (tenant_id,)).fetchone()[0],
+        receipts_not_final=sum(not authority.standing.is_final(decision) for decision in receipts),
+    )
+
+
+class _Rotation:
+    """Envelopes for the new epoch are put beside the old ones in batches, so that the switch has little left to do."""
+
+    def __init__(self, gate: Gate, request: Request, epoch: EpochKey, progress: Progress | None) -> None:
+        self._gate, self._authority, self._catalog = gate, gate.authority, gate.authority.catalog
+        self._request, self._epoch, self._progress = request, epoch, progress
+        self._tenant_id = gate.authority.standing.tenant_ids[request.tenant]
+
+    def attempt(self) -> None:
+        with self._authority.control.read() as sql:
+            waiting = self._waiting(sql)
+        for start in range(0, len(waiting), _BATCH):
+            with self._authority.control.read() as sql:
+                rows = self._rows(sql, waiting[start : start + _BATCH])
+            for row in filter(self._is_condemned, rows):
+                self._gate.visit(row.id, lambda _: None)
+            self._authority.transact(self._request, partial(self._stage, rows=[self._resealed(row) for row in rows]))
+            if self._progress:
+                self._progress(start + len(rows), len(waiting))
+        self._authority.transact(self._request, self._switch)
+
+    def _stage(self, transaction: Transaction, rows: list[StoreRow]) -> None:
+        for row in rows:
+            found = transaction.sql.execute("SELECT generation FROM stores WHERE id = ?", (row.id,)).fetchone()
+            if found == (row.generation,) and not self._is_condemned(row):
+                self._catalog.add_envelope(transaction.sql, row)
+
+    def _switch(self, transaction: Transaction) -> None:
+        waiting = self._waiting(transaction.sql)
+        if len(waiting) > _BATCH or any(map(self._is_condemned, rows := self._rows(transaction.sql, waiting))):
+            raise Stale
+        self._stage(transaction, [self._resealed(row) for row in rows])
+        self._catalog.set_epoch(transaction.sql, self._tenant_id, self._epoch, clock.to_text(clock.now()))
+        transaction.log(detail={"epoch": self._epoch.number})
+
+    def _waiting(self, sql: Sql) -> list[str]:
+        query = """SELECT id FROM stores s WHERE tenant = ?
+            AND NOT EXISTS (SELECT 1 FROM envelopes e WHERE e.store = s.id AND e.epoch = ?)"""
+        return [store_id for (store_id,) in sql.execute(query, (self._tenant_id, self._epoch.number))]
+
+    def _rows(self, sql: Sql, store_ids: list[str]) -> list[StoreRow]:
+        return [row for store_id in store_ids if (row := self._catalog.get(sql, store_id))]
+
+    def _resealed(self, row: StoreRow) -> StoreRow:
+        return self._catalog.sealed(row, self._catalog.open(row), self._epoch)
+
+    def _is_condemned(self, row: StoreRow) -> bool:
+        """A receipt names the last epoch that holds such a key, so it must be replaced before it is sealed again."""
+        return self._authority.standing.is_key_condemned(row.id, row.generation)

@@ -1,0 +1,86 @@
+"""The work that each tenant's policy puts on a schedule."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from secure_memory import clock
+from secure_memory.control.database import Sql
+from secure_memory.control.sealed_rows import SealedRows
+from secure_memory.errors import VaultError
+from secure_memory.gate.gate import Gate
+from secure_memory.gate.roles import LOCAL
+from secure_memory.keys.decisions import Tenant
+from secure_memory.lifecycle.rotation import Keys
+from secure_memory.privacy.audit import Audit
+
+_RETRY_AFTER = timedelta(minutes=10)
+
+
+@dataclass(frozen=True, slots=True)
+class TaskRun:
+    """`outcome` is `ok` or an error's code."""
+
+    tenant: str
+    task: str
+    outcome: str
+    detail: str
+
+
+def run_scheduled(gate: Gate) -> list[TaskRun]:
+    with gate.authority.folder.named_lock("schedule", wait=False) as is_our_turn:
+        if not is_our_turn:
+            return []
+        gate.authority.refresh()
+        return [run for tenant in list(gate.authority.standing.tenants.values()) for run in _Tasks(gate, tenant).run()]
+
+
+class _Tasks:
+    def __init__(self, gate: Gate, tenant: Tenant) -> None:
+        self._gate, self._authority, self._tenant = gate, gate.authority, tenant
+
+    def run(self) -> Iterator[TaskRun]:
+        with self._authority.control.read() as sql:
+            runs = self._rows(sql).all()
+            epoch, since = self._authority.catalog.epoch_and_start(sql, self._tenant.id)
+        last = {task: (datetime.fromisoformat(run["at"]), run["failed"]) for task, run in runs.items()}
+        now, policy, keys = clock.now(), self._tenant.policy, Keys(self._gate, LOCAL)
+        name, has_old_epochs = self._tenant.name, max(1, self._tenant.retired_below) < epoch
+
+        # Retiring comes before rotating, which would put it off again.
+        tasks: dict[str, tuple[datetime | None, Callable[[], str]]] = {
+            "retire": (
+                policy.keys.retire_after.after(since) if policy.keys.retire_after and has_old_epochs else None,
+                lambda: f"Retired the epochs before {keys.retire(name).epoch}.",
+            ),
+            "rotate": (
+                policy.keys.rotate_every.after(since) if policy.keys.rotate_every else None,
+                lambda: f"Began epoch {keys.rotate(name).epoch}.",
+            ),
+            "checkpoint": (
+                policy.audit.checkpoint_every.after(last["checkpoint"][0]) if "checkpoint" in last else now,
+                self._checkpoint,
+            ),
+        }
+        for task, (due, perform) in tasks.items():
+            at, failed = last.get(task, (now, False))
+            if due and due <= now and not (failed and now < at + _RETRY_AFTER):
+                yield self._perform(task, perform)
+
+    def _checkpoint(self) -> str:
+        """The text goes to the server's log, which is one way for checkpoints to leave the vault."""
+        witnessed = Audit(self._gate, LOCAL).collect_cosignatures(self._tenant.name)
+        failures = [f"Witness {name}: {cause}\n" for name, cause in witnessed.failures.items()]
+        return "".join([*failures, witnessed.checkpoint])
+
+    def _perform(self, task: str, perform: Callable[[], str]) -> TaskRun:
+        try:
+            run = TaskRun(self._tenant.name, task, "ok", perform())
+        except VaultError as error:
+            run = TaskRun(self._tenant.name, task, error.code, str(error))
+        fields = {"at": clock.to_text(clock.now()), "failed": run.outcome != "ok"}
+        self._authority.commit(lambda sql: self._rows(sql).put(task, fields))
+        return run
+
+    def _rows(self, sql: Sql) -> SealedRows:
+        return SealedRows(sql, self._authority.keyring.mac_key, self._tenant.id, "task")

@@ -1,0 +1,124 @@
+"""Writing one consistent backup while the vault serves.
+
+Stores are copied first and the control database last. The journal is not trimmed meanwhile, so it carries each copy
+forward to the moment of the control database's snapshot.
+"""
+
+import io
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from secure_memory import clock, crashpoints, files
+from secure_memory.control import database
+from secure_memory.crypto.sealing import new_id
+from secure_memory.errors import AlreadyExists, StoreDamaged
+from secure_memory.gate.authority import Authority
+from secure_memory.gate.gate import Gate, retrying
+from secure_memory.gate.opened import OpenedStore, Stale
+from secure_memory.lifecycle import backup_file
+from secure_memory.lifecycle.backup_file import Manifest
+from secure_memory.records import Progress
+from secure_memory.store.folder import StoreName
+
+
+@contextmanager
+def scratch(authority: Authority, name: str) -> Iterator[Path]:
+    """A working directory inside the vault, under the lock of that name."""
+    directory = authority.directory / "scratch" / name
+    with authority.folder.named_lock(name):
+        shutil.rmtree(directory, ignore_errors=True)
+        try:
+            with files.named_os_errors():
+                files.make_private_directory(directory)
+            yield directory
+        finally:
+            shutil.rmtree(directory, ignore_errors=True)
+
+
+def clear_abandoned_scratch(authority: Authority) -> None:
+    """A crash leaves copies there, which an erasure would not reach."""
+    for directory in (authority.directory / "scratch").glob("*"):
+        with authority.folder.named_lock(directory.name, wait=False) as is_abandoned:
+            if is_abandoned:
+                shutil.rmtree(directory, ignore_errors=True)
+
+
+def write_backup(gate: Gate, path: Path, progress: Progress | None) -> Manifest:
+    with scratch(gate.authority, "backup") as directory:
+        if path.exists():
+            raise AlreadyExists(f"{path} exists.")
+        with files.replacing(path) as file:
+            snapshot = _Snapshot(
+                gate, directory, backup_file.Writer(file, gate.authority.keyring, backup_id := new_id())
+            )
+            manifest = snapshot.write(backup_id, progress)
+            crashpoints.reach("backup written")
+    return manifest
+
+
+class _Snapshot:
+    def __init__(self, gate: Gate, directory: Path, writer: backup_file.Writer) -> None:
+        self._gate, self._authority, self._directory, self._writer = gate, gate.authority, directory, writer
+        self._handled: set[StoreName] = set()
+        self._unreadable: list[str] = []
+
+    def write(self, backup_id: str, progress: Progress | None) -> Manifest:
+        begun_at = clock.to_text(clock.now())
+        self._authority.refresh()
+        with self._authority.control.read() as sql:
+            names = [StoreName(*row) for row in sql.execute("SELECT id, generation FROM stores")]
+        for done, name in enumerate(names, 1):
+            self._copy(name)
+            if progress:
+                progress(done, len(names))
+        epochs, stores = retrying(self._copy_control)
+        self._authority.refresh()
+        self._writer.add(backup_file.LEDGER, io.BytesIO(self._authority.ledger.contents()))
+        tenants = self._authority.standing.tenants
+        named = {tenants[tenant_id].name: epoch for tenant_id, epoch in epochs}
+        manifest = Manifest(id=backup_id, begun_at=begun_at, epochs=named, stores=stores, unreadable=self._unreadable)
+        self._writer.finish(manifest)
+        return manifest
+
+    def _copy_control(self) -> tuple[list[tuple[str, int]], int]:
+        with self._authority.control.read() as sql:
+            rows = sql.execute("SELECT id, generation, durable FROM stores").fetchall()
+            # A store made meanwhile lies wholly in the journal; one re-keyed meanwhile must be copied again.
+            late = {
+                StoreName(store_id, generation) for store_id, generation, durable in rows if durable
+            } - self._handled
+            if not late:
+                self._authority.control.copy_snapshot(sql, self._directory / database.FILE)
+                epochs = sql.execute("SELECT id, epoch FROM tenants").fetchall()
+        if late:
+            for name in late:
+                self._copy(name)
+            raise Stale
+        self._move_in(self._directory / database.FILE, database.FILE)
+        return epochs, len(rows)
+
+    def _copy(self, name: StoreName) -> None:
+        target = self._directory / "store"
+
+        def copy(opened: OpenedStore) -> StoreName:
+            target.unlink(missing_ok=True)
+            opened.file.copy(target)
+            return opened.row.name
+
+        try:
+            copied = self._gate.visit(name.id, copy)
+        except StoreDamaged:
+            # One damaged store must not cost everyone else their backup.
+            self._unreadable.append(name.id)
+            copied = None
+        if copied and copied not in self._handled:
+            self._move_in(target, self._authority.folder.path(copied).relative_to(self._authority.directory).as_posix())
+            crashpoints.reach("store backed up")
+        self._handled |= {name, copied or name}
+
+    def _move_in(self, path: Path, member: str) -> None:
+        with path.open("rb") as content:
+            self._writer.add(member, content)
+        path.unlink()
