@@ -18,8 +18,8 @@ _ACTIVITIES = {
     word: (number, name)
     for number, name, words in (
         (1, "Create", "add create import"),
-        (2, "Read", "checkpoint context export get key list proof recall sessions status"),
-        (3, "Update", "change rekey restore rotate"),
+        (2, "Read", "check checkpoint context cosign drill export get key list proof read recall sessions status"),
+        (3, "Update", "change move rekey restore revert rotate"),
         (4, "Delete", "erase forget purge retire revoke"),
     )
     for word in words.split()
