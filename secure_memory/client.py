@@ -2,6 +2,7 @@
 
 import re
 import ssl
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -25,7 +26,7 @@ from secure_memory.errors import (
 from secure_memory.privacy.audit import Export, write_export
 from secure_memory.wire import codec
 from secure_memory.wire.calls import MemoryCalls, VaultCalls
-from secure_memory.wire.operation import Async, Calls, Download, Operation, Sync
+from secure_memory.wire.operation import Async, Calls, Download, Link, Mode, Operation, Sync
 from secure_memory.wire.transport import ExportHead, Failure, is_loopback
 
 __all__ = ["AsyncClient", "AsyncRemoteMemory", "Client", "RemoteMemory"]
@@ -37,12 +38,7 @@ _TIMEOUT_SECONDS, _CONNECT_SECONDS = 120.0, 10.0
 _as_failure, _as_export_head = codec.converter(Failure), codec.converter(ExportHead)
 
 
-class Client(VaultCalls[Sync]):
-    """A vault behind a server, as a credential sees it. Threads may share it. It never repeats a request.
-
-    `tls_ca` is a PEM file to trust instead of the system's authorities.
-    """
-
+class _Connection(VaultCalls[Mode], ABC):
     def __init__(
         self,
         url: str,
@@ -52,8 +48,19 @@ class Client(VaultCalls[Sync]):
         tls_ca: files.StrPath | None = None,
         allow_plain_http: bool = False,
     ) -> None:
-        self._http = httpx2.Client(**_settings(url, token, timeout_seconds, tls_ca, allow_plain_http))
-        super().__init__(_SyncLink(self._http))
+        """`tls_ca` is a PEM file to trust instead of the system's authorities."""
+        super().__init__(self._connect(_settings(url, token, timeout_seconds, tls_ca, allow_plain_http)))
+
+    @abstractmethod
+    def _connect(self, settings: dict[str, Any]) -> Link: ...
+
+
+class Client(_Connection[Sync]):
+    """A vault behind a server, as a credential sees it. Threads may share it. It never repeats a request."""
+
+    def _connect(self, settings: dict[str, Any]) -> Link:
+        self._http = httpx2.Client(**settings)
+        return _SyncLink(self._http)
 
     def close(self) -> None:
         self._http.close()
@@ -65,20 +72,12 @@ class Client(VaultCalls[Sync]):
         self.close()
 
 
-class AsyncClient(VaultCalls[Async]):
+class AsyncClient(_Connection[Async]):
     """`Client`, with every call awaited. `memory` sends nothing, so it is not."""
 
-    def __init__(
-        self,
-        url: str,
-        token: str,
-        *,
-        timeout_seconds: float | None = _TIMEOUT_SECONDS,
-        tls_ca: files.StrPath | None = None,
-        allow_plain_http: bool = False,
-    ) -> None:
-        self._http = httpx2.AsyncClient(**_settings(url, token, timeout_seconds, tls_ca, allow_plain_http))
-        super().__init__(_AsyncLink(self._http))
+    def _connect(self, settings: dict[str, Any]) -> Link:
+        self._http = httpx2.AsyncClient(**settings)
+        return _AsyncLink(self._http)
 
     async def close(self) -> None:
         await self._http.aclose()

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from itertools import islice
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NoReturn
 
 from fastapi import Depends, FastAPI, Path, Request, Response
 from fastapi.responses import StreamingResponse
@@ -21,7 +21,7 @@ from secure_memory.errors import Sealed
 from secure_memory.privacy.audit import Export
 from secure_memory.server.door import Door
 from secure_memory.server.keeper import Keeper
-from secure_memory.server.middleware import Accounting, failure_response, json_response
+from secure_memory.server.middleware import Accounting, json_response
 from secure_memory.vault import Vault
 from secure_memory.wire import codec
 from secure_memory.wire.calls import OPERATIONS
@@ -147,7 +147,5 @@ async def _export_chunks(door: Door, export: Export) -> AsyncIterator[bytes]:
         yield b"\n".join(lines) + b"\n"
 
 
-async def _no_route(_: Request, error: HTTPException) -> Response:
-    response = failure_response(WrongMethod() if error.status_code == 405 else UnknownRoute())
-    response.headers.update(error.headers or {})
-    return response
+async def _no_route(_: Request, error: HTTPException) -> NoReturn:
+    raise WrongMethod if error.status_code == 405 else UnknownRoute

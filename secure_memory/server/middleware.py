@@ -12,7 +12,7 @@ from secure_memory.errors import InvalidInput, VaultError
 from secure_memory.logs import log
 from secure_memory.server.keeper import loggable
 from secure_memory.wire import codec
-from secure_memory.wire.transport import Failure
+from secure_memory.wire.transport import Failure, WrongMethod
 
 _ALWAYS = [(b"cache-control", b"no-store"), (b"x-content-type-options", b"nosniff")]
 _BY_STATUS = {
@@ -27,8 +27,11 @@ def json_response(encoded: bytes, status: int = 200) -> Response:
     return Response(encoded, status, media_type="application/json")
 
 
-def failure_response(error: VaultError) -> Response:
-    return json_response(codec.dumps(Failure.of(error)), error.http_status)
+def _failure_response(error: VaultError, scope: Scope) -> Response:
+    response = json_response(codec.dumps(Failure.of(error)), error.http_status)
+    if isinstance(error, WrongMethod):
+        response.headers["allow"] = ", ".join(scope["route"].methods)
+    return response
 
 
 class Accounting:
@@ -60,7 +63,7 @@ class Accounting:
                 # A stream that has begun is left unfinished, which tells the client that it failed.
                 if not status:
                     unexpected = VaultError(f"The server failed unexpectedly on request {request_id}.")
-                    response = failure_response(error if isinstance(error, VaultError) else unexpected)
+                    response = _failure_response(error if isinstance(error, VaultError) else unexpected, scope)
                     await response(scope, receive, send_marked)
             # The path itself is the caller's text, so only the route's template is logged.
             (log.error if trouble and not 400 <= status < 500 else log.info)(

@@ -1,0 +1,77 @@
+"""A real uvicorn on a free loopback port, and ways to talk to it without the product's client."""
+
+import json
+import logging
+import socket
+import threading
+import time
+from contextlib import contextmanager
+from http.client import HTTPConnection, HTTPResponse
+from types import SimpleNamespace
+
+import uvicorn
+
+from secure_memory.server import create_app
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 30
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.005)
+    return found
+
+
+@contextmanager
+def running(open_vault=None, *, app=None):
+    config = uvicorn.Config(
+        app or create_app(open_vault), loop="uvloop", http="httptools", ws="none", log_config=None, access_log=False
+    )
+    # Pytest's log capture gives this logger a handler, which would turn the access log on again.
+    logging.getLogger("uvicorn.access").disabled = True
+    server = uvicorn.Server(config)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        try:
+            wait_until(lambda: server.started)
+            yield url
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+def call(url, path, token=None, body=None, *, method="POST", headers=None):
+    """`path` lies under the tenant acme unless it starts with a slash. `body` is bytes, or a value for JSON."""
+    connection = HTTPConnection(url.removeprefix("http://"), timeout=30)
+    headers = (headers or {}) | ({"Authorization": f"Bearer {token}"} if token else {})
+    encoded = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+    try:
+        connection.request(method, path if path.startswith("/") else f"/v1/tenants/acme/{path}", encoded, headers)
+        return _answer(connection.getresponse())
+    finally:
+        connection.close()
+
+
+def unfinished_call(url, path, token, header, sent=b""):
+    """The answer to a request whose body never ends."""
+    head = f"POST /v1/tenants/acme/{path} HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {token}\r\n{header}\r\n\r\n"
+    with socket.create_connection(("127.0.0.1", int(url.rpartition(":")[2])), timeout=30) as connection:
+        connection.sendall(head.encode() + sent)
+        with HTTPResponse(connection) as response:
+            response.begin()
+            return _answer(response)
+
+
+def _answer(response):
+    text = response.read().decode()
+    parsed = json.loads(text) if response.headers["content-type"] == "application/json" else {}
+    return SimpleNamespace(
+        status=response.status, headers=response.headers, text=text, json=parsed, code=parsed.get("code")
+    )
+
+
+def logged(caplog, event):
+    lines = [json.loads(record.getMessage()) for record in caplog.records if record.name == "secure_memory"]
+    return [line for line in lines if line["event"] == event]

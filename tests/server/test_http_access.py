@@ -1,0 +1,167 @@
+"""Who may call what. The table is written from the roles' definitions, not from the gate's or the server's."""
+
+from datetime import timedelta
+
+import pytest
+from http_support import call, unfinished_call
+from support import TWO_PURPOSES, reopen, said, texts, use_policy, verified_events
+
+from secure_memory import errors
+from secure_memory.client import Client
+
+ROLES = ["agent", "dpo", "auditor", "operator"]
+TENANT_ROUTES = "/v1/tenants/{tenant}/"
+
+# Each route's roles, and a body with which it succeeds when the routes are called in this order.
+MEMORY = {
+    "add": {"session": "s1", "message": said("Hello"), "id": "m1"},
+    "add_many": {"session": "s1", "messages": [{"raw": said("Again")}]},
+    "recall": {"query": "hello"},
+    "messages": {"session": "s1"},
+    "sessions": {},
+    "remember": {"text": "Lives in Linz"},
+    "entries": {},
+    "pin": {"session": "s1", "text": "Be brief"},
+    "anchors": {},
+    "forget": {"message_id": "m1"},
+    "flush": {},
+}
+ACCESS = {f"memory/{name}": ("agent", body | {"user": "alice"}) for name, body in MEMORY.items()} | {
+    "erase": ("dpo", {"user": "alice"}),
+    "receipts/list": ("dpo auditor", {}),
+    "receipts/get": ("dpo auditor", {"receipt_id": None}),
+    "audit/key": ("dpo auditor operator", {}),
+    "audit/checkpoint": ("auditor", {}),
+    "audit/inclusion_proof": ("auditor", {"event": 0, "size": 2}),
+    "audit/consistency_proof": ("auditor", {"old_size": 1, "size": 2}),
+    "audit/events": ("auditor", {}),
+    "audit/export": ("auditor", {}),
+    "audit/witnessed": ("auditor", {}),
+    "audit/collect_cosignatures": ("auditor", {}),
+    "audit/deep_check": ("auditor operator", {}),
+    "keys/status": ("operator", {}),
+    "keys/rotate": ("operator", {}),
+    "keys/retire": ("operator", {"without_backup": True}),
+    "credentials/list": ("operator", {}),
+    "credentials/revoke": ("operator", {"credential_id": None}),
+}
+
+
+@pytest.fixture
+def document(url, token):
+    return call(url, "/v1/openapi.json", token, method="GET").json
+
+
+@pytest.fixture
+def walk(vault, url, document):
+    """Call every route of the OpenAPI document with a token, and give each one's status and error code."""
+    assert set(document["paths"]) == {"/v1/health", "/v1/openapi.json", *(TENANT_ROUTES + route for route in ACCESS)}
+    ids = {"receipt_id": vault.erase("acme", "bob").id, "credential_id": vault.credentials.create("acme", "dpo").id}
+
+    def statuses(token):
+        found = {}
+        for route, (_, body) in ACCESS.items():
+            assert list(document["paths"][TENANT_ROUTES + route]) == ["post"]
+            answer = call(url, route, token, {name: ids.get(name, value) for name, value in body.items()})
+            found[route] = (answer.status, answer.code)
+        for path in ("/v1/health", "/v1/openapi.json"):
+            answer = call(url, path, token, method="GET")
+            found[path] = (answer.status, answer.code)
+        return found
+
+    return statuses
+
+
+OK, FORBIDDEN, UNAUTHENTICATED = (200, None), (403, "forbidden"), (401, "unauthenticated")
+FOR_ANY_CREDENTIAL = {"/v1/health": OK, "/v1/openapi.json": OK}
+FOR_A_STRANGER = dict.fromkeys([*ACCESS, "/v1/openapi.json"], UNAUTHENTICATED) | {"/v1/health": OK}
+
+
+def test_each_role_reaches_its_own_routes_and_every_refusal_is_logged(vault, walk):
+    for role in ROLES:
+        credential = vault.credentials.create("acme", role)
+        expected = {route: OK if role in roles.split() else FORBIDDEN for route, (roles, _) in ACCESS.items()}
+        assert walk(credential.token) == expected | FOR_ANY_CREDENTIAL, role
+        refusals = [
+            e for e in verified_events(vault) if (e["credential"], e["outcome"]) == (credential.id, "forbidden")
+        ]
+        assert len(refusals) == list(expected.values()).count(FORBIDDEN)
+
+
+def test_no_role_reaches_another_tenant(vault, walk):
+    vault.create_tenant("other")
+    for role in ROLES:
+        token = vault.credentials.create("other", role).token
+        assert walk(token) == dict.fromkeys(ACCESS, FORBIDDEN) | FOR_ANY_CREDENTIAL, role
+
+
+def test_only_health_answers_without_a_valid_credential(walk, token):
+    altered = token[:-1] + ("1" if token.endswith("0") else "0")
+    for given in (None, "nonsense", altered):
+        assert walk(given) == FOR_A_STRANGER
+
+
+def test_an_expired_or_revoked_credential_reaches_only_health_though_it_has_just_been_used(vault, url, walk, travel):
+    expiring = [vault.credentials.create("acme", role, lifetime=timedelta(hours=1)) for role in ROLES]
+    revoked = [vault.credentials.create("acme", role) for role in ROLES]
+    for credential in expiring + revoked:
+        assert call(url, "/v1/openapi.json", credential.token, method="GET").status == 200
+    travel(hours=2)
+    for credential in revoked:
+        vault.credentials.revoke("acme", credential.id)
+    for credential in expiring + revoked:
+        assert walk(credential.token) == FOR_A_STRANGER
+
+
+def test_a_revocation_made_elsewhere_holds_on_every_route(vault, url, walk):
+    credential = vault.credentials.create("acme", "agent")
+    assert call(url, "/v1/openapi.json", credential.token, method="GET").status == 200
+    with reopen(vault) as elsewhere:
+        elsewhere.credentials.revoke("acme", credential.id)
+    assert walk(credential.token) == FOR_A_STRANGER
+
+
+def test_a_credential_narrowed_to_a_user_and_purpose_reaches_no_other(vault, url):
+    use_policy(vault, TWO_PURPOSES)
+    bob = vault.memory("acme", "bob", purpose="sales")
+    bob.add("s1", said("Bob's"))
+    with Client(url, vault.credentials.create("acme", "agent", user="alice", purposes=["sales"]).token) as client:
+        client.memory("acme", "alice", purpose="sales").add("s1", said("Alice's"))
+        for user, purpose in [("bob", "sales"), ("alice", "support"), ("alice", None)]:
+            with pytest.raises(errors.Forbidden):
+                client.memory("acme", user, purpose=purpose).messages("s1")
+        with pytest.raises(errors.Erased):
+            client.memory("acme", "alice", purpose="sales", binding=bob.binding).messages("s1")
+    assert texts(vault.memory("acme", "alice", purpose="sales")) == ["Alice's"]
+
+
+@pytest.mark.parametrize("header", ["Content-Length: 10", "Content-Length: 999999999", "Transfer-Encoding: chunked"])
+def test_a_stranger_is_refused_before_the_body_is_read(url, header):
+    answer = unfinished_call(url, "memory/add", "nonsense", header)
+    assert (answer.status, answer.headers["www-authenticate"]) == (401, "Bearer")
+
+
+def test_a_revoked_credential_is_refused_before_the_body_is_parsed(vault, url):
+    credential = vault.credentials.create("acme", "agent")
+    assert call(url, "memory/add", credential.token, b"{").status == 422
+    vault.credentials.revoke("acme", credential.id)
+    assert call(url, "memory/add", credential.token, b"{").status == 401
+    assert unfinished_call(url, "memory/add", credential.token, "Content-Length: 10").status == 401
+
+
+def test_the_document_types_every_route_and_puts_only_the_tenant_in_a_url(document):
+    schemas = document["components"]["schemas"]
+
+    def fields(described):
+        return schemas[described["content"]["application/json"]["schema"]["$ref"].rpartition("/")[2]]["properties"]
+
+    for route in ACCESS:
+        operation = document["paths"][TENANT_ROUTES + route]["post"]
+        assert [parameter["name"] for parameter in operation["parameters"]] == ["tenant"]
+        assert operation["security"] == [{"credential": []}]
+        assert list(fields(operation["responses"]["4XX"])) == ["code", "message", "hint"]
+        answer = {} if route == "audit/export" else fields(operation["responses"]["200"])
+        for name, schema in (fields(operation["requestBody"]) | answer).items():
+            assert schema.keys() & {"type", "anyOf", "$ref"}, (route, name)
+    assert schemas["MemoryRecallRequest"]["required"] == ["user", "query"]
+    assert schemas["MemoryRecallAnswer"]["properties"]["result"]["items"] == {"$ref": "#/components/schemas/Hit"}

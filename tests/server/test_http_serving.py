@@ -1,0 +1,176 @@
+"""Starting, staying sealed, scheduled work and stopping."""
+
+import ipaddress
+import json
+import logging
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
+
+import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from http_support import call, logged, running, wait_until
+from support import said, texts
+
+from secure_memory import errors
+from secure_memory.client import Client
+from secure_memory.server import keeper, listening, serve
+
+SERVE = """
+import sys
+from secure_memory import Vault
+from secure_memory.server import serve
+folder, *tls = sys.argv[1:]
+options = dict(zip(["tls_cert", "tls_key"], tls))
+serve(lambda: Vault.open(f"{folder}/vault", keyring=f"{folder}/keys"), port=0, **options)
+"""
+
+
+class ReachedBinding(Exception):
+    pass
+
+
+@pytest.fixture(autouse=True)
+def hurried(monkeypatch, caplog):
+    caplog.set_level(logging.INFO, "secure_memory")
+    monkeypatch.setattr(keeper, "_SCHEDULE_SECONDS", 0.01)
+    monkeypatch.setattr(keeper, "_UNSEAL_SECONDS", 0.01)
+    # `serve` sets up the process's logging, which other tests share.
+    monkeypatch.setattr(listening, "_log_as_json", lambda: None)
+
+
+def raising(error):
+    def fail(*_, **__):
+        raise error
+
+    return fail
+
+
+@contextmanager
+def serving(*arguments, stop=signal.SIGTERM):
+    """`serve` in a process of its own. Gives its port, and its log, which is whole after the block."""
+    lines = []
+    with subprocess.Popen([sys.executable, "-c", SERVE, *arguments], stdout=-1, stderr=subprocess.STDOUT) as process:
+        try:
+            while not lines or lines[-1]["event"] != "server.listening":
+                lines.append(json.loads(process.stdout.readline()))
+            yield lines[-1]["port"], lines
+        finally:
+            process.send_signal(stop)
+            lines += map(json.loads, process.stdout)
+    assert process.returncode == 0
+
+
+def write_certificate(folder):
+    key, name, now = (
+        ec.generate_private_key(ec.SECP256R1()),
+        x509.Name.from_rfc4514_string("CN=test"),
+        datetime.now(UTC),
+    )
+    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - timedelta(1), now + timedelta(1))
+    names = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
+    certificate, pem = builder.add_extension(names, False).sign(key, hashes.SHA256()), serialization.Encoding.PEM
+    (folder / "cert.pem").write_bytes(certificate.public_bytes(pem))
+    plain = serialization.NoEncryption()
+    (folder / "key.pem").write_bytes(key.private_bytes(pem, serialization.PrivateFormat.PKCS8, plain))
+    return folder / "cert.pem", folder / "key.pem"
+
+
+def test_serve_logs_only_json_and_closes_the_vault_on_a_signal(tmp_path, token, memory):
+    with serving(tmp_path) as (port, lines), Client(f"http://127.0.0.1:{port}", token) as client:
+        client.memory("acme", "alice").add("s1", said("Hello"))
+        with socket.create_connection(("127.0.0.1", port)) as connection:
+            connection.sendall(b"zorvathine is not HTTP\r\n\r\n")
+            assert connection.recv(12) == b"HTTP/1.1 400"
+    events = [line["event"] for line in lines if line["event"] != "schedule.ran"]
+    assert events == ["server.ready", "server.listening", "request", "server.http", "server.closed"]
+    assert "zorvathine" not in str(lines)
+    assert texts(memory) == ["Hello"]
+
+
+def test_serve_speaks_tls_to_a_client_that_checks_it(tmp_path, token):
+    certificate, key = write_certificate(tmp_path)
+    with serving(tmp_path, certificate, key, stop=signal.SIGINT) as (port, _):
+        with Client(f"https://127.0.0.1:{port}", token, tls_ca=certificate) as client:
+            assert client.memory("acme", "alice").sessions() == []
+        with Client(f"https://127.0.0.1:{port}", token) as client, pytest.raises(errors.ServerUnreachable):
+            client.memory("acme", "alice").sessions()
+
+
+def test_plain_http_is_for_loopback_unless_allowed(monkeypatch, tmp_path):
+    monkeypatch.setattr(listening, "_listen", raising(ReachedBinding))
+    certificate, key = write_certificate(tmp_path)
+    never_opened = raising(AssertionError)
+    for host in ("0.0.0.0", "::", "192.0.2.1", "localhost.invalid"):
+        with pytest.raises(errors.InvalidInput, match="loopback"):
+            serve(never_opened, host=host)
+        for options in ({"allow_plain_http": True}, {"tls_cert": certificate, "tls_key": key}):
+            with pytest.raises(ReachedBinding):
+                serve(never_opened, host=host, **options)
+    for host in ("127.0.0.1", "::1", "localhost"):
+        with pytest.raises(ReachedBinding):
+            serve(never_opened, host=host)
+    for cert, private in [(certificate, None), (None, key), (key, certificate), (tmp_path / "absent", key), ("", "")]:
+        with pytest.raises(errors.InvalidInput, match="TLS"):
+            serve(never_opened, host="0.0.0.0", tls_cert=cert, tls_key=private)
+
+
+def test_a_taken_port_and_a_missing_vault_stop_start_up_by_name():
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(errors.Unavailable, match="Cannot listen"):
+        serve(raising(AssertionError), port=taken.getsockname()[1])
+    with pytest.raises(errors.VaultMissing):
+        serve(raising(errors.VaultMissing), port=0)
+
+
+def test_a_sealed_server_says_so_and_opens_when_its_keys_arrive(vault, token, caplog):
+    tries, has_keys = [], []
+
+    def open_vault():
+        tries.append(1)
+        if not has_keys:
+            raise errors.HsmUnavailable
+        return vault
+
+    with running(open_vault) as url:
+        health, refused = call(url, "/v1/health", method="GET"), call(url, "memory/sessions", token, {"user": "alice"})
+        assert (health.status, health.json["state"], health.code) == (503, "sealed", "sealed")
+        assert (refused.status, refused.code, refused.headers["retry-after"]) == (503, "sealed", "3")
+        wait_until(lambda: len(tries) > 3)
+        has_keys.append(True)
+        wait_until(lambda: call(url, "/v1/health", method="GET").json == {"state": "ready"})
+        assert call(url, "memory/sessions", token, {"user": "alice"}).status == 200
+    assert [(line["code"], line["will_retry"]) for line in logged(caplog, "server.sealed")] == [
+        ("hsm_unavailable", True)
+    ]
+    with pytest.raises(errors.VaultClosed):
+        vault.tenants()
+
+
+@pytest.mark.parametrize("before", [[], [errors.HsmUnavailable]])
+def test_a_wrong_secret_is_tried_once(before, caplog):
+    answers = [*before, errors.WrongSecret, AssertionError]
+    sealed = keeper.Keeper(lambda: raising(answers.pop(0))())
+    sealed.start()
+    wait_until(lambda: not sealed._thread.is_alive())
+    # `serve` starts the keeper, and so does the application's lifespan.
+    sealed.start()
+    assert sealed.is_sealed
+    assert answers == [AssertionError]
+    assert logged(caplog, "server.sealed")[-1].items() >= {"code": "wrong_secret", "will_retry": False}.items()
+
+
+def test_scheduled_work_runs_is_logged_and_outlives_a_failure(vault, caplog, monkeypatch):
+    with monkeypatch.context() as broken, running(lambda: vault):
+        broken.setattr(vault, "run_scheduled", raising(KeyError("zorvathine")))
+        [failure] = wait_until(lambda: logged(caplog, "schedule.failed"))
+        vault.create_tenant("later")
+        broken.undo()
+        [run] = wait_until(lambda: [line for line in logged(caplog, "schedule.ran") if line["tenant"] == "later"])
+    assert failure["exception"] == "KeyError"
+    assert (run["task"], run["outcome"]) == ("checkpoint", "ok")
+    assert "zorvathine" not in caplog.text
