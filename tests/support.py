@@ -1,10 +1,17 @@
 """What several test files share."""
 
 import json
+import os
+import sqlite3
 import tempfile
+from contextlib import closing
 from pathlib import Path
 
 import pytest
+import sqlcipher3
+from cryptography.hazmat.primitives.ciphers import Cipher
+from cryptography.hazmat.primitives.ciphers.algorithms import AES
+from cryptography.hazmat.primitives.ciphers.modes import CBC
 
 from secure_memory import Vault, verify_export
 
@@ -60,3 +67,37 @@ def use_policy(vault, text, tenant="acme"):
     path = vault.path.parent / "policy.toml"
     path.write_text(text)
     vault.set_policy(tenant, path)
+
+
+def edit_control(vault, statement, *parameters):
+    """What an administrator with the control database's file can do."""
+    with closing(sqlite3.connect(vault.path / "control.db")) as sql, sql:
+        return sql.execute(statement, parameters).fetchall()
+
+
+def store_key(vault, user):
+    [row] = vault._gate.stores_of(vault._authority.permit(vault._caller, "acme", "test"), user)
+    return vault._authority.folder.path(row.name), vault._authority.catalog.open(row).store_key
+
+
+def open_raw(path, key):
+    connection = sqlcipher3.connect(path)
+    connection.execute(f"PRAGMA key = \"x'{key.hex()}'\"")
+    return closing(connection)
+
+
+def decrypted_pages(path, key):
+    """Every page of a store and of its write-ahead log, free ones included, decrypted without SQLCipher."""
+    data, log = path.read_bytes(), Path(f"{path}-wal")
+    pages = [data[16:4096]] + [data[start : start + 4096] for start in range(4096, len(data), 4096)]
+    frames = log.read_bytes()[32:] if log.exists() else b""
+    for start in range(0, len(frames), 24 + 4096):
+        is_first_page = int.from_bytes(frames[start : start + 4]) == 1
+        pages.append(frames[start + 24 + 16 * is_first_page : start + 24 + 4096])
+    return b"".join(Cipher(AES(key), CBC(page[-80:-64])).decryptor().update(page[:-80]) for page in pages)
+
+
+def require(is_present, reason):
+    """Skip without a system program, except where CI has promised all of them."""
+    if not is_present:
+        (pytest.fail if os.environ.get("SECURE_MEMORY_TEST_ALL") else pytest.skip)(reason)

@@ -1,9 +1,12 @@
 """ML-KEM-768 from liboqs where it is installed, otherwise from `cryptography`."""
 
+import ctypes
 import functools
 import logging
 import os
 import warnings
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, Protocol
 
 from cryptography.exceptions import UnsupportedAlgorithm
@@ -67,23 +70,37 @@ def _check_length(value: bytes, length: int) -> None:
         raise NotAuthentic
 
 
+def _installed_library() -> str | None:
+    """Ask the dynamic loader itself: `ctypes.util.find_library` would run ldconfig and a compiler."""
+    prefix = Path(os.environ.get("OQS_INSTALL_PATH") or os.path.expanduser("~/_oqs"))  # noqa: PTH111
+    names = ["liboqs.so", "liboqs.dylib"]
+    paths = [str(prefix / folder / name) for folder in ("lib", "lib64") for name in names]
+    for candidate in (*paths, *names, *(f"liboqs.so.{version}" for version in range(12, 7, -1))):
+        with suppress(OSError):
+            ctypes.CDLL(candidate)
+            return candidate
+    return None
+
+
 @functools.cache
 def liboqs() -> Any:
     """The `oqs` module, or None where the C library is missing or was built without ML-KEM-768."""
-    # Left alone, the import logs to stdout, and clones and builds a missing library.
-    logging.getLogger("oqs.oqs").disabled = True
-    earlier = os.environ.get("PYOQS_VERSION")
-    os.environ["PYOQS_VERSION"] = "never-download"
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            import oqs
-        return oqs if oqs.is_kem_enabled("ML-KEM-768") else None
-    except (Exception, SystemExit):
+    if not (library := _installed_library()):
         return None
-    finally:
-        del os.environ["PYOQS_VERSION"]
-        if earlier is not None:
-            os.environ["PYOQS_VERSION"] = earlier
+    from unittest.mock import patch
+
+    # Left alone, the import logs to stdout, searches by running programs, and clones and builds what it misses.
+    logging.getLogger("oqs.oqs").disabled = True
+    with (
+        patch.dict(os.environ, PYOQS_VERSION="never-download"),
+        patch("ctypes.util.find_library", return_value=library),
+        warnings.catch_warnings(action="ignore"),
+        suppress(Exception, SystemExit),
+    ):
+        import oqs
+
+        return oqs if oqs.is_kem_enabled("ML-KEM-768") else None
+    return None
 
 
 def backend() -> str:

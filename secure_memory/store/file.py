@@ -13,6 +13,7 @@ from secure_memory.store import schema
 from secure_memory.store.folder import StoreFolder, StoreName
 from secure_memory.store.work import Work
 
+_PAGE_BYTES = 4096
 _SETTINGS = """
 PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA checkpoint_fullfsync = ON; PRAGMA secure_delete = ON;
 PRAGMA cache_size = -512; PRAGMA temp_store = MEMORY; PRAGMA journal_size_limit = 8388608;
@@ -85,8 +86,9 @@ class StoreFile:
         with self._named_errors():
             if not self._path.exists():
                 raise StoreMissing
-            if not self._path.stat().st_size:
-                raise StoreEmptied
+            # SQLite takes a file of no bytes, or of one, for a new database.
+            if (size := self._path.stat().st_size) < _PAGE_BYTES:
+                raise StoreDamaged if size else StoreEmptied
             self._connection = _connect(self._path, key, name)
             try:
                 self._connection.executescript(_SETTINGS)
@@ -124,6 +126,9 @@ class StoreFile:
 
     def copy(self, target: Path) -> None:
         """Copy under the same key. Reading the file's bytes instead would drop this process's SQLite locks."""
+        # The copy alone would not notice a page of zeros, which SQLCipher passes unauthenticated.
+        if not self.is_intact():
+            raise StoreDamaged
         with self._named_errors():
             files.create_private(target).close()
             with closing(_connect(target, self._key, self._name)) as copy:

@@ -31,9 +31,10 @@ class Work:
         self.execute = connection.execute
         self._execute_many = connection.executemany
         self.cache = cache
-        version, self.position, next_item, self.forgets, self.removals = self.execute("SELECT * FROM state").fetchone()
+        version, *state = self.execute("SELECT * FROM state").fetchone()
         if version > schema.VERSION:
             raise NewerFormat("The store was written by a newer version.")
+        self.position, next_item, self.forgets, self.removals = state
         self._next_item: int = max(next_item, log_generation - 1 << _GENERATION_SHIFT)
         self._forgets_before = self.forgets
         self._steps: list[tuple[str, list[str] | None, list[Any]]] = []

@@ -1,0 +1,67 @@
+"""Writing, importing, erasing and serving many people. Run: python tests/bench/core.py [NAME...]"""
+
+import json
+import os
+import resource
+import statistics
+
+from harness import BareStore, fresh_vault, main, messages, peak_megabytes, seconds, spread
+
+
+def add():
+    with fresh_vault() as vault:
+        memory, bare = vault.memory("acme", "alice"), BareStore(vault.path.parent / "bare.db")
+        memory.add_many("earlier", messages(16_000))
+        bare.add(*messages(16_000))
+        ours, floor, batch = [], [], list(messages(4000, seed=2))
+        # In alternating blocks, so that both meet the same disk and neighbours.
+        for start in range(0, len(batch), 100):
+            floor += [seconds(bare.add, message) for message in batch[start : start + 100]]
+            ours += [seconds(memory.add, "s1", message) for message in batch[start : start + 100]]
+    print(f"add at 16,000 messages: {spread(ours)}\nbare insert: {spread(floor)}")
+    print(
+        f"ratio: {statistics.median(ours) / statistics.median(floor):.2f} at p50, {sum(ours) / sum(floor):.2f} on the mean"
+    )
+
+
+def import_and_erase():
+    with fresh_vault() as vault:
+        file, batch = vault.path.parent / "chat.jsonl", list(messages(16_000))
+        lines = (json.dumps({"id": number, "session": f"s{number // 25}"} | m) for number, m in enumerate(batch))
+        file.write_text("\n".join(lines))
+        imports = [seconds(vault.memory("acme", f"user-{number}").import_files, file) for number in range(5)]
+        floor = seconds(BareStore(vault.path.parent / "bare.db").add, *batch)
+        erasures = [seconds(vault.erase, "acme", f"user-{number}") for number in range(5)]
+        memory = vault.memory("acme", "slow")
+        for message in batch:
+            memory.add("s1", message)
+        one_by_one = seconds(vault.erase, "acme", "slow")
+    took = statistics.median(imports)
+    print(f"import: {16_000 / took:,.0f} messages a second, {took / floor:.1f} times one bare transaction")
+    print(
+        f"erase 16,000 imported messages: {statistics.median(erasures) * 1e3:.0f} ms, at most {max(erasures) * 1e3:.0f}"
+    )
+    print(f"erase 16,000 messages added one by one: {one_by_one * 1e3:.0f} ms")
+
+
+def many_people():
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
+    batch, most_descriptors, turns = list(messages(100)), 0, []
+    with fresh_vault() as vault:
+        for number in range(10_000):
+            vault.memory("acme", f"user-{number}").add_many("s1", batch)
+
+        def serve(number):
+            memory = vault.memory("acme", f"user-{number}")
+            assert memory.recall(batch[number % 100]["content"])
+            memory.add("s1", batch[0])
+
+        for number in range(10_000):
+            turns.append(seconds(serve, number))
+            most_descriptors = max(most_descriptors, len(os.listdir("/dev/fd")))  # noqa: PTH208
+    print(f"10,000 people of 100 messages, each opened, searched and written in turn: {spread(turns)}")
+    print(f"peak {peak_megabytes():.0f} MB and {most_descriptors} descriptors")
+
+
+if __name__ == "__main__":
+    main(add, import_and_erase, many_people)

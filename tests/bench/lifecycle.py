@@ -1,0 +1,76 @@
+"""Verifying a log and rotating keys. Run: python tests/bench/lifecycle.py [NAME...]"""
+
+import subprocess
+import sys
+import threading
+
+from harness import fresh_vault, main, messages, seconds, spread
+
+from secure_memory.crypto import sealing
+from secure_memory.crypto.envelope import StoreSecrets
+from secure_memory.gate.catalog import StoreRow
+from secure_memory.gate.roles import LOCAL
+
+VERIFY = """
+import hashlib, sys
+from harness import peak_megabytes, seconds
+from secure_memory import verify_export
+def hash_lines():
+    for line in open(sys.argv[1] + "/events.jsonl", "rb"):
+        hashlib.sha256(line).digest()
+size, took, floor = int(sys.argv[3]), seconds(verify_export, *sys.argv[1:3]), seconds(hash_lines)
+print(f"verify {size:,} events: {size / took:,.0f} a second, {took / floor:.1f} times hashing the lines alone;",
+      f"peak {peak_megabytes():.0f} MB")
+"""
+
+
+def verify():
+    """The events are those of single writes, made by the log's own code but 10,000 to a commit."""
+    with fresh_vault() as vault:
+        key, private, written = sealing.new_key(), {"put": [(1, bytes(32))], "position": 1}, 0
+        vault.memory("acme", "alice").add("s1", {"content": "hello"})
+        store_id = vault.memory("acme", "alice").binding
+
+        def write(transaction):
+            for _ in range(10_000):
+                transaction.log_for_store(store_id, key, 1, private)
+
+        for size in (100_000, 1_000_000):
+            while written < size:
+                vault._authority.run(LOCAL, "acme", "message.add", write)
+                written += 10_000
+            directory = vault.path.parent / str(size)
+            arguments = [directory, vault.audit.key("acme"), str(vault.audit.export("acme", directory))]
+            subprocess.run([sys.executable, "-c", VERIFY, *arguments], cwd=sys.path[0], check=True)
+
+
+def rotate():
+    """Rotation touches envelopes alone, so the 100,000 stores have real ones and no files."""
+    with fresh_vault() as vault:
+        catalog = vault._authority.catalog
+
+        def enrol(transaction):
+            for _ in range(1000):
+                row = StoreRow(sealing.new_id(), transaction.tenant.id, sealing.new_id(), "assistant", 1)
+                secrets = StoreSecrets(sealing.new_key(), sealing.new_key(), row.subject)
+                catalog.add(transaction.sql, catalog.sealed(row, secrets, transaction.epoch))
+
+        sealing_once = sum(seconds(vault._authority.run, LOCAL, "acme", "store.create", enrol) for _ in range(100))
+        memory, waits, done = vault.memory("acme", "alice"), [], threading.Event()
+
+        def write():
+            for message in messages(10**6):
+                waits.append(seconds(memory.add, "s1", message))
+                if done.wait(0.01):
+                    return
+
+        (writer := threading.Thread(target=write)).start()
+        took = seconds(vault.keys.rotate, "acme")
+        done.set()
+        writer.join()
+    print(f"rotate 100,000 stores: {took:.1f} s, {took / sealing_once:.1f} times sealing and storing them once")
+    print(f"a writer meanwhile: {spread(waits)}, longest {max(waits) * 1e3:.0f} ms")
+
+
+if __name__ == "__main__":
+    main(verify, rotate)

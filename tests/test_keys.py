@@ -1,0 +1,199 @@
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from support import edit_control, readable_in, reopen, require, said, texts, use_policy, verified_events
+
+from secure_memory import Hsm, Vault, crashpoints, errors, verify_receipt
+from secure_memory.keys.hsm import HsmProvider
+
+PASSPHRASE = 'l\'été "27";'
+SCHEDULE = """
+version = 1
+name = "scheduled"
+default_purpose = "assistant"
+purposes.assistant.description = "Helping."
+keys = { rotate_every = "1 month", retire_after = "7 days" }
+audit.checkpoint_every = "1 hour"
+"""
+
+
+@pytest.fixture
+def hsm(tmp_path, monkeypatch):
+    modules = [*Path("/usr/lib").glob("softhsm/libsofthsm2.so"), *Path("/usr").glob("l*/**/pkcs11/libsofthsm2.so")]
+    require(modules and shutil.which("softhsm2-util"), "SoftHSM is not installed")
+    (tmp_path / "tokens").mkdir()
+    (tmp_path / "softhsm.conf").write_text(f"directories.tokendir = {tmp_path / 'tokens'}\nlog.level = ERROR\n")
+    monkeypatch.setenv("SOFTHSM2_CONF", str(tmp_path / "softhsm.conf"))
+    command = "softhsm2-util --init-token --free --label test --pin 123456 --so-pin 654321"
+    subprocess.run(command.split(), check=True, capture_output=True)
+    return Hsm(str(modules[0]), "test", "123456")
+
+
+def keys_in(hsm):
+    with HsmProvider(hsm)._session() as session:
+        return sorted(key.label.rpartition("/")[2] for key in session.get_objects())
+
+
+def test_a_receipt_becomes_final_when_its_last_epoch_is_retired(vault, memory):
+    memory.add("s1", said("hello"))
+    vault.memory("acme", "bob").add("s1", said("bob's"))
+    early = vault.erase("acme", "alice")
+    assert vault.keys.rotate("acme").receipts_not_final == 1
+    late = vault.erase("acme", "carol")
+    status = vault.keys.retire("acme", without_backup=True)
+    assert (status.epoch, status.old_epochs, status.receipts_not_final) == (2, [], 1)
+    reissued = [verify_receipt(receipt.to_json(), vault.audit.key("acme")) for receipt in vault.receipts.list("acme")]
+    assert [(receipt.id, receipt.state) for receipt in reissued] == [(early.id, "final"), (late.id, "effective")]
+    with reopen(vault) as again:
+        assert texts(again.memory("acme", "bob")) == ["bob's"]
+
+
+def test_an_erasure_during_a_rotation_waits_for_the_new_epoch_too(vault, memory):
+    memory.add("s1", said("hello"))
+    receipts = []
+    vault.keys.rotate("acme", progress=lambda *_: receipts.append(vault.erase("acme", "alice")))
+    vault.keys.retire("acme", without_backup=True)
+    assert vault.receipts.get("acme", receipts[0].id).state == "effective"
+    assert edit_control(vault, "SELECT count(*) FROM envelopes") == [(0,)]
+
+
+def test_retiring_needs_a_newer_backup_that_opened_with_a_second_keyring(vault, memory, tmp_path):
+    def is_refused():
+        try:
+            return not vault.keys.retire("acme")
+        except errors.RetirementUnsafe:
+            return vault.keys.status("acme").old_epochs == [1]
+
+    memory.add("s1", said("hello"))
+    with pytest.raises(errors.Refused, match="no old epoch"):
+        vault.keys.retire("acme", without_backup=True)
+    stale_copy = shutil.copytree(tmp_path / "keys", tmp_path / "stale-copy")
+    vault.backups.check(vault.backups.create(tmp_path / "before").path, keyring_copy=stale_copy)
+    vault.keys.rotate("acme")
+    assert is_refused()
+    copy = shutil.copytree(tmp_path / "keys", tmp_path / "copy")
+    vault.erase("acme", "bob")
+    after = vault.backups.create(tmp_path / "after").path
+    vault.backups.check(after)
+    (tmp_path / "link").symlink_to(tmp_path / "keys")
+    for error, keyring in [(errors.WrongKeyring, stale_copy), (errors.InvalidInput, tmp_path / "link")]:
+        with pytest.raises(error):
+            vault.backups.check(after, keyring_copy=keyring)
+    assert is_refused()
+    assert vault.backups.check(after, keyring_copy=copy).is_proven
+    assert not is_refused()
+
+
+def test_a_retired_seed_is_overwritten_in_the_keyring(vault, tmp_path):
+    path = tmp_path / "keys" / "keyring.json"
+    [seed] = [value for name, value in json.loads(path.read_text())["wrapped"].items() if name != "root"]
+    vault.keys.rotate("acme")
+    with path.open("rb") as replaced:
+        vault.keys.retire("acme", without_backup=True)
+        assert set(replaced.read()) == {0}
+    assert readable_in(tmp_path, seed) == []
+
+
+def test_the_schedule_signs_rotates_and_retires_when_it_is_safe(vault, memory, tmp_path, travel):
+    def run():
+        return [(done.task, done.outcome) for done in vault.run_scheduled()]
+
+    memory.add("s1", said("hello"))
+    use_policy(vault, SCHEDULE)
+    assert (run(), run()) == ([("checkpoint", "ok")], [])
+    first = vault.audit.witnessed("acme").checkpoint
+    travel(hours=1)
+    assert run() == [("checkpoint", "ok")]
+    assert first != vault.audit.witnessed("acme").checkpoint
+    travel(days=32)
+    assert run() == [("rotate", "ok"), ("checkpoint", "ok")]
+    travel(days=7)
+    assert (run(), run()) == ([("retire", "retirement_unsafe"), ("checkpoint", "ok")], [])
+    copy = shutil.copytree(tmp_path / "keys", tmp_path / "copy")
+    vault.backups.check(vault.backups.create(tmp_path / "backup").path, keyring_copy=copy)
+    travel(minutes=10)
+    assert (run(), run(), vault.keys.status("acme").old_epochs) == ([("retire", "ok")], [], [])
+
+
+def test_awkward_paths_and_passphrases_work_and_a_wrong_one_changes_nothing(tmp_path):
+    home = tmp_path / "d'arcy vault?mode=ro#%41"
+    path, keyring = home / "v.db", home / 'ké "ys"'
+    with Vault.create(path, keyring=keyring, passphrase=PASSPHRASE) as vault:
+        vault.create_tenant("acme")
+        memory = vault.memory("acme", "alice")
+        memory.add_many("s1", [said("kept"), said("dropped")])
+        memory.forget(message_id=memory.messages("s1")[1].id, rekey=True)
+        vault.keys.rotate("acme")
+        vault.backups.create(home / "it's a backup")
+    before = {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()}
+    for error, passphrase in [(errors.WrongSecret, "wrong"), (errors.Sealed, None)]:
+        with pytest.raises(error):
+            Vault.open(path, keyring=keyring, passphrase=passphrase)
+        with pytest.raises(error):
+            Vault.restore(home / "it's a backup", home / "new", keyring=keyring, passphrase=passphrase)
+    assert {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()} == before
+    with Vault.open(path, keyring=keyring, passphrase=PASSPHRASE.replace("é", "e\u0301")) as vault:
+        assert texts(vault.memory("acme", "alice")) == ["kept"]
+
+
+def test_a_vault_moves_through_every_provider(vault, memory, hsm):
+    memory.add("s1", said("hello"))
+    vault.close()
+    current = {}
+    for name, custody in [("passphrase", {"passphrase": "one"}), ("pkcs11", {"hsm": hsm}), ("file", {})]:
+        with reopen(vault, **current) as again:
+            again.keys.move(**custody)
+            again.keys.rotate("acme")
+        with pytest.raises(errors.Sealed):
+            reopen(vault, **current)
+        with reopen(vault, **(current := custody)) as again:
+            assert (again.keys.provider, texts(again.memory("acme", "alice"))) == (name, ["hello"])
+            assert verified_events(again)
+    assert keys_in(hsm) == []
+
+
+def test_retiring_in_an_hsm_kills_every_copy_of_the_keyring_too(tmp_path, hsm):
+    with Vault.create(tmp_path / "vault", keyring=tmp_path / "keys", hsm=hsm) as vault:
+        vault.create_tenant("acme")
+        vault.memory("acme", "alice").add("s1", said("hello"))
+        vault.backups.create(tmp_path / "backup")
+        copy = shutil.copytree(tmp_path / "keys", tmp_path / "copy")
+        vault.keys.rotate("acme")
+        assert keys_in(hsm) == ["1", "2", "root"]
+        vault.keys.retire("acme", without_backup=True)
+    assert keys_in(hsm) == ["2", "root"]
+    with pytest.raises(errors.EpochRetired):
+        Vault.restore(tmp_path / "backup", tmp_path / "new", keyring=copy, hsm=hsm)
+    for error, wrong in [
+        (errors.WrongSecret, Hsm(hsm.module, hsm.token, "000000")),
+        (errors.HsmUnavailable, Hsm(hsm.module, "absent", hsm.pin)),
+        (errors.HsmUnavailable, Hsm(str(tmp_path / "absent.so"), hsm.token, hsm.pin)),
+    ]:
+        with pytest.raises(error):
+            reopen(vault, hsm=wrong)
+    with reopen(vault, hsm=hsm) as again:
+        assert texts(again.memory("acme", "alice")) == ["hello"]
+
+
+@pytest.mark.parametrize("moment", ["control committed", "keyring replaced"])
+def test_an_hsm_that_goes_away_mid_rotation_leaves_the_vault_as_it_was(tmp_path, hsm, monkeypatch, moment):
+    def unplug(name):
+        if name == moment and (tmp_path / "tokens").exists():
+            os.rename(tmp_path / "tokens", tmp_path / "away")  # noqa: PTH104
+
+    with Vault.create(tmp_path / "vault", keyring=tmp_path / "keys", hsm=hsm) as vault:
+        vault.create_tenant("acme")
+        memory = vault.memory("acme", "alice")
+        memory.add("s1", said("hello"))
+        with monkeypatch.context() as patch, pytest.raises(errors.HsmUnavailable):
+            patch.setattr(crashpoints, "reach", unplug)
+            vault.keys.rotate("acme")
+        assert (vault.keys.status("acme").epoch, texts(memory)) == (1, ["hello"])
+        (tmp_path / "away").rename(tmp_path / "tokens")
+        vault.keys.rotate("acme")
+        assert vault.keys.retire("acme", without_backup=True).old_epochs == []
+        assert len(keys_in(hsm)) == 2
