@@ -22,7 +22,7 @@ _CONVERSATIONS = {
     _ALICE: [
         ("user", "We are moving the shop to Rotterdam in September."),
         ("assistant", "Noted. Does anything else change?"),
-        ("user", "Yes, we chose Adyen as our payment provider."),
+        ("user", "Our payments now go through Adyen."),
         ("assistant", "Then I will draft the notice to your customers."),
     ],
     _BOB: [
@@ -31,7 +31,7 @@ _CONVERSATIONS = {
         ("user", "Thursday mornings suit me best."),
     ],
 }
-_QUESTION, _ANSWER = "Which payment provider?", _CONVERSATIONS[_ALICE][2][1]
+_QUESTION, _ANSWER = "Which payment firm?", _CONVERSATIONS[_ALICE][2][1]
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,14 +97,14 @@ def _tour(vault: Vault, folder: Path) -> Iterator[Check]:
         _raised(Erased, lambda: _read(alice)) is not None
         and not vault.memory(_TENANT, _ALICE).recall(_QUESTION)
         and len(stores - _store_files(vault)) == 1,
-        "Alice's file is gone, her handle is refused, and recall finds nothing.",
+        "Alice's file is gone, her handle is refused, recall finds nothing.",
     )
     yield Check("Keep", _read(bob) == _said_by(_BOB), "Bob's conversation is intact.")
     erased = verify_receipt(receipt.to_json(), key).counts["archive"]
     yield Check(
         "Receipt",
         erased == len(_said_by(_ALICE)) and _ALICE not in receipt.to_json(),
-        f"Its Ed25519 and ML-DSA signatures hold: {erased} messages erased, no one named.",
+        f"Signed with Ed25519 and ML-DSA: {erased} messages erased, no one named.",
     )
 
     export = folder / "export"

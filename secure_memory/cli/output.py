@@ -36,7 +36,11 @@ def _console(stream: TextIO) -> Console:
 
 def plain(value: object, style: str = "") -> Text:
     """Any value as one line of harmless text."""
-    return Text(_UNSAFE.sub(lambda found: ascii(found[0])[1:-1], _spelled(value)), style)
+    return Text(_escaped(_spelled(value)), style)
+
+
+def _escaped(text: str) -> str:
+    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def _spelled(value: object) -> str:
@@ -57,8 +61,8 @@ def counted(count: int, noun: str) -> str:
 
 def quoted(heading: Iterable[object], body: str) -> Text:
     """Someone's text under a heading, indented so that none of it can pass for a heading."""
-    lines = (Text("    ") + plain(line) for line in re.split(r"\r?\n", body))
-    return Text("\n").join([plain("  ".join(_spelled(part) for part in heading if part is not None), "cyan"), *lines])
+    indented = "".join(f"\n    {_escaped(line)}" for line in re.split(r"\r?\n", body))
+    return Text.assemble(plain("  ".join(_spelled(part) for part in heading if part is not None), "cyan"), indented)
 
 
 def marked(kind: Verdict, *parts: str | Text) -> Table:
@@ -122,10 +126,17 @@ def show(*items: Shown | Iterable[Shown], stderr: bool = False) -> None:
     console = _console(stream)
     for item in items:
         for part in [item] if isinstance(item, Shown) else item:
-            with console.capture() as capture:
-                console.print(plain(part) if isinstance(part, str) else part, soft_wrap=not isinstance(part, Table))
-            stream.writelines(line.rstrip(" ") + "\n" for line in capture.get().split("\n")[:-1])
+            stream.write(_rendered(plain(part) if isinstance(part, str) else part, console))
     stream.flush()
+
+
+def _rendered(part: Text | Table, console: Console) -> str:
+    if isinstance(part, Text) and not console.is_terminal:
+        # Laying out a message of many megabytes would take seconds.
+        return part.plain + "\n"
+    with console.capture() as capture:
+        console.print(part, soft_wrap=isinstance(part, Text))
+    return "\n".join(line.rstrip(" ") for line in capture.get().split("\n"))
 
 
 def print_json(document: object) -> None:

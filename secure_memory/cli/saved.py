@@ -8,7 +8,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from secure_memory import files
-from secure_memory.errors import AlreadyExists, UnreadableFile
+from secure_memory.audit.checkpoints import Note, VerifierKey
+from secure_memory.errors import AlreadyExists, Refused, UnreadableFile
 
 _MOST_BYTES = 16 * 2**20
 _RESERVED_BYTES = 2**16
@@ -31,11 +32,27 @@ def read_text(path: Path, what: str, *, errors: str = "replace") -> str:
 
 
 def read_key(path: Path) -> str:
-    return _read_lines(path, "key").strip()
+    text = _read_lines(path, "key").strip()
+    with _naming(path):
+        for line in text.split() or [""]:
+            VerifierKey.parse(line)
+    return text
 
 
 def read_checkpoint(path: Path) -> str:
-    return _SIGNATURE_DASH.sub("— ", _read_lines(path, "checkpoint"))
+    text = _SIGNATURE_DASH.sub("— ", _read_lines(path, "checkpoint"))
+    with _naming(path):
+        Note.parse(text)
+    return text
+
+
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    """A command may take several such files, and the library would not say which one is wrong."""
+    try:
+        yield
+    except Refused as error:
+        raise UnreadableFile(f"{path}: {error}") from None
 
 
 def _read_lines(path: Path, field: str) -> str:

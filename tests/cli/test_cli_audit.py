@@ -81,6 +81,12 @@ def test_a_useless_file_never_passes(cli, evidence, content):
         assert cli(f"{words} --json", exits=1).json["code"] in ("unreadable_file", "verification_failed")
 
 
+@pytest.mark.parametrize("option", ["--key", "--since", "--witness"])
+def test_the_file_at_fault_is_named(cli, evidence, option):
+    Path("junk").write_text("something else")
+    assert "junk: This is not a" in cli(f"audit verify export --key key {option} junk", exits=1).err
+
+
 def test_an_altered_receipt_or_another_tenants_key_fails(cli, evidence, vault):
     vault.create_tenant("other")
     Path("other").write_text(vault.audit.key("other"))

@@ -114,6 +114,13 @@ def test_an_unexpected_exception_shows_its_type_only(cli, vault, monkeypatch):
     assert "lithium" not in failed.err
 
 
+def test_closed_streams_are_no_crash(cli, vault, monkeypatch):
+    for name in ("stdin", "stdout"):
+        monkeypatch.setattr(f"sys.{name}", None)
+    cli("tenants")
+    assert "--yes" in cli(f"erase {ALICE}", exits=1).err
+
+
 def test_text_is_never_markup_and_carries_no_escapes(cli, memory):
     text = "refund [bold]x[/oops] :smile: \x1b[2J\x9b0m\x07\r\u202e \ud83d\n2.  forged heading"
     memory.add("[/red]\u202e", said(text) | {"name": "\x1b]0;title"})
