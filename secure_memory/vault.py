@@ -9,7 +9,7 @@ from secure_memory.files import StrPath
 from secure_memory.gate.authority import Authority
 from secure_memory.gate.credentials import Credentials, authenticate
 from secure_memory.gate.gate import Gate
-from secure_memory.gate.roles import LOCAL, Caller, Request, require_local
+from secure_memory.gate.roles import LOCAL, Caller, Request, check_credential, require_local
 from secure_memory.keys.hsm import Hsm
 from secure_memory.keys.keyring import Keyring
 from secure_memory.keys.providers import Custody
@@ -123,6 +123,7 @@ class Vault:
     def tenants(self) -> list[str]:
         """The tenants' names; for a credential, its own tenant's alone."""
         self._authority.refresh()
+        check_credential(self._caller, self._authority.standing)
         known = list(self._authority.standing.tenants.values())
         return [tenant.name for tenant in known if self._caller.tenant_id in (None, tenant.id)]
 

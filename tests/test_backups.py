@@ -138,7 +138,7 @@ def test_a_restore_fences_the_old_vault_and_declares_itself_to_the_auditor(fille
         for since in (None, earlier):
             with pytest.raises(errors.VerificationFailed, match=r"(?i)declared restore, at least 2 events lost"):
                 verified_events(vault, since=since)
-            assert verified_events(vault, since=since, accept_restores=[outcome.log_generation])
+            assert verified_events(vault, since=since, accept_restores=[outcome.log_generations["acme"]])
 
 
 def test_an_erasure_between_two_restores_reaches_a_store_that_only_the_newer_backup_has(vault, tmp_path):

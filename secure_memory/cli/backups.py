@@ -92,7 +92,8 @@ def restore(
             progress=progress,
             **opening.custody(),
         )
-    advice = f"Auditors must now pass --accept-restore {restored.log_generation} to `audit verify`."
+    flags = ", ".join(f"--accept-restore {number} for {name}" for name, number in restored.log_generations.items())
+    advice = f"Auditors must now pass to `audit verify`: {flags}."
     _report_stores(restored, "The vault is restored", advice)
 
 

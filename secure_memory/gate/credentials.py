@@ -117,7 +117,7 @@ def authenticate(authority: Authority, token: str) -> Caller:
         fields = SealedRows(sql, authority.keyring.mac_key, tenant_id, _KIND).get(credential_id)
     if not fields or not hmac.compare_digest(fields["hash"], sha256(token.encode()).digest()):
         raise Unauthenticated
-    if tenant_id not in authority.standing.tenants:
+    if tenant_id not in authority.standing.tenants or authority.ledger.has_grown():
         authority.refresh()
     user = encoded_user and base64.urlsafe_b64decode(encoded_user + "==").decode()
     expires_at = clock.from_micros(fields["expires_at"])

@@ -17,7 +17,7 @@ from secure_memory.store.file import StoreFile
 from secure_memory.store.work import Work
 
 _TRIM_RECORDS, _TRIM_BYTES = 256, 4 * 2**20
-# Key generations begin anew above this in each log generation, so that one name never has two keys.
+# Key generations begin anew above this after each restore, so that one name never has two keys.
 _GENERATION_SHIFT = 20
 
 

@@ -28,6 +28,8 @@ class Tenant:
     policy: policy.Policy
     policy_hash: str
     retired_below: int = 0
+    # Each restore since the tenant was created has begun a new generation of its log.
+    log_generation: int = 1
 
 
 @dataclass
@@ -49,12 +51,14 @@ class Standing:
             case "vault.instance":
                 self.instance = details["instance"]
                 self.generation += 1
+                for tenant in self.tenants.values():
+                    self.tenants[tenant.id] = replace(tenant, log_generation=tenant.log_generation + 1)
             case "tenant.create" | "policy.change":
                 assert decision.document
                 name, text = decision.document["name"], decision.document["policy"]
-                retired_below = self.tenants[tenant_id].retired_below if tenant_id in self.tenants else 0
-                rules = policy.parse(text)
-                self.tenants[tenant_id] = Tenant(tenant_id, name, text, rules, details["policy"], retired_below)
+                rules = {"policy_text": text, "policy": policy.parse(text), "policy_hash": details["policy"]}
+                known = self.tenants.get(tenant_id)
+                self.tenants[tenant_id] = replace(known, **rules) if known else Tenant(tenant_id, name, **rules)
                 self.tenant_ids[name] = tenant_id
             case "credential.revoke":
                 self.revoked.add(details["credential"])

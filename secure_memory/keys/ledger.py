@@ -42,6 +42,13 @@ class Ledger:
             raise LedgerDamaged("The ledger has been shortened: it ends before its recorded head.")
         return ledger
 
+    def has_grown(self) -> bool:
+        """Whether `refresh` may have work to do. Any thread may ask."""
+        try:
+            return self.path.stat().st_size != self._length
+        except OSError:
+            return True
+
     def refresh(self) -> None:
         """Take in what other processes have appended."""
         try:

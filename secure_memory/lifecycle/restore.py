@@ -36,7 +36,7 @@ _STAGING = "restoring"
 class Restored:
     """`reverted_stores` were put back to the older backup's state; `unreadable_stores` are refused by name."""
 
-    log_generation: int
+    log_generations: dict[str, int]
     stores: int
     decisions_replayed: int
     reverted_stores: int
@@ -99,8 +99,8 @@ def rehearsal(plan: Plan, directory: Path, ledger: RehearsedLedger) -> Iterator[
         store_ids = _match_files_to_catalog(authority)
         abandoned = revert_stores(authority, plan.backup, directory / "older") if plan.keys_from else []
         unreadable = [store_id for store_id in store_ids if not _opens(gate, store_id)]
-        generation = ledger.standing.generation
-        restored = Restored(generation, len(store_ids), replayed, len(abandoned), sum(abandoned), unreadable)
+        generations = {tenant.name: tenant.log_generation for tenant in ledger.standing.tenants.values()}
+        restored = Restored(generations, len(store_ids), replayed, len(abandoned), sum(abandoned), unreadable)
         yield Rehearsed(gate, manifest, restored)
 
 
@@ -117,7 +117,7 @@ def _begin_generation(authority: Authority, sql: Sql) -> int:
     for tenant in standing.tenants.values():
         log, kept = Log(sql, tenant.id), kept_checkpoint(authority, tenant.id)
         detail = {
-            "generation": standing.generation,
+            "generation": tenant.log_generation,
             "restored_size": log.size,
             "restored_root": encode(log.root(log.size)),
             "last_checkpoint": kept and kept.body,

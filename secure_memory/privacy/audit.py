@@ -10,11 +10,12 @@ import orjson
 
 from secure_memory import clock, files, inputs
 from secure_memory.audit import merkle, verifier
-from secure_memory.audit.checkpoints import encode
+from secure_memory.audit.checkpoints import Checkpoint, encode
 from secure_memory.control.log import Log
 from secure_memory.gate.authority import Transaction
 from secure_memory.gate.gate import Gate
 from secure_memory.gate.roles import Caller
+from secure_memory.keys.decisions import Tenant
 from secure_memory.privacy import witnessing
 from secure_memory.privacy.checkpointing import read_lines, sign_checkpoint
 from secure_memory.privacy.deep_check import DeepCheck, deep_check
@@ -59,7 +60,7 @@ class Audit:
     def collect_cosignatures(self, tenant: str) -> witnessing.Witnessed:
         """A fresh checkpoint, cosigned by those of the policy's witnesses that answer. The others are reported."""
         found = self._authority.permit(self._caller, tenant, "audit.cosign")
-        witnessed = witnessing.collect(self._authority, found, *sign_checkpoint(self._authority, found.id))
+        _, witnessed = self._cosigned(found)
         fields = asdict(witnessed)
         self._authority.run(self._caller, tenant, "audit.cosign", lambda t: t.rows("witnessed").put("last", fields))
         return witnessed
@@ -122,15 +123,13 @@ class Audit:
     def stream(self, tenant: str, *, first: int = 0) -> Export:
         """What `export` writes, for sending elsewhere."""
         found = self._authority.permit(self._caller, tenant, "audit.export")
-        tenant_id = found.id
-        checkpoint, note = sign_checkpoint(self._authority, tenant_id)
+        tenant_id, (checkpoint, witnessed) = found.id, self._cosigned(found)
         inputs.check_count(first, "first", least=0, most=checkpoint.size)
-        note = witnessing.collect(self._authority, found, checkpoint, note).checkpoint
         with self._authority.control.read() as sql:
             peaks = merkle.peaks(0, first, Log(sql, tenant_id).subtree)
         start = "\n".join([str(first), *map(encode, peaks), ""]) if first else None
         lines = read_lines(self._authority, tenant_id, first, checkpoint.size)
-        return Export(note, start, first, checkpoint.size, lines)
+        return Export(witnessed.checkpoint, start, first, checkpoint.size, lines)
 
     def export(self, tenant: str, directory: files.StrPath, *, first: int = 0, progress: Progress | None = None) -> int:
         """Write the events from `first` on, with a checkpoint that covers exactly them, and return the log's size."""
@@ -138,6 +137,12 @@ class Audit:
         export = self.stream(tenant, first=first)
         write_export(export, Path(directory), progress)
         return export.size
+
+    def _cosigned(self, tenant: Tenant) -> tuple[Checkpoint, witnessing.Witnessed]:
+        # A witness refuses a checkpoint once it has seen a later one, so they must reach it in order.
+        with self._authority.folder.named_lock(f"witness-{tenant.id}"):
+            checkpoint, note = sign_checkpoint(self._authority, tenant.id)
+            return checkpoint, witnessing.collect(self._authority, tenant, checkpoint, note)
 
     def _proof(self, tenant: str, prove: Callable[[Log], list[bytes]]) -> list[str]:
         proof = self._authority.run(self._caller, tenant, "audit.proof", lambda t: prove(Log(t.sql, t.tenant.id)))

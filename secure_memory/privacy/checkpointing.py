@@ -19,10 +19,10 @@ def kept_checkpoint(authority: Authority, tenant_id: str) -> Checkpoint | None:
 
 def sign_checkpoint(authority: Authority, tenant_id: str) -> tuple[Checkpoint, str]:
     """Sign the committed log, unless it has lost what was signed before."""
-    signers = authority.keyring.signers(tenant_id)
+    signers, generation = authority.keyring.signers(tenant_id), authority.standing.tenants[tenant_id].log_generation
     with authority.folder.named_lock("checkpoint"), authority.control.read() as sql:
         log = Log(sql, tenant_id)
-        checkpoint = Checkpoint(f"{signers[0].key.name}/{authority.standing.generation}", log.size, log.root(log.size))
+        checkpoint = Checkpoint(f"{signers[0].key.name}/{generation}", log.size, log.root(log.size))
         kept = kept_checkpoint(authority, tenant_id)
         if kept and kept.generation > checkpoint.generation:
             raise VaultFenced

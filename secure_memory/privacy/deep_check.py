@@ -42,7 +42,7 @@ def deep_check(gate: Gate, tenant_id: str, progress: Progress | None = None) -> 
         [[accounted]] = sql.execute("SELECT coalesce(sum(events), 0) FROM stores WHERE tenant = ?", (tenant_id,))
         with_keys = {row[0] for row in sql.execute("SELECT store FROM envelopes WHERE tenant = ?", (tenant_id,))}
         roots = [(size, Log(sql, tenant_id).root(size))]
-    if kept and kept.generation == authority.standing.generation:
+    if kept and kept.generation == authority.standing.tenants[tenant_id].log_generation:
         roots.append((kept.size, kept.root))
     try:
         _check_log(authority, tenant_id, size, roots, accounted)

@@ -99,12 +99,12 @@ class StoreFile:
                 raise
 
     @contextmanager
-    def work(self, log_generation: int) -> Iterator[Work]:
+    def work(self, vault_generation: int) -> Iterator[Work]:
         """A transaction that is rolled back unless `commit` is called inside it."""
         with self._named_errors():
             self._connection.execute("BEGIN IMMEDIATE")
             try:
-                yield Work(self._connection, self.cache, log_generation)
+                yield Work(self._connection, self.cache, vault_generation)
             finally:
                 self._connection.rollback()
 

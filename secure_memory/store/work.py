@@ -3,31 +3,31 @@
 import json
 import os
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from hashlib import sha256
 from typing import Any
 
 import msgpack
 
 from secure_memory.audit.events import to_ranges
-from secure_memory.crypto import sealing
 from secure_memory.errors import NewerFormat
 from secure_memory.store import schema
 
 Row = dict[str, Any]
-# Ids begin anew above this in each log generation, so that a restore never hands one out twice.
+# Ids begin anew above this after each restore, so that none is handed out twice.
 _GENERATION_SHIFT = 36
 AMONG = "IN (SELECT value FROM json_each(?))"
 
 
 def commitment(table: str, row: Row) -> bytes:
     """Salted, so that the log says nothing about a row once the row is gone. Empty columns do not count."""
-    columns = sorted((name, value) for name, value in row.items() if value is not None and name != "salt")
-    return sealing.mac(row["salt"], "commitment", table, msgpack.packb(columns))
+    columns = [(name, row[name]) for name in sorted(row) if row[name] is not None and name != "salt"]
+    return sha256(row["salt"] + msgpack.packb((table, columns))).digest()
 
 
 class Work:
     """Changes take effect inside the open transaction, so a record is known to apply before it is journalled."""
 
-    def __init__(self, connection: Any, cache: dict[str, Any], log_generation: int) -> None:
+    def __init__(self, connection: Any, cache: dict[str, Any], vault_generation: int) -> None:
         self.execute = connection.execute
         self._execute_many = connection.executemany
         self.cache = cache
@@ -35,7 +35,7 @@ class Work:
         if version > schema.VERSION:
             raise NewerFormat("The store was written by a newer version.")
         self.position, next_item, self.forgets, self.removals = state
-        self._next_item: int = max(next_item, log_generation - 1 << _GENERATION_SHIFT)
+        self._next_item: int = max(next_item, vault_generation - 1 << _GENERATION_SHIFT)
         self._forgets_before = self.forgets
         self._steps: list[tuple[str, list[str] | None, list[Any]]] = []
         self._written: list[tuple[int, bytes]] = []

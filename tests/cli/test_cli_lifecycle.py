@@ -63,7 +63,7 @@ def test_an_older_ledger_takes_a_flag(cli, vault):
     cli("backup --out new.bak")
     words = "restore new.bak --vault again --keyring older --json"
     assert cli(words, exits=3).json["code"] == "ledger_damaged"
-    assert cli(words, "--accept-older-ledger").json["log_generation"] == 2
+    assert cli(words, "--accept-older-ledger").json["log_generations"] == {"acme": 2}
 
 
 def test_backups_are_never_overwritten_and_damage_is_named(cli, backed_up):
