@@ -9,12 +9,14 @@ from secure_memory.audit.receipts import Receipt, verify_receipt
 from secure_memory.audit.verifier import verify_export
 from secure_memory.errors import VaultError
 from secure_memory.keys.hsm import Hsm
+from secure_memory.memory.importance import Classification, classify
 from secure_memory.memory.memory import Memory
 from secure_memory.records import Anchor, Entry, Hit, Message, NewMessage, Source
 from secure_memory.vault import Vault
 
 __all__ = [
     "Anchor",
+    "Classification",
     "Entry",
     "Hit",
     "Hsm",
@@ -25,6 +27,7 @@ __all__ = [
     "Source",
     "Vault",
     "VaultError",
+    "classify",
     "verify_drill_report",
     "verify_export",
     "verify_receipt",

@@ -1,0 +1,64 @@
+"""Fit the importance model: `python tests/importance/fit_importance.py` rewrites the shipped weights."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from secure_memory.memory.importance import classifier
+from secure_memory.memory.importance.classifier import CLASSES, speaker_of
+from secure_memory.memory.importance.features import ROWS, features_of
+
+HERE = Path(__file__).parent
+SEED, EPOCHS, RATE, DROPOUT = 6, 10, 0.4, 0.25
+
+
+class Example(NamedTuple):
+    text: str
+    role: str
+    language: str
+    importance: str
+    kind: str
+    special: bool
+
+
+def read(folder):
+    """Files named LANGUAGE.txt, with a message a line under headings `# IMPORTANCE KIND ROLE [special]`."""
+    examples = []
+    for path in sorted((HERE / folder).glob("*.txt")):
+        for line in path.read_text("utf-8").splitlines():
+            if line.startswith("# "):
+                importance, kind, role, *special = line.split()[1:]
+            elif line:
+                examples.append(Example(line, role, path.stem, importance, kind, special == ["special"]))
+    return examples
+
+
+def fit(examples):
+    """Softmax and logistic regression by averaged stochastic gradient descent, with dropout on the features."""
+    random = np.random.default_rng(SEED)
+    prepared = []
+    for example in examples:
+        features = features_of(example.text, speaker_of(example.role))
+        rows, places = np.unique(features.rows, return_inverse=True)
+        target = np.zeros(len(CLASSES) + 1, np.float32)
+        target[CLASSES.index((example.importance, example.kind))] = 1
+        target[-1] = example.special
+        prepared.append((rows, np.bincount(places, features.values).astype(np.float32), target))
+    weights = np.zeros((ROWS, len(CLASSES) + 1), np.float32)
+    total = np.zeros_like(weights)
+    for _ in range(EPOCHS):
+        for number in random.permutation(len(prepared)):
+            rows, values, target = prepared[number]
+            values = values * (random.random(len(values), np.float32) > DROPOUT) / (1 - DROPOUT)
+            table = weights.take(rows, 0)
+            odds = np.exp(values @ table)
+            odds[:-1] /= odds[:-1].sum()
+            odds[-1] /= 1 + odds[-1]
+            weights[rows] = table - values[:, None] * (RATE * (odds - target))
+        total += weights
+    return (total / EPOCHS).astype(np.float16)
+
+
+if __name__ == "__main__":
+    np.save(Path(classifier.__file__).with_name("weights.npy"), fit(read("training")))
