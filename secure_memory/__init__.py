@@ -7,6 +7,7 @@ of the objects that they return. Other modules may change.
 from secure_memory.audit.drill_report import verify_drill_report
 from secure_memory.audit.receipts import Receipt, verify_receipt
 from secure_memory.audit.verifier import verify_export
+from secure_memory.crypto.recipients import new_recipient, open_sealed
 from secure_memory.errors import VaultError
 from secure_memory.keys.hsm import Hsm
 from secure_memory.memory.importance import Classification, classify
@@ -28,6 +29,8 @@ __all__ = [
     "Vault",
     "VaultError",
     "classify",
+    "new_recipient",
+    "open_sealed",
     "verify_drill_report",
     "verify_export",
     "verify_receipt",

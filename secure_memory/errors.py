@@ -115,12 +115,64 @@ class MessageConflict(Refused):
     hint = "Give the new message an id of its own."
 
 
+class AnchorClosed(Refused):
+    """This anchor has been finished or superseded since you read it."""
+
+    code = "anchor_closed"
+    hint = "Read the anchors again."
+
+
 class Erased(Refused):
     """The person behind this handle has been erased."""
 
     code = "erased"
     hint = "A new handle for the same user id starts empty."
     http_status = 410
+
+
+class Restricted(Refused):
+    """The processing of this person's data is restricted."""
+
+    code = "restricted"
+    hint = "It can be stored but not used until a data protection officer lifts the restriction."
+    http_status = 423
+
+
+class OnHold(Refused):
+    """A legal hold keeps this person's data."""
+
+    code = "on_hold"
+    hint = "Open an erasure case: it restricts the data at once, and erases it when the reason to keep it ends."
+    http_status = 423
+
+
+class MustRetain(OnHold):
+    """The policy's legal minimum keeps this data."""
+
+    code = "must_retain"
+
+
+class ApprovalRequired(Refused):
+    """The policy wants a second person to approve this."""
+
+    code = "approval_required"
+    hint = "Open a case, and have another data protection officer approve it."
+    http_status = 403
+
+
+class IllegalState(Refused):
+    """The case's state does not allow this step."""
+
+    code = "illegal_state"
+    hint = "Look at the case's state and history."
+
+
+class SpecialCategoryRefused(Refused):
+    """The text appears to hold a special category of personal data, which this purpose refuses."""
+
+    code = "special_category_refused"
+    hint = "Leave it out, or use a purpose that allows it; nothing was stored."
+    http_status = 422
 
 
 class RetirementUnsafe(Refused):
@@ -156,6 +208,13 @@ class BackupForeign(Refused):
     hint = "Use the keyring of the vault that made it."
 
 
+class BackupAbandoned(Refused):
+    """An earlier restore went back behind this backup, and erasures since then may have missed what it holds."""
+
+    code = "backup_abandoned"
+    hint = "Use a backup from after that restore; or pass --accept-abandoned, and repeat those erasures."
+
+
 class EpochRetired(Refused):
     """The keys that sealed this have been destroyed."""
 
@@ -188,7 +247,7 @@ class VaultFenced(Unavailable):
     """A restore has taken this vault's keyring over."""
 
     code = "vault_fenced"
-    hint = "Use the restored vault, and delete this one."
+    hint = "Use the restored vault. To try a backup without taking the keyring over, use `backup check` or `drill`."
 
 
 class NewerFormat(Unavailable):
@@ -252,7 +311,7 @@ class KeyringDamaged(Unavailable):
     """The keyring fails authentication."""
 
     code = "keyring_damaged"
-    hint = "Put back keyring.json from the second copy of the keyring."
+    hint = "Put back the damaged file from the second copy of the keyring."
 
 
 class Sealed(Unavailable):

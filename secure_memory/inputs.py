@@ -4,10 +4,12 @@ import json
 import math
 import re
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from datetime import datetime
+from pathlib import Path
 from typing import Any, TypeVar
 
-from secure_memory.errors import InvalidInput, LimitExceeded
+from secure_memory.errors import InvalidInput, LimitExceeded, StoreDamaged
 
 MAX_ID_CHARS = 512
 MAX_MESSAGE_BYTES = 32 * 2**20
@@ -48,6 +50,15 @@ def check_name(value: object, what: str) -> str:
     if not isinstance(value, str) or not re.fullmatch(NAME_PATTERN, value):
         raise InvalidInput(f"The {what} must be 1 to 64 letters, digits, dots, hyphens or underscores.")
     return value
+
+
+def check_path(value: object, what: str) -> Path:
+    try:
+        path = Path(value)  # type: ignore[arg-type]
+        path.resolve().exists()
+    except (TypeError, ValueError, RuntimeError, OSError):
+        raise InvalidInput(f"The {what} must be a path that can be reached.") from None
+    return path
 
 
 def check_time(value: object, what: str) -> datetime:
@@ -115,8 +126,12 @@ def encode_object(value: object, what: str) -> bytes:
 
 
 def decode_object(encoded: bytes) -> dict[str, Any]:
-    value: dict[str, Any] = json.loads(encoded.decode("utf-8", "surrogatepass"))
-    return value
+    """Read back what a store holds. A page of zeros gets past SQLCipher, and shows here."""
+    with suppress(ValueError):
+        value: dict[str, Any] = json.loads(encoded.decode("utf-8", "surrogatepass"))
+        return value
+    # Outside the handler, since the JSON error carries the whole text.
+    raise StoreDamaged
 
 
 def _too_large(what: str) -> LimitExceeded:

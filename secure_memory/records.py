@@ -1,13 +1,14 @@
 """The values that go into and come out of a person's memory."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal
 
 Layer = Literal["archive", "entries"]
 EntryKind = Literal["fact", "decision", "commitment", "preference", "lesson", "person", "project"]
 AnchorKind = Literal["rule", "todo", "decision", "progress"]
+Importance = Literal["high", "medium", "low"]
 # Called during long work with the amount done and the total.
 Progress = Callable[[int, int], None]
 
@@ -28,6 +29,7 @@ class NewMessage:
     id: str | None = None
     at: datetime | None = None
     source: Source | None = None
+    importance: Importance | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +42,10 @@ class Message:
     at: datetime
     stored_at: datetime
     source: Source | None
+    importance: Importance
+    score: float
+    kind: str
+    special_category: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,7 +75,10 @@ class Session:
 
 @dataclass(frozen=True, slots=True)
 class Entry:
-    """Something remembered. A keyed entry is valid until the next one with its key begins."""
+    """Something remembered. A keyed entry is valid until the next one with its key begins.
+
+    A `derived` entry quotes its message. It, and a claim about `live_state`, is unconfirmed until confirmed.
+    """
 
     id: str
     text: str
@@ -79,7 +88,19 @@ class Entry:
     valid_until: datetime | None
     stored_at: datetime
     message_ids: list[str]
-    metadata: dict[str, Any] = field(default_factory=dict)
+    metadata: dict[str, Any]
+    importance: Importance
+    score: float
+    special_category: bool
+    derived: bool
+    status: Literal["confirmed", "unconfirmed", "corrected", "merged"]
+    tier: Literal["core", "normal", "demoted"]
+    rationale: str | None
+    evidence: str | None
+    by: str | None
+    entities: list[str]
+    live_state: bool
+    expires_at: datetime | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,6 +111,17 @@ class Anchor:
     session: str | None
     text: str
     kind: AnchorKind
+    stored_at: datetime
+    status: Literal["open", "done", "superseded"] = "open"
+    evidence: str | None = None
+    verify: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Summary:
+    session: str
+    text: str
+    message_ids: list[str]
     stored_at: datetime
 
 

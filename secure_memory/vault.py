@@ -1,9 +1,10 @@
 """The vault: the way in to everything else."""
 
+from datetime import datetime
 from pathlib import Path
 from typing import Self
 
-from secure_memory import inputs
+from secure_memory import clock, inputs
 from secure_memory.audit.receipts import Receipt
 from secure_memory.files import StrPath
 from secure_memory.gate.authority import Authority
@@ -17,9 +18,12 @@ from secure_memory.lifecycle import opening, restore, schedule, tenants
 from secure_memory.lifecycle.backups import Backups
 from secure_memory.lifecycle.rotation import Keys
 from secure_memory.memory.memory import Memory
-from secure_memory.policy import Policy
-from secure_memory.privacy import erasure
+from secure_memory.privacy import breach, erasure, retention
 from secure_memory.privacy.audit import Audit
+from secure_memory.privacy.cases.desk import Cases
+from secure_memory.privacy.export import package
+from secure_memory.privacy.holds import Holds
+from secure_memory.privacy.policies import Policies
 from secure_memory.privacy.receipts import Receipts
 from secure_memory.records import Progress
 from secure_memory.store.file import wipe_freed_memory
@@ -35,6 +39,9 @@ class Vault:
         self._gate, self._authority, self._caller = gate, gate.authority, caller
         self.audit = Audit(gate, caller)
         self.backups = Backups(gate, caller)
+        self.cases = Cases(gate, caller)
+        self.holds = Holds(self._authority, caller)
+        self.policies = Policies(gate, caller)
         self.keys = Keys(gate, caller)
         self.credentials = Credentials(self._authority, caller)
         self.receipts = Receipts(self._authority, caller)
@@ -85,17 +92,22 @@ class Vault:
         passphrase: str | None = None,
         hsm: Hsm | None = None,
         accept_older_ledger: bool = False,
+        accept_abandoned: bool = False,
         progress: Progress | None = None,
     ) -> restore.Restored:
         """Restore into an empty directory, redo every decision made since, and fence the vault that had the keyring.
 
         `keys_from` names a newer backup, for one whose epoch is retired. `accept_older_ledger` goes on from the
-        backup's own copy of the ledger where the keyring's is shorter; later erasures must then be repeated.
+        backup's own copy of the ledger where the keyring's is shorter. `accept_abandoned` allows a backup that an
+        earlier restore went back behind. After either, the erasures made since the backup must be repeated.
         """
         directory, keyring_directory = opening.separate_paths(path, keyring)
-        newer = None if keys_from is None else Path(keys_from)
+        newer = None if keys_from is None else inputs.check_path(keys_from, "newer backup")
         keys = Keyring(keyring_directory, Custody(passphrase, hsm))
-        return restore.restore(restore.Plan(Path(backup), keys, newer, accept_older_ledger, progress), directory)
+        plan = restore.Plan(
+            inputs.check_path(backup, "backup"), keys, newer, accept_older_ledger, accept_abandoned, progress
+        )
+        return restore.restore(plan, directory)
 
     @classmethod
     def _over(cls, authority: Authority, max_open_stores: int) -> Self:
@@ -114,11 +126,10 @@ class Vault:
         require_local(self._caller)
         tenants.create(self._authority, name, policy)
 
-    def set_policy(self, tenant: str, policy: StrPath) -> None:
-        tenants.change_policy(self._authority, self._caller, tenant, policy)
-
-    def policy(self, tenant: str) -> Policy:
-        return self._authority.permit(self._caller, tenant, "policy.read").policy
+    @property
+    def caller(self) -> Caller:
+        """Whom this view acts as: `id`, `role` and `identity`. The holder of the keyring has no role."""
+        return self._caller
 
     def tenants(self) -> list[str]:
         """The tenants' names; for a credential, its own tenant's alone."""
@@ -127,21 +138,56 @@ class Vault:
         known = list(self._authority.standing.tenants.values())
         return [tenant.name for tenant in known if self._caller.tenant_id in (None, tenant.id)]
 
-    def memory(self, tenant: str, user: str, *, purpose: str | None = None, binding: str | None = None) -> Memory:
-        """A handle on a person's memory for a purpose, by default the policy's. Nothing is stored until a write."""
-        inputs.check_name(tenant, "tenant")
-        inputs.check_id(user, "user id")
-        purpose = None if purpose is None else inputs.check_name(purpose, "purpose")
+    def memory(
+        self, tenant: str, user: str, *, purpose: str | None = None, temporary: bool = False, binding: str | None = None
+    ) -> Memory:
+        """A handle on a person's memory for a purpose, by default the policy's. Nothing is stored until a write.
+
+        A `temporary` one starts empty, has a key of its own, and ends with `discard` or after the policy's period.
+        """
+        request = self._about(tenant, "memory", purpose, user)
         binding = None if binding is None else inputs.check_name(binding, "binding")
-        return Memory(self._gate, self._gate.handle(Request(self._caller, tenant, "memory", purpose, user), binding))
+        return Memory(self._gate, self._gate.handle(request, binding, is_temporary=bool(temporary)))
 
     def erase(self, tenant: str, user: str, *, purpose: str | None = None) -> Receipt:
-        """Destroy a person's keys and files, for all purposes or one. Someone unknown gets zero counts."""
+        """Destroy a person's keys and files, for all purposes or one. Someone unknown gets zero counts.
+
+        Raises ApprovalRequired or OnHold where the erasure needs a case.
+        """
+        return erasure.erase(self._gate, self._about(tenant, "erase", purpose, user))
+
+    def export(
+        self,
+        tenant: str,
+        user: str,
+        *,
+        purpose: str | None = None,
+        portable: bool = False,
+        recipient: str | None = None,
+    ) -> bytes:
+        """A zip of all that is held about a person, as JSON and HTML; `portable` keeps to what they provided.
+
+        With `recipient`, a public key from `new_recipient`, the zip is sealed for `open_sealed`.
+        """
+        return package.export(self._gate, self._about(tenant, "export", purpose, user), bool(portable), recipient)
+
+    def breach_scope(self, tenant: str, credential: str, *, since: datetime, until: datetime) -> breach.BreachScope:
+        """Whose data the credential with this id read, from `since` up to `until`."""
+        span = [clock.to_text(inputs.check_time(*time)) for time in ((since, "since"), (until, "until"))]
+        inputs.check_name(credential, "credential id")
+        self._authority.permit(self._caller, tenant, "breach")
+        return breach.scope(self._authority, Request(self._caller, tenant, "breach"), credential, *span)
+
+    def apply_retention(self, tenant: str, *, progress: Progress | None = None) -> retention.Expired:
+        """Delete what has outlived its period now, without waiting for the schedule."""
+        require_local(self._caller)
+        return retention.apply(self._gate, tenant, progress)
+
+    def _about(self, tenant: str, action: str, purpose: str | None, user: str) -> Request:
         purpose = None if purpose is None else inputs.check_name(purpose, "purpose")
-        request = Request(
-            self._caller, inputs.check_name(tenant, "tenant"), "erase", purpose, inputs.check_id(user, "user id")
+        return Request(
+            self._caller, inputs.check_name(tenant, "tenant"), action, purpose, inputs.check_id(user, "user id")
         )
-        return erasure.erase(self._gate, request)
 
     def run_scheduled(self) -> list[schedule.TaskRun]:
         """Do whatever the tenants' policies say is due. The server calls this by itself."""

@@ -24,8 +24,10 @@ name = "two"
 default_purpose = "support"
 [purposes.support]
 description = "Answering customers."
+lawful_basis = "Contract."
 [purposes.sales]
 description = "Making offers."
+lawful_basis = "Consent."
 """
 
 
@@ -66,7 +68,7 @@ def verified_events(vault, tenant="acme", **options):
 def use_policy(vault, text, tenant="acme"):
     path = vault.path.parent / "policy.toml"
     path.write_text(text)
-    vault.set_policy(tenant, path)
+    vault.policies.set(tenant, path)
 
 
 def edit_control(vault, statement, *parameters):

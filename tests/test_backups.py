@@ -106,7 +106,7 @@ def test_a_restore_undoes_no_decision(filled, tmp_path, has_newer):
     filled.memory("acme", "alice").forget(message_id="secret")
     filled.credentials.revoke("acme", credential.id)
     filled.create_tenant("later")
-    use_policy(filled, TWO_PURPOSES + '[purposes.assistant]\ndescription = "Helping."')
+    use_policy(filled, TWO_PURPOSES + '[purposes.assistant]\ndescription = "Helping."\nlawful_basis = "Contract."')
     newer = filled.backups.create(tmp_path / "newer").path if has_newer else None
 
     vault, _ = restored(tmp_path, "old", keys_from=newer)
@@ -116,7 +116,7 @@ def test_a_restore_undoes_no_decision(filled, tmp_path, has_newer):
             ["harmless"],
             [],
         ]
-        assert (vault.tenants(), vault.policy("acme").name, len(vault.receipts.list("acme"))) == (
+        assert (vault.tenants(), vault.policies.get("acme").name, len(vault.receipts.list("acme"))) == (
             ["acme", "later"],
             "two",
             1,
@@ -148,7 +148,9 @@ def test_an_erasure_between_two_restores_reaches_a_store_that_only_the_newer_bac
         vault.backups.create(tmp_path / purpose)
     with restored(tmp_path, "support", "first")[0] as first:
         first.erase("acme", "alice")
-    with restored(tmp_path, "sales", "second")[0] as second:
+    with pytest.raises(errors.BackupAbandoned):
+        restored(tmp_path, "sales", "second")
+    with restored(tmp_path, "sales", "second", accept_abandoned=True)[0] as second:
         assert store_files(second) == []
 
 

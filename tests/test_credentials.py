@@ -34,7 +34,7 @@ def test_no_credential_can_do_what_takes_the_keyring(vault, tmp_path, role):
     for call in (
         lambda: holder.credentials.create("acme", "agent"),
         lambda: holder.create_tenant("new"),
-        lambda: holder.set_policy("acme", "starter"),
+        lambda: holder.policies.set("acme", "starter"),
         lambda: holder.backups.create(tmp_path / "backup"),
         lambda: holder.backups.check(tmp_path / "backup"),
         lambda: holder.backups.drill(tmp_path / "backup"),

@@ -249,7 +249,7 @@ def test_a_closed_vault_says_so(vault, memory):
     [
         ("DELETE FROM messages WHERE id = 2", "missing"),
         ("UPDATE messages SET session = 's2' WHERE id = 2", "differ"),
-        ("INSERT INTO anchors (salt, anchor_id, kind, stored_at, body) SELECT x'00', 'a', 'rule', 0, x'00'", "differ"),
+        ("INSERT INTO anchors VALUES (9, x'00', 'a', NULL, 'rule', 'open', 0, x'00')", "never logged"),
         ("UPDATE messages SET id = 99 WHERE id = 2", "never logged"),
         ("DELETE FROM search WHERE id = 2", "index"),
     ],

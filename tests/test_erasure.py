@@ -93,7 +93,7 @@ def test_one_purpose_can_be_erased_even_after_the_policy_dropped_it(vault):
         [],
     )
     vault.memory("acme", "alice", purpose="sales").add("s1", said("again"))
-    vault.set_policy("acme", "starter")
+    vault.policies.set("acme", "starter")
     with pytest.raises(errors.UnknownPurpose):
         vault.erase("acme", "alice", purpose="slaes")
     assert vault.erase("acme", "alice", purpose="sales").stores == vault.erase("acme", "alice").stores == 1

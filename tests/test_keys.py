@@ -15,7 +15,7 @@ SCHEDULE = """
 version = 1
 name = "scheduled"
 default_purpose = "assistant"
-purposes.assistant.description = "Helping."
+purposes.assistant = { description = "Helping.", lawful_basis = "Contract." }
 keys = { rotate_every = "1 month", retire_after = "7 days" }
 audit.checkpoint_every = "1 hour"
 """
@@ -100,7 +100,7 @@ def test_a_retired_seed_is_overwritten_in_the_keyring(vault, tmp_path):
 
 def test_the_schedule_signs_rotates_and_retires_when_it_is_safe(vault, memory, tmp_path, travel):
     def run():
-        return [(done.task, done.outcome) for done in vault.run_scheduled()]
+        return [(done.task, done.outcome) for done in vault.run_scheduled() if done.task not in ("retention", "cases")]
 
     memory.add("s1", said("hello"))
     use_policy(vault, SCHEDULE)

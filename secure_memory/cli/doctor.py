@@ -162,7 +162,7 @@ def _upkeep(vault: Vault) -> Iterator[Finding]:
 
 
 def _tenant_advice(vault: Vault, tenant: str) -> Iterator[tuple[str, str]]:
-    policy, keys, witnessed = vault.policy(tenant), vault.keys.status(tenant), vault.audit.witnessed(tenant)
+    policy, keys, witnessed = vault.policies.get(tenant), vault.keys.status(tenant), vault.audit.witnessed(tenant)
     if not policy.production:
         yield f"Its policy, {policy.name}, is not for production.", "policy set FILE"
     if keys.old_epochs:

@@ -62,5 +62,5 @@ def set_policy(policy: Annotated[str, typer.Argument(help=_POLICY, metavar="POLI
     """Replace a tenant's policy. The change is logged."""
     name = policies.parse(policies.read_text(policy)).name
     with opening.open_vault() as vault:
-        vault.set_policy(tenant, policy)
+        vault.policies.set(tenant, policy)
     output.report({"tenant": tenant, "policy": name}, f"The tenant {tenant} now has the policy {name}.")

@@ -1,6 +1,7 @@
 """A tenant's audit log in the control database. Each event's row holds the tree nodes that it completes."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import orjson
@@ -10,6 +11,7 @@ from secure_memory.control.database import Sql
 from secure_memory.crypto.sealing import NotAuthentic
 from secure_memory.errors import ControlDamaged
 
+_FIELDS = {"action", "credential", "detail", "outcome", "purpose", "sealed", "time"}
 _PAGE_BYTES = 4 * 2**20
 
 
@@ -19,7 +21,7 @@ class Log:
 
     def head(self) -> tuple[int, str]:
         """The log's size, and the hash of its last event."""
-        query = "SELECT seq, hashes FROM events WHERE tenant = ? ORDER BY seq DESC LIMIT 1"
+        query = "SELECT seq, CAST(hashes AS BLOB) FROM events WHERE tenant = ? ORDER BY seq DESC LIMIT 1"
         last = self._sql.execute(query, (self._tenant,)).fetchone()
         return (last[0] + 1, last[1][: merkle.HASH_BYTES].hex()) if last else (0, events.NO_PREVIOUS)
 
@@ -38,7 +40,7 @@ class Log:
         return seq
 
     def subtree(self, level: int, end: int) -> bytes:
-        query = "SELECT hashes FROM events WHERE tenant = ? AND seq = ?"
+        query = "SELECT CAST(hashes AS BLOB) FROM events WHERE tenant = ? AND seq = ?"
         row = self._sql.execute(query, (self._tenant, end - 1)).fetchone()
         node: bytes = row[0][level * merkle.HASH_BYTES :][: merkle.HASH_BYTES] if row else b""
         if len(node) != merkle.HASH_BYTES:
@@ -62,16 +64,25 @@ class Log:
             raise ControlDamaged(f"Event {start} of the audit log is missing.")
         return lines
 
-    def about(self, audit_key: bytes) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
+    def about(self, audit_key: bytes, span: range | None = None) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
         """Each event of one store, with its opened private part."""
-        query = """SELECT e.seq, e.line FROM event_links l JOIN events e ON e.tenant = ? AND e.seq = l.seq
-            WHERE l.link = ? ORDER BY l.seq"""
-        for seq, line in self._sql.execute(query, (self._tenant, events.link(audit_key))):
+        query = """SELECT e.seq, e.line FROM event_links l CROSS JOIN events e ON e.tenant = ? AND e.seq = l.seq
+            WHERE l.link = ? AND l.seq >= ? AND l.seq < ? ORDER BY l.seq"""
+        span = span or range(2**62)
+        for seq, line in self._sql.execute(query, (self._tenant, events.link(audit_key), span.start, span.stop)):
+            event = parse_event(line, seq)
             try:
-                event = orjson.loads(line)
                 yield event, events.open_private(audit_key, seq, event["sealed"])
-            except (NotAuthentic, ValueError, KeyError, TypeError):
+            except (NotAuthentic, ValueError, TypeError):
                 raise ControlDamaged(f"Event {seq} was edited.") from None
 
     def unlink(self, audit_key: bytes) -> None:
         self._sql.execute("DELETE FROM event_links WHERE link = ?", (events.link(audit_key),))
+
+
+def parse_event(line: bytes, seq: int) -> dict[str, Any]:
+    with suppress(ValueError):
+        event = orjson.loads(line)
+        if isinstance(event, dict) and event.keys() >= _FIELDS and isinstance(event["detail"], dict):
+            return event
+    raise ControlDamaged(f"Event {seq} was edited.")

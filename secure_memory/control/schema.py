@@ -12,9 +12,10 @@ CREATE TABLE tenants (
 );
 CREATE TABLE stores (
     id TEXT PRIMARY KEY, tenant TEXT NOT NULL, subject TEXT NOT NULL, purpose TEXT NOT NULL,
-    generation INTEGER NOT NULL, head INTEGER NOT NULL, durable INTEGER NOT NULL, events INTEGER NOT NULL
+    generation INTEGER NOT NULL, head INTEGER NOT NULL, durable INTEGER NOT NULL, events INTEGER NOT NULL,
+    expires_at INTEGER NOT NULL
 ) WITHOUT ROWID;
-CREATE INDEX stores_by_tenant ON stores (tenant, id);
+CREATE INDEX stores_by_tenant ON stores (tenant, purpose);
 CREATE INDEX stores_by_subject ON stores (subject);
 CREATE TABLE envelopes (
     store TEXT NOT NULL, epoch INTEGER NOT NULL, tenant TEXT NOT NULL, lookup BLOB NOT NULL,

@@ -21,6 +21,9 @@ class SealedRows:
             (*self._place, row_id, sealed),
         )
 
+    def delete(self, row_id: str) -> None:
+        self._sql.execute("DELETE FROM sealed_rows WHERE tenant = ? AND kind = ? AND id = ?", (*self._place, row_id))
+
     def get(self, row_id: str) -> dict[str, Any] | None:
         query = "SELECT sealed FROM sealed_rows WHERE tenant = ? AND kind = ? AND id = ?"
         row = self._sql.execute(query, (*self._place, row_id)).fetchone()

@@ -12,7 +12,7 @@ from secure_memory.control.database import Control, Sql
 from secure_memory.control.log import Log
 from secure_memory.control.sealed_rows import SealedRows
 from secure_memory.crypto.envelope import EpochKey
-from secure_memory.errors import Forbidden, Refused, StoreDamaged, UnknownTenant, VaultError
+from secure_memory.errors import Forbidden, Refused, StorageFailed, StoreDamaged, UnknownTenant, VaultError
 from secure_memory.gate import recovery
 from secure_memory.gate.catalog import Catalog
 from secure_memory.gate.roles import LOCAL, Caller, Request, authorize, check_credential
@@ -34,26 +34,26 @@ class Authority:
         # Called inside the transaction that first sees a decision, whichever process made it.
         self.listeners: list[Callable[[Decision], None]] = []
         self._announced = len(ledger.decisions)
-        self.is_sweep_due = True
+        self._swept = 0
 
     def commit(self, job: Callable[[Sql], T]) -> T:
         """Run a job against a control database that has caught up with the ledger."""
 
-        def caught_up(sql: Sql) -> T:
+        def caught_up(sql: Sql) -> tuple[T, int]:
             self.catch_up(sql)
-            return job(sql)
+            return job(sql), len(self.ledger.decisions)
 
-        result = self.control.commit(caught_up)
-        if self.is_sweep_due:
-            # The keys are gone already, so files that cannot be removed now wait for the next commit.
+        result, decisions = self.control.commit(caught_up)
+        if decisions > self._swept:
+            # The keys are gone already, so files that cannot be removed now wait for the next decision or opening.
+            self._swept = decisions
             with suppress(VaultError):
                 self.sweep()
         return result
 
     def catch_up(self, sql: Sql) -> None:
         self.ledger.refresh()
-        if recovery.roll_forward(sql, self.keyring, self.ledger, self.catalog):
-            self.is_sweep_due = True
+        recovery.roll_forward(sql, self.keyring, self.ledger, self.catalog)
         while self._announced < len(self.ledger.decisions):
             decision = self.ledger.decisions[self._announced]
             self._announced += 1
@@ -67,22 +67,20 @@ class Authority:
 
     def sweep(self) -> None:
         """Remove the files whose keys have been destroyed."""
-        self.is_sweep_due = False
-        try:
-            with self.control.read() as sql:
-                garbage = sql.execute("SELECT store, below_generation FROM garbage").fetchall()
-                # An edit of this table must not be able to delete a live file.
-                live = {store_id: row.generation for store_id, _ in garbage if (row := self.catalog.get(sql, store_id))}
-            for store_id, below in garbage:
+        with self.control.read() as sql:
+            garbage = sql.execute("SELECT store, below_generation FROM garbage").fetchall()
+            # An edit of this table must not be able to delete a live file.
+            live = {store_id: row.generation for store_id, _ in garbage if (row := self.catalog.get(sql, store_id))}
+        removed = []
+        for store_id, below in garbage:
+            with suppress(StorageFailed):
                 self.folder.remove(store_id, below_generation=live.get(store_id, below))
+                removed.append((store_id, below))
                 crashpoints.reach("store files removed")
-            if garbage:
-                delete = "DELETE FROM garbage WHERE store = ? AND below_generation = ?"
-                self.control.commit(lambda sql: sql.executemany(delete, garbage).rowcount)
-                self.control.scrub_log()
-        except BaseException:
-            self.is_sweep_due = True
-            raise
+        if garbage:
+            delete = "DELETE FROM garbage WHERE store = ? AND below_generation = ?"
+            self.control.commit(lambda sql: sql.executemany(delete, removed).rowcount)
+            self.control.scrub_log()
 
     def admit(self, request: Request) -> Tenant:
         """Check a request against the ledger as last seen. It binds only inside a transaction."""

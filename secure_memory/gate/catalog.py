@@ -13,8 +13,12 @@ from secure_memory.keys.keyring import Keyring
 from secure_memory.store.folder import StoreName
 
 EVERY_GENERATION = 2**32
+# The purpose of a dossier, which has a key and no file, begins with this.
+DOSSIER = "@"
+HAS_FILE = f"substr(purpose, 1, 1) <> '{DOSSIER}'"
 _SELECT = """
-SELECT s.id, s.tenant, s.subject, s.purpose, s.generation, s.head, s.durable, e.epoch, e.lookup, e.sealed, e.mac
+SELECT s.id, s.tenant, s.subject, s.purpose, s.generation, s.expires_at, s.head, s.durable,
+    e.epoch, e.lookup, e.sealed, e.mac
 FROM stores s JOIN envelopes e ON e.store = s.id
 """
 
@@ -28,6 +32,8 @@ class StoreRow:
     subject: str
     purpose: str
     generation: int
+    # Above zero for a temporary store.
+    expires_at: int = 0
     head: int = 0
     durable: int = 0
     epoch: int = 0
@@ -46,10 +52,13 @@ class Catalog:
 
     def epoch(self, sql: Sql, tenant_id: str) -> EpochKey:
         """The tenant's current epoch."""
+        least = self._standing.tenants[tenant_id].least_epoch
         query = "SELECT mac, epoch, key_id, epoch_since FROM tenants WHERE id = ?"
         mac, number, key_id, since = sql.execute(query, (tenant_id,)).fetchone() or (None, 0, b"", "")
         if not self._holds(mac, "tenant", tenant_id, number, key_id, since):
             raise ControlDamaged("A tenant's row is missing or fails authentication.")
+        if number < least:
+            raise ControlDamaged("The control database was rolled back to before a key rotation.")
         key = self._keyring.epoch(tenant_id, number)
         if key.key_id != key_id:
             raise WrongKeyring(f"The keyring holds another key for epoch {number}.")
@@ -67,6 +76,9 @@ class Catalog:
         sql.execute("INSERT INTO tenants VALUES (?, ?, ?, ?, ?)", (*values, mac))
 
     def of_user(self, sql: Sql, tenant_id: str, user: str) -> list[StoreRow]:
+        return [row for row in self.everything_of(sql, tenant_id, user) if not row.purpose.startswith(DOSSIER)]
+
+    def everything_of(self, sql: Sql, tenant_id: str, user: str) -> list[StoreRow]:
         epoch = self.epoch(sql, tenant_id)
         condition = "e.tenant = ? AND e.epoch = ? AND e.lookup = ? ORDER BY s.id"
         return self._select(sql, condition, tenant_id, epoch.number, epoch.lookup(user))
@@ -76,7 +88,7 @@ class Catalog:
         return next(iter(self._select(sql, condition, store_id)), None)
 
     def ids(self, sql: Sql, tenant_id: str) -> list[str]:
-        rows = sql.execute("SELECT id FROM stores WHERE tenant = ? ORDER BY id", (tenant_id,))
+        rows = sql.execute(f"SELECT id FROM stores WHERE tenant = ? AND {HAS_FILE} ORDER BY id", (tenant_id,))
         return [store_id for (store_id,) in rows if store_id not in self._standing.erased]
 
     def open(self, row: StoreRow) -> StoreSecrets:
@@ -90,10 +102,15 @@ class Catalog:
         row = replace(row, epoch=epoch.number, lookup=epoch.lookup(secrets.user), envelope=envelope)
         return replace(row, mac=sealing.mac(self._keyring.mac_key, *self._authenticated(row)))
 
-    def add(self, sql: Sql, row: StoreRow) -> None:
-        values = (row.id, row.tenant, row.subject, row.purpose, row.generation)
-        sql.execute("INSERT INTO stores VALUES (?, ?, ?, ?, ?, 0, 0, 0)", values)
+    def enrol(
+        self, sql: Sql, tenant_id: str, store_id: str, purpose: str, secrets: StoreSecrets, expires_at: int = 0
+    ) -> StoreRow:
+        siblings = self.everything_of(sql, tenant_id, secrets.user)
+        values = (store_id, tenant_id, siblings[0].subject if siblings else sealing.new_id(), purpose, 1, expires_at)
+        row = self.sealed(StoreRow(*values), secrets, self.epoch(sql, tenant_id))
+        sql.execute("INSERT INTO stores VALUES (?, ?, ?, ?, ?, 0, 0, 0, ?)", values)
         self.add_envelope(sql, row)
+        return row
 
     def add_envelope(self, sql: Sql, row: StoreRow) -> None:
         values = (row.id, row.epoch, row.tenant, row.lookup, row.envelope, row.mac)
@@ -106,6 +123,10 @@ class Catalog:
 
     def remove(self, sql: Sql, store_id: str) -> None:
         self._drop_keys(sql, store_id, below_generation=EVERY_GENERATION)
+        dossier = (
+            "DELETE FROM sealed_rows WHERE tenant = (SELECT tenant FROM stores WHERE id = ?) AND kind = ? AND id = ?"
+        )
+        sql.execute(dossier, (store_id, "dossier", store_id))
         sql.execute("DELETE FROM stores WHERE id = ?", (store_id,))
 
     def envelopes_of(self, sql: Sql, store_id: str) -> list[StoreRow]:
@@ -119,8 +140,9 @@ class Catalog:
 
     def _select(self, sql: Sql, condition: str, *parameters: object) -> list[StoreRow]:
         rows = [StoreRow(*values) for values in sql.execute(f"{_SELECT} WHERE {condition}", parameters)]
-        if not all(self._holds(row.mac, *self._authenticated(row)) for row in rows):
-            raise ControlDamaged("A store's row fails authentication.")
+        for row in rows:
+            if not self._holds(row.mac, *self._authenticated(row)):
+                raise ControlDamaged(f"The row of store {row.id} fails authentication.")
         return [row for row in rows if row.id not in self._standing.erased]
 
     def _holds(self, mac: object, *parts: sealing.Part) -> bool:
@@ -130,4 +152,4 @@ class Catalog:
         return self._keyring.vault_id, row.tenant, row.subject, row.id, row.generation
 
     def _authenticated(self, row: StoreRow) -> tuple[sealing.Part, ...]:
-        return "envelope", *self._place(row), row.purpose, row.epoch, row.lookup, row.envelope
+        return "envelope", *self._place(row), row.purpose, row.expires_at, row.epoch, row.lookup, row.envelope

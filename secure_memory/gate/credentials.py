@@ -121,7 +121,11 @@ def authenticate(authority: Authority, token: str) -> Caller:
         authority.refresh()
     user = encoded_user and base64.urlsafe_b64decode(encoded_user + "==").decode()
     expires_at = clock.from_micros(fields["expires_at"])
-    caller = Caller(credential_id, fields["role"], tenant_id, fields["purposes"], user, expires_at)
+    caller = Caller(credential_id, fields["role"], tenant_id, fields["purposes"], user, expires_at, fields["label"])
     with authority.logging_refusals(Request(caller, authority.standing.tenants[tenant_id].name, "authenticate")):
         check_credential(caller, authority.standing)
     return caller
+
+
+def labels(transaction: Transaction) -> dict[str, str]:
+    return {key: fields["label"] for key, fields in transaction.rows(_KIND).all().items() if fields["label"]}

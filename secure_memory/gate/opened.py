@@ -1,7 +1,7 @@
 """An open store, and the steps that keep it in agreement with the journal, the log and the ledger."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from secure_memory import crashpoints
@@ -9,7 +9,7 @@ from secure_memory.audit.events import from_ranges
 from secure_memory.control import journal
 from secure_memory.control.database import Sql
 from secure_memory.crypto import sealing
-from secure_memory.errors import StoreAhead, VaultError
+from secure_memory.errors import ControlDamaged, StoreAhead, VaultError
 from secure_memory.gate.authority import Authority, Transaction
 from secure_memory.gate.catalog import StoreRow
 from secure_memory.gate.roles import LOCAL, Request
@@ -36,8 +36,11 @@ class OpenedStore:
         self._position, self._durable, self._untrimmed_bytes = row.head, row.durable, 0
         self._forgets = 0
 
-    def work(self) -> AbstractContextManager[Work]:
-        return self.file.work(self._authority.standing.generation)
+    @contextmanager
+    def work(self) -> Iterator[Work]:
+        with self.file.work(self._authority.standing.generation) as work:
+            work.rules = self._authority.standing.tenants[self.row.tenant].policy.rules_for(self.row.purpose)
+            yield work
 
     def catch_up(self) -> None:
         """Apply the acknowledged writes that the file lacks."""
@@ -55,10 +58,10 @@ class OpenedStore:
         if self._head(sql) != position:
             raise Stale
 
-    def commit(self, request: Request, work: Work, then: Callable[[Transaction], object] | None = None) -> None:
+    def commit(self, request: Request, work: Work, *steps: Callable[[Transaction], object] | None) -> None:
         """Pass the gate: check, log and journal in one control transaction, and only then commit the store.
 
-        `then` runs last in that transaction.
+        The steps run last in that transaction.
         """
         store_id, before, private = self.row.id, work.position, work.for_the_log()
         sealed = None
@@ -68,13 +71,14 @@ class OpenedStore:
 
         def admitted(transaction: Transaction) -> None:
             self.check_current(transaction.sql, before)
-            if work.forgets != len(self._authority.standing.forgets.get(store_id, ())):
+            is_settled = work.forgets == len(self._authority.standing.forgets.get(store_id, ()))
+            if not is_settled or work.rules is not transaction.tenant.policy.rules_for(self.row.purpose):
                 raise Stale
             transaction.log_for_store(store_id, self.secrets.audit_key, work.position, private)
             if sealed:
                 journal.append(transaction.sql, store_id, work.position, sealed)
-            if then:
-                then(transaction)
+            for step in filter(None, steps):
+                step(transaction)
 
         self._authority.transact(request, admitted)
         self._position, self._forgets = work.position, work.forgets
@@ -118,11 +122,13 @@ class OpenedStore:
             with self._authority.folder.named_lock("backup", wait=False) as is_free:
                 if is_free:
                     journal.trim(sql, name.id, name.generation, position)
+                else:
+                    self._durable = min(self._durable, position - 1)
 
         if self.file.checkpoint(scrub=scrub):
             crashpoints.reach("store synced")
-            self._authority.control.defer(trim)
             self._durable, self._untrimmed_bytes = position, 0
+            self._authority.control.defer(trim)
 
     def trim_if_due(self) -> None:
         if self._position - self._durable >= _TRIM_RECORDS or self._untrimmed_bytes >= _TRIM_BYTES:
@@ -144,7 +150,9 @@ class OpenedStore:
         found = sql.execute(query, (self.row.id, self.row.generation)).fetchone()
         if not found or self.row.id in self._authority.standing.erased:
             raise Stale
-        return int(found[0])
+        if not isinstance(found[0], int):
+            raise ControlDamaged("A store's position is damaged.")
+        return found[0]
 
     def _rekey(self) -> None:
         authority = self._authority

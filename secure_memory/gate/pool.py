@@ -32,7 +32,8 @@ class Pool:
                 evicted.append(opened)
             else:
                 self._idle[opened.row.id] = opened
-                self._rows[_address(opened)] = opened.row
+                if not opened.row.expires_at:
+                    self._rows[_address(opened)] = opened.row
             while len(self._idle) > self._most_stores:
                 evicted.append(self._idle[oldest := next(iter(self._idle))])
                 self._remove(oldest)
@@ -52,7 +53,7 @@ class Pool:
                 opened.close()
 
     def _remove(self, store_id: str) -> OpenedStore | None:
-        if opened := self._idle.pop(store_id, None):
+        if (opened := self._idle.pop(store_id, None)) and not opened.row.expires_at:
             self._rows.pop(_address(opened), None)
         return opened
 

@@ -9,13 +9,13 @@ from secure_memory.control import schema
 from secure_memory.control.database import Sql
 from secure_memory.control.log import Log
 from secure_memory.errors import ControlDamaged, EpochRetired, LedgerDamaged, NewerFormat, VaultFenced, WrongKeyring
-from secure_memory.gate.catalog import Catalog
+from secure_memory.gate.catalog import HAS_FILE, Catalog
 from secure_memory.keys.decisions import Decision
 from secure_memory.keys.keyring import Keyring
 from secure_memory.keys.ledger import Ledger
 
 # What a decision's event may show. Store and subject ids would let a reader follow one person.
-_PUBLIC_DETAILS = ("credential", "below")
+_PUBLIC_DETAILS = ("credential", "below", "epoch")
 
 
 def check_pairing(sql: Sql, keyring: Keyring, ledger: Ledger) -> tuple[str, int]:
@@ -33,18 +33,16 @@ def check_pairing(sql: Sql, keyring: Keyring, ledger: Ledger) -> tuple[str, int]
     return instance, done
 
 
-def roll_forward(sql: Sql, keyring: Keyring, ledger: Ledger, catalog: Catalog) -> bool:
-    """Return whether there was anything to carry out."""
+def roll_forward(sql: Sql, keyring: Keyring, ledger: Ledger, catalog: Catalog) -> None:
     instance, done = check_pairing(sql, keyring, ledger)
     if instance != ledger.standing.instance:
         raise VaultFenced
     if done == len(ledger.decisions):
-        return False
+        return
     for decision in ledger.decisions[done:]:
         if decision.tenant:
             _carry_out(sql, decision, keyring, ledger, catalog)
     sql.execute("UPDATE vault SET decisions = ?, decisions_hash = ?", (len(ledger.decisions), ledger.hashes[-1]))
-    return True
 
 
 def _carry_out(sql: Sql, decision: Decision, keyring: Keyring, ledger: Ledger, catalog: Catalog) -> None:
@@ -58,11 +56,11 @@ def _carry_out(sql: Sql, decision: Decision, keyring: Keyring, ledger: Ledger, c
             sql, tenant.id, keyring.epoch(tenant.id, max(keyring.epoch_numbers(tenant.id), default=1)), decision.time
         )
     shown: dict[str, Any] = {name: details[name] for name in _PUBLIC_DETAILS if name in details}
-    if decision.kind == "erase":
+    if decision.kind in ("erase", "destroy"):
         shown["events_unlinked"] = _erase(sql, details, log, catalog)
     if receipt := details.get("receipt"):
         shown |= {"receipt": receipt["id"], "facts": facts_digest(receipt)}
-    purpose = details.get("purpose")
+    purpose = details.get("purpose") if details.get("purpose") in tenant.policy.purposes else None
     seq = log.append(Event(decision.kind, decision.credential, details["policy"], decision.time, "ok", purpose, shown))
     if receipt:
         sql.execute("INSERT INTO receipts VALUES (?, ?) ON CONFLICT DO NOTHING", (receipt["id"], seq))
@@ -71,12 +69,14 @@ def _carry_out(sql: Sql, decision: Decision, keyring: Keyring, ledger: Ledger, c
 def _erase(sql: Sql, details: dict[str, Any], log: Log, catalog: Catalog) -> int:
     """Return how many events lose their link, since the deep check must account for every event about a store."""
     # By subject, because a restored backup may hold a store of the person's that the deciding vault had lost.
-    query = "SELECT id, events FROM stores WHERE subject = ? AND purpose = coalesce(?, purpose)"
-    stores = dict.fromkeys(details["stores"], 0) | dict(sql.execute(query, (details["subject"], details["purpose"])))
-    for store_id in stores:
+    query = f"SELECT id FROM stores WHERE subject = ? AND purpose = coalesce(?, purpose) AND {HAS_FILE}"
+    of_subject = [store_id for (store_id,) in sql.execute(query, (details["subject"], details["purpose"]))]
+    unlinked = 0
+    for store_id in {*details["stores"], *of_subject}:
+        unlinked += sum(count for (count,) in sql.execute("SELECT events FROM stores WHERE id = ?", (store_id,)))
         for row in catalog.envelopes_of(sql, store_id):
             # A damaged envelope must not block an erasure, and without its key the links lead nowhere.
             with suppress(ControlDamaged, EpochRetired):
                 log.unlink(catalog.open(row).audit_key)
         catalog.remove(sql, store_id)
-    return int(sum(stores.values()))
+    return unlinked

@@ -1,6 +1,6 @@
 """Who may do what."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Literal
 
@@ -13,11 +13,13 @@ Role = Literal["agent", "dpo", "auditor", "operator"]
 # An action is allowed by its whole name, or by the part before the dot. Anything else is for LOCAL alone:
 # whoever could issue credentials could issue an agent's, and read content.
 _ALLOWED: dict[Role, set[str]] = {
-    "agent": {"memory", "message", "entry", "anchor", "recall", "forget", "store.flush"},
-    "dpo": {"policy.read", "erase", "receipt", "audit.key"},
-    "auditor": {"policy.read", "audit", "receipt", "check"},
-    "operator": {"policy.read", "keys", "check", "audit.key", "credential.list", "credential.revoke"},
+    "agent": {"memory", "message", "entry", "anchor", "recall", "context", "forget", "store.flush", "store.discard"},
+    "dpo": {"erase", "export", "case", "hold", "restriction", "breach", "receipt", "audit.key", "policy.read"},
+    "auditor": {"audit", "receipt", "check", "policy.read"},
+    "operator": {"keys", "check", "audit.key", "credential.list", "credential.revoke", "policy.read"},
 }
+# The actions on a memory that show an agent nothing stored before.
+STORING = {"memory", "message.add", "message.import", "entry.add", "anchor.add", "store.flush", "store.discard"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +32,12 @@ class Caller:
     purposes: list[str] | None = None
     user: str | None = field(default=None, repr=False)
     expires_at: datetime | None = None
+    label: str | None = None
+
+    @property
+    def identity(self) -> str:
+        """Two credentials with one label are one person."""
+        return self.label or self.id
 
 
 # Whoever opened the vault holds its keyring, so no role could bind them.
@@ -43,6 +51,14 @@ class Request:
     action: str
     purpose: str | None = None
     user: str | None = field(default=None, repr=False)
+
+    def for_purpose(self, purpose: str) -> "Request":
+        return self if purpose == self.purpose else replace(self, purpose=purpose)
+
+
+def is_use(action: str) -> bool:
+    """Whether an action serves an agent, at its call or in the background."""
+    return action.partition(".")[0] in _ALLOWED["agent"]
 
 
 def check_credential(caller: Caller, standing: Standing) -> None:
@@ -59,8 +75,11 @@ def authorize(request: Request, tenant: Tenant) -> None:
             raise Forbidden("The credential is for another user.")
         if caller.purposes is not None and request.purpose not in caller.purposes:
             raise Forbidden("The credential is for other purposes.")
-    # What was stored for a purpose that the policy has since dropped must still be erasable.
-    if request.purpose is not None and request.purpose not in tenant.policy.purposes and action != "erase":
+        readers = tenant.policy.rules_for(request.purpose or "").readers
+        if caller.role == "agent" and action not in STORING and readers is not None and caller.label not in readers:
+            raise Forbidden("The policy does not name this credential's label among the purpose's readers.")
+    # What was stored for a purpose that the policy has since dropped is still within a person's rights.
+    if is_use(action) and request.purpose is not None and request.purpose not in tenant.policy.purposes:
         raise UnknownPurpose
 
 

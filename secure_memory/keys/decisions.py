@@ -28,6 +28,8 @@ class Tenant:
     policy: policy.Policy
     policy_hash: str
     retired_below: int = 0
+    # The last rotation since the last restore, below which the control database may not fall.
+    least_epoch: int = 1
     # Each restore since the tenant was created has begun a new generation of its log.
     log_generation: int = 1
 
@@ -37,6 +39,8 @@ class Standing:
     """What the ledger says now. It overrides the control database."""
 
     instance: str = ""
+    # Where the vault and its keyring lay when this instance began.
+    home: dict[str, Any] | None = None
     generation: int = 0
     tenants: dict[str, Tenant] = field(default_factory=dict)
     tenant_ids: dict[str, str] = field(default_factory=dict)
@@ -44,15 +48,18 @@ class Standing:
     erased: dict[str, Decision] = field(default_factory=dict)
     forgets: dict[str, list[Decision]] = field(default_factory=dict)
     receipts: dict[str, Decision] = field(default_factory=dict)
+    # Holds, restrictions and freezes in force: by their own id, and by subject.
+    marks: dict[str, Decision] = field(default_factory=dict)
+    _marks_by_subject: dict[str, tuple[Decision, ...]] = field(default_factory=dict)
 
     def absorb(self, decision: Decision) -> None:
         details, tenant_id = decision.details, decision.tenant or ""
         match decision.kind:
             case "vault.instance":
-                self.instance = details["instance"]
+                self.instance, self.home = details["instance"], decision.document
                 self.generation += 1
                 for tenant in self.tenants.values():
-                    self.tenants[tenant.id] = replace(tenant, log_generation=tenant.log_generation + 1)
+                    self.tenants[tenant.id] = replace(tenant, log_generation=tenant.log_generation + 1, least_epoch=1)
             case "tenant.create" | "policy.change":
                 assert decision.document
                 name, text = decision.document["name"], decision.document["policy"]
@@ -62,16 +69,35 @@ class Standing:
                 self.tenant_ids[name] = tenant_id
             case "credential.revoke":
                 self.revoked.add(details["credential"])
+            case "keys.rotate":
+                self.tenants[tenant_id] = replace(self.tenants[tenant_id], least_epoch=details["epoch"])
             case "keys.retire":
                 self.tenants[tenant_id] = replace(self.tenants[tenant_id], retired_below=details["below"])
-            case "erase":
+            case "erase" | "destroy":
                 self.erased |= dict.fromkeys(details["stores"], decision)
             case "forget":
                 self.forgets.setdefault(details["store"], []).append(decision)
+            case "hold.place" | "restriction.place" | "freeze.place":
+                self.marks[details["mark"]] = decision
+                self._marks_by_subject[details["subject"]] = (
+                    *self._marks_by_subject.get(details["subject"], ()),
+                    decision,
+                )
+            case "hold.lift" | "restriction.lift" | "freeze.lift":
+                placed = self.marks.pop(details["mark"])
+                others = self._marks_by_subject[placed.details["subject"]]
+                self._marks_by_subject[placed.details["subject"]] = tuple(mark for mark in others if mark is not placed)
             case _:
                 raise NewerFormat("The ledger holds a kind of decision that this version does not know.")
         if "receipt" in details:
             self.receipts[details["receipt"]["id"]] = decision
+
+    def marks_on(self, subject: str, purpose: str, *kinds: str) -> list[Decision]:
+        return [
+            mark
+            for mark in self._marks_by_subject.get(subject, ())
+            if mark.kind.partition(".")[0] in kinds and mark.details["purpose"] in (None, purpose)
+        ]
 
     def is_key_condemned(self, store_id: str, generation: int) -> bool:
         """Whether a receipt promises that this key of a store dies."""

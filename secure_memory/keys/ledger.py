@@ -3,6 +3,7 @@
 import base64
 import os
 from hashlib import sha256
+from pathlib import Path
 from typing import Any, Self
 
 import orjson
@@ -93,6 +94,13 @@ class Ledger:
         )
         self.extend(record + b"\t" + base64.b64encode(self._signer.sign(_SIGNED_AS + record)) + b"\n")
         return self.decisions[-1]
+
+    def begin_instance(self, vault_directory: Path, restored_from: str | None = None) -> str:
+        """Name the one vault that may use this keyring from now on. `restored_from` is when its backup began."""
+        details = {"instance": sealing.new_id(), "restored_from": restored_from}
+        home = {"vault": bytes(vault_directory).hex(), "keyring": bytes(self._keyring.directory).hex()}
+        self.append("vault.instance", None, "local", details, home)
+        return self.standing.instance
 
     def extend(self, lines: bytes) -> None:
         """Write signed lines that continue the chain."""

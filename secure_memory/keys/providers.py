@@ -69,6 +69,8 @@ class Custody:
     def __post_init__(self) -> None:
         if self.passphrase is not None:
             check_text(self.passphrase, "passphrase")
+        if not isinstance(self.hsm, Hsm | None):
+            raise InvalidInput("`hsm` must be an Hsm.")
 
     def new_provider(self) -> Provider:
         if self.hsm and self.passphrase:

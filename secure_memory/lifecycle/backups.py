@@ -7,6 +7,7 @@ from secure_memory.errors import InvalidInput, NotFound
 from secure_memory.files import StrPath
 from secure_memory.gate.gate import Gate
 from secure_memory.gate.roles import Caller, require_local
+from secure_memory.inputs import check_path
 from secure_memory.keys.ledger import RehearsedLedger
 from secure_memory.lifecycle import drill, restore, snapshot
 from secure_memory.lifecycle.backup_file import Manifest
@@ -21,8 +22,8 @@ class Backups:
     def create(self, path: StrPath, *, progress: Progress | None = None) -> Backup:
         """Write one consistent, encrypted file, which holds no provider key. A damaged store is left out and named."""
         require_local(self._caller)
-        manifest = snapshot.write_backup(self._gate, Path(path), progress)
-        return self._record("backup.create", Path(path), manifest, is_proven=False)
+        manifest = snapshot.write_backup(self._gate, check_path(path, "backup"), progress)
+        return self._record("backup.create", check_path(path, "backup"), manifest, is_proven=False)
 
     def check(self, path: StrPath, *, keyring_copy: StrPath | None = None, progress: Progress | None = None) -> Backup:
         """Restore a backup in isolation and open every store.
@@ -32,24 +33,32 @@ class Backups:
         require_local(self._caller)
         keyring = self._authority.keyring
         if keyring_copy is not None:
-            keyring = keyring.open_copy(Path(keyring_copy))
+            keyring = keyring.open_copy(check_path(keyring_copy, "keyring copy"))
             if keyring.is_same_file(self._authority.keyring):
                 raise InvalidInput("The copy is the vault's own keyring, not a second one.")
-        plan = restore.Plan(Path(path), keyring, accept_older_ledger=keyring_copy is not None, progress=progress)
+        plan = restore.Plan(
+            check_path(path, "backup"),
+            keyring,
+            accept_older_ledger=keyring_copy is not None,
+            accept_abandoned=True,
+            progress=progress,
+        )
         with (
             snapshot.scratch(self._authority, "check") as directory,
             restore.rehearsal(plan, directory / "restored", RehearsedLedger.open(keyring)) as rehearsed,
         ):
             manifest, unreadable = rehearsed.manifest, rehearsed.restored.unreadable_stores
-        is_proven = keyring_copy is not None and set(unreadable) <= set(manifest["unreadable"])
-        return replace(self._record("backup.check", Path(path), manifest, is_proven), unreadable_stores=unreadable)
+        is_proven = keyring_copy is not None and not unreadable
+        return replace(
+            self._record("backup.check", check_path(path, "backup"), manifest, is_proven), unreadable_stores=unreadable
+        )
 
     def drill(self, path: StrPath | None = None) -> drill.Drill:
         """Try a backup, by default the newest known. It fails while an erased person can be read from it."""
         known = self.list()
         if path is None and not known:
             raise NotFound("The vault knows of no backup; run `backup` first.")
-        return drill.drill(self._gate, Path(known[-1].path if path is None else path))
+        return drill.drill(self._gate, check_path(known[-1].path if path is None else path, "backup"))
 
     def list(self) -> list[Backup]:
         """The backups that this vault made or checked, oldest first."""

@@ -41,10 +41,18 @@ def drill(gate: Gate, backup: Path) -> Drill:
         keys_from = None
         if any(manifest["epochs"].get(tenant.name, tenant.retired_below) < tenant.retired_below for tenant in tenants):
             snapshot.write_backup(gate, keys_from := directory / "keys-from", None)
-        plan, ledger = restore.Plan(backup, authority.keyring, keys_from), RehearsedLedger.open(authority.keyring)
+        plan, ledger = (
+            restore.Plan(backup, authority.keyring, keys_from, accept_abandoned=True),
+            RehearsedLedger.open(authority.keyring),
+        )
         with restore.rehearsal(plan, directory / "restored", ledger) as rehearsed:
             for tenant in tenants:
                 check = deep_check(rehearsed.gate, tenant.id)
+                lost = set(rehearsed.restored.unreadable_stores).intersection(rehearsed.gate.ids(tenant.id))
+                findings = [f"{store_id}: The backup's copy cannot be read." for store_id in sorted(lost)]
+                findings += [
+                    f"{found.store or 'log'}: {found.problem}" for found in check.findings if found.store not in lost
+                ]
                 own = [receipt_id for receipt_id, decision in erasures.items() if decision.tenant == tenant.id]
                 still_readable = [receipt_id for receipt_id in own if readable.get(receipt_id)]
                 document = {
@@ -53,12 +61,12 @@ def drill(gate: Gate, backup: Path) -> Drill:
                     "backup": manifest["id"],
                     "backup_begun_at": manifest["begun_at"],
                     "drilled_at": clock.to_text(clock.now()),
-                    "passed": check.passed and not still_readable,
+                    "passed": not findings and not still_readable,
                     "erasures_tried": sum(receipt_id in readable for receipt_id in own),
                     "still_readable": still_readable,
                     "not_final": [found for found in own if not authority.standing.is_final(erasures[found])],
                     "stores_checked": check.stores,
-                    "findings": [f"{finding.store or 'log'}: {finding.problem}" for finding in check.findings],
+                    "findings": findings,
                 }
                 signed = sign_document(drill_report.KIND, document, authority.keyring.signers(tenant.id))
                 reports.append(DrillReport(**signed))

@@ -9,10 +9,9 @@ from secure_memory import files
 from secure_memory.control import schema
 from secure_memory.control.database import Control
 from secure_memory.crypto import mlkem
-from secure_memory.crypto.sealing import new_id
 from secure_memory.errors import AlreadyExists, InvalidInput
 from secure_memory.gate.authority import Authority
-from secure_memory.gate.roles import LOCAL
+from secure_memory.inputs import check_path
 from secure_memory.keys.keyring import Keyring
 from secure_memory.keys.ledger import Ledger
 from secure_memory.keys.providers import Custody
@@ -20,10 +19,7 @@ from secure_memory.lifecycle.snapshot import clear_abandoned_scratch
 
 
 def separate_paths(vault: files.StrPath, keyring: files.StrPath) -> tuple[Path, Path]:
-    try:
-        vault_path, keyring_path = Path(vault).resolve(), Path(keyring).resolve()
-    except (TypeError, ValueError, RuntimeError):
-        raise InvalidInput("The vault and the keyring must each be a path.") from None
+    vault_path, keyring_path = check_path(vault, "vault").resolve(), check_path(keyring, "keyring").resolve()
     if keyring_path.is_relative_to(vault_path) or vault_path.is_relative_to(keyring_path):
         raise InvalidInput("Keep the keyring and the vault in separate directories, neither inside the other.")
     return vault_path, keyring_path
@@ -50,8 +46,8 @@ def create(directory: Path, keyring_directory: Path, custody: Custody) -> Author
     mlkem.backend()
     with undone_on_failure(directory), undone_on_failure(keyring_directory), files.named_os_errors():
         keyring = Keyring.create(keyring_directory, custody)
-        ledger, instance = Ledger(keyring), new_id()
-        ledger.append("vault.instance", None, LOCAL.id, {"instance": instance})
+        ledger = Ledger(keyring)
+        instance = ledger.begin_instance(directory)
         control = Control.create(directory)
         row = (schema.VERSION, keyring.vault_id, instance, 1, ledger.hashes[1])
         control.commit(lambda sql: sql.execute("INSERT INTO vault VALUES (?, ?, ?, ?, ?)", row).rowcount)

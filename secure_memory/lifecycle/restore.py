@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,8 +13,7 @@ from secure_memory.control import database
 from secure_memory.control.database import Control, Sql
 from secure_memory.control.log import Log
 from secure_memory.crypto import mlkem
-from secure_memory.crypto.sealing import new_id
-from secure_memory.errors import EpochRetired, StoreDamaged
+from secure_memory.errors import BackupAbandoned, ControlDamaged, Damaged, EpochRetired, KeyringDamaged
 from secure_memory.gate.authority import Authority
 from secure_memory.gate.gate import Gate
 from secure_memory.gate.opened import OpenedStore
@@ -25,6 +24,7 @@ from secure_memory.keys.ledger import RehearsedLedger
 from secure_memory.lifecycle import backup_file, opening
 from secure_memory.lifecycle.known_backups import remember_backup
 from secure_memory.lifecycle.reverting import revert_stores
+from secure_memory.privacy import retention
 from secure_memory.privacy.checkpointing import kept_checkpoint
 from secure_memory.records import Progress
 from secure_memory.store import file as store_file
@@ -50,6 +50,7 @@ class Plan:
     keyring: Keyring
     keys_from: Path | None = None
     accept_older_ledger: bool = False
+    accept_abandoned: bool = False
     progress: Progress | None = None
 
 
@@ -69,7 +70,9 @@ def restore(plan: Plan, directory: Path) -> Restored:
     with opening.undone_on_failure(directory), files.named_os_errors():
         ledger = RehearsedLedger.open(plan.keyring, may_be_shortened=plan.accept_older_ledger)
         files.make_private_directory(directory)
-        with rehearsal(plan, staging, ledger) as rehearsed:
+        with rehearsal(plan, staging, ledger, home=directory) as rehearsed:
+            for tenant in list(ledger.standing.tenants.values()):
+                retention.apply(rehearsed.gate, tenant.name)
             restored = rehearsed.restored
         for path in (*staging.rglob("*"), staging):
             files.sync(path)
@@ -85,7 +88,7 @@ def restore(plan: Plan, directory: Path) -> Restored:
 
 
 @contextmanager
-def rehearsal(plan: Plan, directory: Path, ledger: RehearsedLedger) -> Iterator[Rehearsed]:
+def rehearsal(plan: Plan, directory: Path, ledger: RehearsedLedger, home: Path | None = None) -> Iterator[Rehearsed]:
     """Rebuild a vault in a new directory, reading the keyring and changing nothing in it."""
     newest = plan.keys_from or plan.backup
     manifest = backup_file.unpack(newest, plan.keyring, directory, plan.progress)
@@ -94,14 +97,26 @@ def rehearsal(plan: Plan, directory: Path, ledger: RehearsedLedger) -> Iterator[
     (directory / backup_file.LEDGER).unlink()
     with closing(Gate(Authority(directory, Control(directory), plan.keyring, ledger), 8)) as gate:
         authority = gate.authority
+        if not plan.accept_abandoned:
+            _refuse_abandoned(ledger, manifest["begun_at"])
+        ledger.begin_instance(home or directory, manifest["begun_at"])
         replayed = authority.control.commit(lambda sql: _begin_generation(authority, sql))
         authority.commit(lambda sql: remember_backup(authority, sql, newest, manifest, is_proven=False))
         store_ids = _match_files_to_catalog(authority)
-        abandoned = revert_stores(authority, plan.backup, directory / "older") if plan.keys_from else []
-        unreadable = [store_id for store_id in store_ids if not _opens(gate, store_id)]
+        abandoned, lost = revert_stores(authority, plan.backup, directory / "older") if plan.keys_from else ([], [])
+        unreadable = [store_id for store_id in store_ids if not _opens(gate, store_id) or store_id in lost]
         generations = {tenant.name: tenant.log_generation for tenant in ledger.standing.tenants.values()}
         restored = Restored(generations, len(store_ids), replayed, len(abandoned), sum(abandoned), unreadable)
         yield Rehearsed(gate, manifest, restored)
+
+
+def _refuse_abandoned(ledger: RehearsedLedger, begun_at: str) -> None:
+    """The ledger names stores and items by id, so it cannot erase what the deciding vault had never held."""
+    is_abandoned = False
+    for decision in ledger.decisions:
+        is_abandoned |= (decision.details.get("restored_from") or begun_at) < begun_at < decision.time
+        if is_abandoned and decision.kind in ("erase", "forget"):
+            raise BackupAbandoned
 
 
 def _begin_generation(authority: Authority, sql: Sql) -> int:
@@ -111,11 +126,12 @@ def _begin_generation(authority: Authority, sql: Sql) -> int:
     for (tenant_id,) in sql.execute("SELECT id FROM tenants").fetchall():
         if authority.catalog.epoch(sql, tenant_id).number < standing.tenants[tenant_id].retired_below:
             raise EpochRetired
-    replayed, instance = sum(bool(decision.tenant) for decision in ledger.decisions[done:]), new_id()
-    ledger.append("vault.instance", None, LOCAL.id, {"instance": instance})
-    sql.execute("UPDATE vault SET instance = ?", (instance,))
+    sql.execute("UPDATE vault SET instance = ?", (standing.instance,))
     for tenant in standing.tenants.values():
-        log, kept = Log(sql, tenant.id), kept_checkpoint(authority, tenant.id)
+        log, kept = Log(sql, tenant.id), None
+        # The event then shows that no checkpoint was to be had.
+        with suppress(KeyringDamaged):
+            kept = kept_checkpoint(authority, tenant.id)
         detail = {
             "generation": tenant.log_generation,
             "restored_size": log.size,
@@ -124,20 +140,21 @@ def _begin_generation(authority: Authority, sql: Sql) -> int:
             "events_lost_at_least": max(0, kept.size - log.size) if kept else 0,
         }
         log.append(Event(RESTORE_ACTION, LOCAL.id, tenant.policy_hash, clock.to_text(clock.now()), detail=detail))
-    return replayed
+    return sum(bool(decision.tenant) for decision in ledger.decisions[done:])
 
 
 def _match_files_to_catalog(authority: Authority) -> list[str]:
     """Drop the files of stores erased or re-keyed during the backup, and make those of stores begun during it."""
     folder, catalog = authority.folder, authority.catalog
-    strays, store_ids = set(folder.directory.glob("*/*")), []
+    strays = set(folder.directory.glob("*/*"))
     with authority.control.read() as sql:
-        for tenant_id in authority.standing.tenants:
-            for row in filter(None, (catalog.get(sql, store_id) for store_id in catalog.ids(sql, tenant_id))):
-                if folder.path(row.name) not in strays and not row.durable:
-                    store_file.create(folder, row.name, catalog.open(row).store_key)
-                strays.discard(folder.path(row.name))
-                store_ids.append(row.id)
+        store_ids = [store_id for tenant_id in authority.standing.tenants for store_id in catalog.ids(sql, tenant_id)]
+        for store_id in store_ids:
+            with suppress(ControlDamaged):
+                if row := catalog.get(sql, store_id):
+                    if folder.path(row.name) not in strays and not row.durable:
+                        store_file.create(folder, row.name, catalog.open(row).store_key)
+                    strays.discard(folder.path(row.name))
     for path in strays:
         path.unlink()
     return store_ids
@@ -152,5 +169,5 @@ def _opens(gate: Gate, store_id: str) -> bool:
 
     try:
         return bool(gate.visit(store_id, check))
-    except StoreDamaged:
+    except Damaged:
         return False

@@ -1,7 +1,7 @@
 """Putting an older backup's stores into a restored vault, whose keys can still open them."""
 
 import shutil
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 
 from secure_memory.control import journal
@@ -9,29 +9,37 @@ from secure_memory.control.database import Control, Sql
 from secure_memory.control.log import Log
 from secure_memory.errors import BackupForeign, StoreDamaged
 from secure_memory.gate.authority import Authority, Transaction
-from secure_memory.gate.catalog import StoreRow
+from secure_memory.gate.catalog import HAS_FILE, StoreRow
 from secure_memory.gate.roles import LOCAL, Request
 from secure_memory.lifecycle import backup_file
 from secure_memory.store import file as store_file
 from secure_memory.store.folder import StoreFolder, StoreName
 
 
-def revert_stores(authority: Authority, older_backup: Path, directory: Path) -> list[int]:
-    """Return, for each store that went back, how many writes it gave up."""
+def revert_stores(authority: Authority, older_backup: Path, directory: Path) -> tuple[list[int], list[str]]:
+    """Return how many writes each store that went back gave up, and the stores whose older copy cannot be read."""
     backup_file.unpack(older_backup, authority.keyring, directory)
-    abandoned = []
+    abandoned: list[int] = []
+    unreadable: list[str] = []
     with closing(Control(directory)) as control, control.read() as older:
         _require_ancestor(authority, older)
-        for store_id, generation, head in older.execute("SELECT id, generation, head FROM stores").fetchall():
+        for store_id, generation, head in older.execute(
+            f"SELECT id, generation, head FROM stores WHERE {HAS_FILE}"
+        ).fetchall():
             with authority.control.read() as sql:
                 row = authority.catalog.get(sql, store_id)
-            if row and row.generation == generation:
-                # Where the older copy cannot be read, the newer one stays.
-                with suppress(StoreDamaged):
+            if (
+                row
+                and row.generation == generation
+                and not authority.standing.marks_on(row.subject, row.purpose, "hold")
+            ):
+                try:
                     _revert(authority, row, older, StoreFolder(directory), head)
                     abandoned += [row.head - head] if row.head > head else []
+                except StoreDamaged:
+                    unreadable.append(store_id)
     shutil.rmtree(directory)
-    return abandoned
+    return abandoned, unreadable
 
 
 def caught_up_file(older: Sql, folder: StoreFolder, name: StoreName, key: bytes) -> store_file.StoreFile:

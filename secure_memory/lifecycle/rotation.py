@@ -1,18 +1,22 @@
 """Key epochs: rotating to a new one while the vault serves, and retiring the old ones."""
 
+import os
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
+from pathlib import Path
 
 from secure_memory import clock, crashpoints
+from secure_memory.control import database
 from secure_memory.control.database import Sql
 from secure_memory.crypto.envelope import EpochKey
-from secure_memory.errors import Refused, RetirementUnsafe
-from secure_memory.gate.authority import Transaction
+from secure_memory.errors import ControlDamaged, Refused, RetirementUnsafe, StoreDamaged
+from secure_memory.gate.authority import Authority, Transaction
 from secure_memory.gate.catalog import StoreRow
-from secure_memory.gate.gate import Gate, retrying
+from secure_memory.gate.gate import Gate
 from secure_memory.gate.opened import Stale
 from secure_memory.gate.roles import Caller, Request, require_local
+from secure_memory.gate.stores import retrying
 from secure_memory.keys.hsm import Hsm
 from secure_memory.keys.providers import Custody
 from secure_memory.lifecycle.known_backups import known_backups
@@ -45,6 +49,7 @@ class Keys:
     def move(self, *, passphrase: str | None = None, hsm: Hsm | None = None) -> None:
         """Put the keyring under another passphrase or an HSM, or with neither under file permissions alone."""
         require_local(self._caller)
+        self._authority.refresh()
         self._authority.keyring.move(Custody(passphrase, hsm))
         self._authority.log_everywhere("keys.move", {"provider": self.provider})
 
@@ -58,6 +63,10 @@ class Keys:
             epoch = self._authority.keyring.add_epoch(tenant_id)
             crashpoints.reach("epoch added")
             retrying(_Rotation(self._gate, Request(self._caller, tenant, "keys.rotate"), epoch, progress).attempt)
+            # After the switch, since the ledger cannot redo one. From here on the old epoch cannot be put back.
+            self._authority.run(
+                self._caller, tenant, "keys.rotate", lambda t: t.decide("keys.rotate", {"epoch": epoch.number})
+            )
             self._drop_old_envelopes(tenant_id)
         return self.status(tenant)
 
@@ -73,7 +82,9 @@ class Keys:
                 raise Refused("The tenant has no old epoch to retire; run `keys rotate` first.")
             if transaction.tenant.retired_below >= current and not _status(transaction).old_epochs:
                 return
-            if _old_envelopes(transaction.sql, tenant_id, current):
+            _require_no_twin(self._authority)
+            old = "SELECT 1 FROM envelopes WHERE tenant = ? AND epoch < ?"
+            if transaction.sql.execute(old, (tenant_id, current)).fetchone():
                 raise RetirementUnsafe("An envelope still names an old epoch.")
             backups = known_backups(self._authority, transaction.sql)
             if not without_backup and not any(b.is_proven and b.epochs.get(tenant) == current for b in backups):
@@ -89,7 +100,10 @@ class Keys:
 
     def _drop_old_envelopes(self, tenant_id: str) -> None:
         def drop_some(sql: Sql) -> bool:
-            old = _old_envelopes(sql, tenant_id, self._authority.catalog.epoch(sql, tenant_id).number)
+            current = self._authority.catalog.epoch(sql, tenant_id).number
+            query = """SELECT old.store, old.epoch FROM envelopes old CROSS JOIN envelopes new ON new.store = old.store
+                WHERE old.tenant = ? AND old.epoch < ? AND new.epoch = ? LIMIT ?"""
+            old = sql.execute(query, (tenant_id, current, current, _BATCH)).fetchall()
             sql.executemany("DELETE FROM envelopes WHERE store = ? AND epoch = ?", old)
             return bool(old)
 
@@ -97,9 +111,13 @@ class Keys:
             pass
 
 
-def _old_envelopes(sql: Sql, tenant_id: str, current: int) -> list[tuple[str, int]]:
-    query = "SELECT store, epoch FROM envelopes WHERE tenant = ? AND epoch < ? LIMIT ?"
-    return sql.execute(query, (tenant_id, current, _BATCH)).fetchall()
+def _require_no_twin(authority: Authority) -> None:
+    """A copy of the vault's directory that shares its keyring would destroy the original's keys."""
+    home = authority.standing.home or {}
+    original = Path(os.fsdecode(bytes.fromhex(home["vault"])))
+    shares_keyring = home["keyring"] == bytes(authority.keyring.directory).hex()
+    if shares_keyring and original != authority.directory and (original / database.FILE).exists():
+        raise RetirementUnsafe(f"This is a copy of the vault in {original}, which uses the same keyring.")
 
 
 def _status(transaction: Transaction) -> KeyStatus:
@@ -109,7 +127,7 @@ def _status(transaction: Transaction) -> KeyStatus:
         epoch=current,
         epoch_since=authority.catalog.epoch_and_start(transaction.sql, tenant_id)[1],
         old_epochs=[number for number in authority.keyring.epoch_numbers(tenant_id) if number < current],
-        stores=transaction.sql.execute("SELECT count(*) FROM stores WHERE tenant = ?", (tenant_id,)).fetchone()[0],
+        stores=len(authority.catalog.ids(transaction.sql, tenant_id)),
         receipts_not_final=sum(not authority.standing.is_final(decision) for decision in receipts),
     )
 
@@ -129,7 +147,10 @@ class _Rotation:
             with self._authority.control.read() as sql:
                 rows = self._rows(sql, waiting[start : start + _BATCH])
             for row in filter(self._is_condemned, rows):
-                self._gate.visit(row.id, lambda _: None)
+                try:
+                    self._gate.visit(row.id, lambda _: None)
+                except StoreDamaged as damage:
+                    raise type(damage)(f"Store {row.id} must get a new key first. {damage}") from None
             self._authority.transact(self._request, partial(self._stage, rows=[self._resealed(row) for row in rows]))
             if self._progress:
                 self._progress(start + len(rows), len(waiting))
@@ -146,13 +167,16 @@ class _Rotation:
         if len(waiting) > _BATCH or any(map(self._is_condemned, rows := self._rows(transaction.sql, waiting))):
             raise Stale
         self._stage(transaction, [self._resealed(row) for row in rows])
+        for store_id in self._waiting(transaction.sql):
+            raise ControlDamaged(f"Store {store_id} has lost its envelope.")
         self._catalog.set_epoch(transaction.sql, self._tenant_id, self._epoch, clock.to_text(clock.now()))
-        transaction.log(detail={"epoch": self._epoch.number})
+        transaction.log("keys.switch", {"epoch": self._epoch.number})
 
     def _waiting(self, sql: Sql) -> list[str]:
         query = """SELECT id FROM stores s WHERE tenant = ?
             AND NOT EXISTS (SELECT 1 FROM envelopes e WHERE e.store = s.id AND e.epoch = ?)"""
-        return [store_id for (store_id,) in sql.execute(query, (self._tenant_id, self._epoch.number))]
+        rows = sql.execute(query, (self._tenant_id, self._epoch.number))
+        return [store_id for (store_id,) in rows if store_id not in self._authority.standing.erased]
 
     def _rows(self, sql: Sql, store_ids: list[str]) -> list[StoreRow]:
         return [row for store_id in store_ids if (row := self._catalog.get(sql, store_id))]

@@ -1,7 +1,8 @@
 """The work that each tenant's policy puts on a schedule."""
 
+import json
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from datetime import datetime, timedelta
 
 from secure_memory import clock
@@ -12,8 +13,11 @@ from secure_memory.gate.gate import Gate
 from secure_memory.gate.roles import LOCAL
 from secure_memory.keys.decisions import Tenant
 from secure_memory.lifecycle.rotation import Keys
+from secure_memory.privacy import retention
 from secure_memory.privacy.audit import Audit
+from secure_memory.privacy.cases.execution import resume_unfinished
 
+_RETENTION_EVERY = timedelta(hours=6)
 _RETRY_AFTER = timedelta(minutes=10)
 
 
@@ -57,6 +61,8 @@ class _Tasks:
                 policy.keys.rotate_every.after(since) if policy.keys.rotate_every else None,
                 lambda: f"Began epoch {keys.rotate(name).epoch}.",
             ),
+            "retention": (last["retention"][0] + _RETENTION_EVERY if "retention" in last else now, self._retention),
+            "cases": (last["cases"][0] + _RETRY_AFTER if "cases" in last else now, self._cases),
             "checkpoint": (
                 policy.audit.checkpoint_every.after(last["checkpoint"][0]) if "checkpoint" in last else now,
                 self._checkpoint,
@@ -66,6 +72,12 @@ class _Tasks:
             at, failed = last.get(task, (now, False))
             if due and due <= now and not (failed and now < at + _RETRY_AFTER):
                 yield self._perform(task, perform)
+
+    def _retention(self) -> str:
+        return json.dumps(asdict(retention.apply(self._gate, self._tenant.name)))
+
+    def _cases(self) -> str:
+        return f"{resume_unfinished(self._gate, self._tenant.name)} unfinished cases were tried again."
 
     def _checkpoint(self) -> str:
         """The text goes to the server's log, which is one way for checkpoints to leave the vault."""

@@ -13,10 +13,12 @@ from pathlib import Path
 from secure_memory import clock, crashpoints, files
 from secure_memory.control import database
 from secure_memory.crypto.sealing import new_id
-from secure_memory.errors import AlreadyExists, StoreDamaged
+from secure_memory.errors import AlreadyExists, Damaged
 from secure_memory.gate.authority import Authority
-from secure_memory.gate.gate import Gate, retrying
+from secure_memory.gate.catalog import HAS_FILE
+from secure_memory.gate.gate import Gate
 from secure_memory.gate.opened import OpenedStore, Stale
+from secure_memory.gate.stores import retrying
 from secure_memory.lifecycle import backup_file
 from secure_memory.lifecycle.backup_file import Manifest
 from secure_memory.records import Progress
@@ -68,7 +70,7 @@ class _Snapshot:
         begun_at = clock.to_text(clock.now())
         self._authority.refresh()
         with self._authority.control.read() as sql:
-            names = [StoreName(*row) for row in sql.execute("SELECT id, generation FROM stores")]
+            names = [StoreName(*row) for row in sql.execute(f"SELECT id, generation FROM stores WHERE {HAS_FILE}")]
         for done, name in enumerate(names, 1):
             self._copy(name)
             if progress:
@@ -84,7 +86,7 @@ class _Snapshot:
 
     def _copy_control(self) -> tuple[list[tuple[str, int]], int]:
         with self._authority.control.read() as sql:
-            rows = sql.execute("SELECT id, generation, durable FROM stores").fetchall()
+            rows = sql.execute(f"SELECT id, generation, durable FROM stores WHERE {HAS_FILE}").fetchall()
             # A store made meanwhile lies wholly in the journal; one re-keyed meanwhile must be copied again.
             late = {
                 StoreName(store_id, generation) for store_id, generation, durable in rows if durable
@@ -109,7 +111,7 @@ class _Snapshot:
 
         try:
             copied = self._gate.visit(name.id, copy)
-        except StoreDamaged:
+        except Damaged:
             # One damaged store must not cost everyone else their backup.
             self._unreadable.append(name.id)
             copied = None

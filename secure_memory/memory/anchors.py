@@ -4,35 +4,73 @@ from typing import get_args
 
 from secure_memory import clock, inputs
 from secure_memory.crypto.sealing import new_id
+from secure_memory.errors import AnchorClosed, NotFound
+from secure_memory.memory import rating
 from secure_memory.records import Anchor, AnchorKind
 from secure_memory.store.work import Row, Work
 
 
-def prepare(session: str | None, text: str, kind: str) -> Row:
+def prepare(session: str | None, text: str, kind: str, evidence: str | None, verify: str | None) -> Row:
+    notes = {name: value for name, value in {"evidence": evidence, "verify": verify}.items() if value is not None}
+    body = {name: inputs.check_text(value, name) for name, value in ({"text": text} | notes).items()}
     return {
         "anchor_id": new_id(),
         "session": None if session is None else inputs.check_id(session, "session id"),
         "kind": inputs.check_choice(kind, "kind", get_args(AnchorKind)),
+        "status": "open",
         "stored_at": clock.to_micros(clock.now()),
-        "body": inputs.encode_object({"text": inputs.check_text(text, "anchor")}, "anchor"),
+        "special": rating.rate(text, "user", None)["special"],
+        "body": inputs.encode_object(body, "anchor"),
     }
 
 
-def pin(work: Work, prepared: Row) -> Anchor:
-    query = "SELECT * FROM anchors WHERE session IS :session AND kind = :kind AND body = :body"
-    rows = work.select(query, prepared)
-    if not rows:
-        rows = [dict(prepared)]
-        work.insert("anchors", rows)
-    return _anchor(rows[0])
+def pin(work: Work, prepared: Row, supersedes: str | None) -> Anchor:
+    """Text that is pinned already stays as it is, so a stale writer can neither reopen nor revive it."""
+    text = as_anchor(prepared).text
+    rows = work.select("SELECT * FROM anchors WHERE session IS :session AND kind = :kind ORDER BY id DESC", prepared)
+    same = next((anchor for anchor in map(as_anchor, rows) if anchor.text == text), None)
+    old = None if supersedes is None else _row(work, supersedes)
+    if old and old["status"] == "open":
+        work.update("anchors", old["id"], status="superseded")
+        if same and same.status == "open" and same.id != supersedes:
+            return same
+    elif same:
+        return same
+    elif old:
+        raise AnchorClosed
+    # An anchor is in every context, so there is no quarantine for it.
+    row = rating.under_policy(work, prepared, text, may_quarantine=False)
+    del row["special"]
+    work.insert("anchors", [row])
+    return as_anchor(row)
 
 
-def listed(work: Work, session: str | None) -> list[Anchor]:
-    rows = work.select("SELECT * FROM anchors WHERE session IS NULL OR session = ? ORDER BY id", (session,))
+def finish(work: Work, anchor_id: str) -> Anchor:
+    row = _row(work, anchor_id)
+    work.release([row["id"]])
+    return as_anchor(work.update("anchors", row["id"], status="done") if row["status"] == "open" else row)
+
+
+def listed(work: Work, session: str | None, *, history: bool = False) -> list[Anchor]:
+    query = "SELECT * FROM anchors WHERE (session IS NULL OR session = ?) AND (status = 'open' OR ?) ORDER BY id"
+    return _released(work, work.select(query, (session, history)))
+
+
+def everything(work: Work) -> list[Anchor]:
+    return _released(work, work.select("SELECT * FROM anchors ORDER BY id"))
+
+
+def as_anchor(row: Row) -> Anchor:
+    body, stored_at = inputs.decode_object(row["body"]), clock.from_micros(row["stored_at"])
+    return Anchor(row["anchor_id"], row["session"], kind=row["kind"], stored_at=stored_at, status=row["status"], **body)
+
+
+def _row(work: Work, anchor_id: str) -> Row:
+    for row in work.select("SELECT * FROM anchors WHERE anchor_id = ?", (anchor_id,)):
+        return row
+    raise NotFound("No anchor has this id.")
+
+
+def _released(work: Work, rows: list[Row]) -> list[Anchor]:
     work.release(row["id"] for row in rows)
-    return [_anchor(row) for row in rows]
-
-
-def _anchor(row: Row) -> Anchor:
-    text = inputs.decode_object(row["body"])["text"]
-    return Anchor(row["anchor_id"], row["session"], text, row["kind"], clock.from_micros(row["stored_at"]))
+    return [as_anchor(row) for row in rows]

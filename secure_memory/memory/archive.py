@@ -2,20 +2,24 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from hashlib import sha256
+from typing import Any
 
 from secure_memory import clock, inputs
 from secure_memory.crypto.sealing import new_id
 from secure_memory.errors import InvalidInput, LimitExceeded, MessageConflict, NotFound
+from secure_memory.memory import masking, rating, text
 from secure_memory.memory.search import index
 from secure_memory.records import Added, Message, NewMessage, Session, Source
 from secure_memory.store.work import AMONG, Row, Work
 
+_PLACE_OF_LAST = "SELECT coalesce(max(place), 0) FROM messages WHERE session = ?"
+
 
 @dataclass(frozen=True, slots=True)
 class Prepared:
-    """A checked and indexed message. This work is done before the person's lock is taken."""
+    """A checked, rated and indexed message. This work is done before the person's lock is taken."""
 
     row: Row
     search_row: Row
@@ -34,7 +38,9 @@ def prepare(session: str, message: NewMessage) -> Prepared:
         "source": None if message.source is None else _encode_source(message.source),
         "raw": inputs.encode_object(message.raw, "message"),
     }
-    return Prepared(row, index.row_for_message(row, message.raw))
+    reading = text.read(message.raw)
+    row |= rating.rate(reading.text, reading.role, message.importance)
+    return Prepared(row, index.row_for_message(row, reading))
 
 
 def prepare_batch(session: str, messages: Iterable[NewMessage]) -> list[Prepared]:
@@ -50,6 +56,7 @@ def prepare_batch(session: str, messages: Iterable[NewMessage]) -> list[Prepared
 def add(work: Work, batch: list[Prepared], *, keep_conflicts: bool = False) -> Added:
     """Skip repeats. An id reused for something else raises, or with `keep_conflicts` is kept under a suffix."""
     seen: dict[str, Row] = {}
+    places: dict[str, int] = {}
 
     def holder(message_id: str) -> Row | None:
         if message_id in seen:
@@ -58,33 +65,50 @@ def add(work: Work, batch: list[Prepared], *, keep_conflicts: bool = False) -> A
         return {"session": found[0], "raw": found[1]} if found else None
 
     ids, search_rows = [], []
-    for prepared in batch:
-        row = dict(prepared.row)
-        while (earlier := holder(row["message_id"])) and _fingerprint(earlier) != (fingerprint := _fingerprint(row)):
+    for prepared in (_under_policy(work, prepared) for prepared in batch):
+        row, session = dict(prepared.row), prepared.row["session"]
+        while (earlier := holder(row["message_id"])) and not _is_repeat(earlier, row):
             if not keep_conflicts:
                 raise MessageConflict
-            suffix = sha256(row["message_id"].encode() + fingerprint).hexdigest()[:8]
+            suffix = sha256(row["message_id"].encode() + _fingerprint(row)).hexdigest()[:8]
             row["message_id"] = f"{prepared.row['message_id'][: inputs.MAX_ID_CHARS - 9]}~{suffix}"
         ids.append(row["message_id"])
         if not earlier:
+            last = places.get(session) or work.execute(_PLACE_OF_LAST, (session,)).fetchone()[0]
+            row["place"] = places[session] = last + 1
             seen[row["message_id"]] = row
             search_rows.append(prepared.search_row)
     index.save(work, work.insert("messages", list(seen.values())), search_rows)
     return Added(ids, len(seen), len(batch) - len(seen))
 
 
+def insert_changed(work: Work, row: Row, raw: dict[str, Any]) -> None:
+    """Put a redacted message in the place of one that has been deleted."""
+    row = row | {"raw": inputs.encode_object(raw, "message")}
+    index.save(work, work.insert("messages", [row]), [index.row_for_message(row, text.read(raw))])
+
+
 def messages(work: Work, session: str, after: str | None, limit: int | None) -> list[Message]:
-    start = 0 if after is None else items_of(work, [after])[0]
-    query = "SELECT * FROM messages WHERE session = ? AND id > ? ORDER BY id LIMIT ?"
-    return [_released(work, row) for row in work.select(query, (session, start, limit or -1))]
+    start = 0 if after is None else row_of(work, items_of(work, [after])[0])["place"]
+    query = f"SELECT * FROM messages WHERE session = ? AND place > ? AND {rating.visible(work)} ORDER BY place LIMIT ?"
+    return [released(work, row) for row in work.select(query, (session, start, limit or -1))]
 
 
-def by_item(work: Work, item: int) -> Message:
-    return _released(work, work.select("SELECT * FROM messages WHERE id = ?", (item,))[0])
+def everything(work: Work, newest: int | None = None) -> list[Message]:
+    query = """SELECT * FROM messages WHERE :newest IS NULL
+        OR id IN (SELECT id FROM messages ORDER BY id DESC LIMIT coalesce(:newest, 0))
+        OR id IN (SELECT s.value FROM entries e, json_each(e.sources) s)
+        ORDER BY (SELECT min(id) FROM messages m WHERE m.session = messages.session AND m.place = 1), session, place"""
+    return [released(work, row) for row in work.select(query, {"newest": newest})]
+
+
+def row_of(work: Work, item: int) -> Row:
+    return work.select("SELECT * FROM messages WHERE id = ?", (item,))[0]
 
 
 def sessions(work: Work) -> list[Session]:
-    query = "SELECT session, count(*), min(at), max(at) FROM messages GROUP BY session ORDER BY min(id)"
+    query = f"""SELECT session, count(*), min(at), max(at) FROM messages WHERE {rating.visible(work)}
+        GROUP BY session ORDER BY min(id)"""
     return [Session(name, count, *map(clock.from_micros, times)) for name, count, *times in work.execute(query)]
 
 
@@ -101,11 +125,35 @@ def ids_of(work: Work, items_json: str) -> list[str]:
     return [message_id for (message_id,) in work.execute(query, (items_json,))]
 
 
-def _released(work: Work, row: Row) -> Message:
+def released(work: Work, row: Row) -> Message:
     work.release([row["id"]])
-    at, stored_at = clock.from_micros(row["at"], row["utc_offset"]), clock.from_micros(row["stored_at"])
-    source = Source(**inputs.decode_object(row["source"])) if row["source"] else None
-    return Message(row["message_id"], row["session"], inputs.decode_object(row["raw"]), at, stored_at, source)
+    return Message(
+        id=row["message_id"],
+        session=row["session"],
+        raw=inputs.decode_object(row["raw"]),
+        at=clock.from_micros(row["at"], row["utc_offset"]),
+        stored_at=clock.from_micros(row["stored_at"]),
+        source=Source(**inputs.decode_object(row["source"])) if row["source"] else None,
+        importance=row["importance"],
+        score=row["score"],
+        kind=row["kind"],
+        special_category=bool(row["special"]),
+    )
+
+
+def _under_policy(work: Work, prepared: Prepared) -> Prepared:
+    if work.rules.secrets == "keep" and not work.rules.hides_special:
+        return prepared
+    raw = inputs.decode_object(prepared.row["raw"])
+    row = rating.under_policy(work, prepared.row, text.text_of(raw))
+    if work.rules.secrets == "drop":
+        row["raw"] = inputs.encode_object(masking.mask_value(raw), "message")
+    return replace(prepared, row=row)
+
+
+def _is_repeat(earlier: Row, row: Row) -> bool:
+    is_identical = (earlier["session"], earlier["raw"]) == (row["session"], row["raw"])
+    return is_identical or _fingerprint(earlier) == _fingerprint(row)
 
 
 def _fingerprint(row: Row) -> bytes:

@@ -1,14 +1,15 @@
 """Entries: typed statements with their sources and their time of validity."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any, get_args
 
 from secure_memory import clock, inputs
 from secure_memory.crypto.sealing import new_id
-from secure_memory.errors import InvalidInput
-from secure_memory.memory import archive
+from secure_memory.errors import InvalidInput, NotFound
+from secure_memory.memory import archive, masking, names, rating
 from secure_memory.memory.search import index
 from secure_memory.records import Entry, EntryKind
 from secure_memory.store.work import Row, Work
@@ -24,70 +25,139 @@ SELECT * FROM (
     ) AS ends FROM entries e
 )
 """
-_VALID = "valid_from <= :moment AND (ends IS NULL OR ends > :moment)"
+VALID = "valid_from <= :moment AND (ends IS NULL OR ends > :moment)"
+_LONGEST_TTL = timedelta(days=36_600)
+_MOST_ENTITIES = 50
 
 
 @dataclass(frozen=True, slots=True)
 class Prepared:
     row: Row
+    body: dict[str, Any]
     search_row: Row
     message_ids: list[str]
 
 
 def prepare(
     text: str,
-    kind: str,
-    key: str | None,
-    valid_from: datetime | None,
-    valid_until: datetime | None,
-    message_ids: object,
-    metadata: dict[str, Any] | None,
+    kind: str = "fact",
+    key: str | None = None,
+    valid_from: datetime | None = None,
+    valid_until: datetime | None = None,
+    message_ids: object = (),
+    metadata: dict[str, Any] | None = None,
+    importance: str | None = None,
+    rationale: str | None = None,
+    evidence: str | None = None,
+    by: str | None = None,
+    entities: Iterable[str] = (),
+    core: bool = False,
+    live_state: bool = False,
+    ttl: timedelta | None = None,
 ) -> Prepared:
     now = clock.now()
     start = now if valid_from is None else inputs.check_time(valid_from, "valid_from")
     if valid_until is not None and inputs.check_time(valid_until, "valid_until") <= start:
         raise InvalidInput("`valid_until` must come after `valid_from`.")
-    if not isinstance(metadata, dict | None):
-        raise InvalidInput("The metadata must be a JSON object.")
-    body = {"text": inputs.check_text(text, "entry"), "metadata": metadata or {}}
-    row = {
+    if ttl is not None and not (isinstance(ttl, timedelta) and timedelta(0) < ttl <= _LONGEST_TTL):
+        raise InvalidInput("`ttl` must be a timedelta above zero and at most 100 years.")
+    inputs.encode_object({} if metadata is None else metadata, "metadata")
+    notes = {"text": text} | {
+        n: v for n, v in {"rationale": rationale, "evidence": evidence, "by": by}.items() if v is not None
+    }
+    body: dict[str, Any] = {name: masking.mask(inputs.check_text(value, name)) for name, value in notes.items()}
+    given = [inputs.check_id(name, "entity") for name in inputs.check_list(entities, "entities", most=1000)]
+    found = [*names.links(body["text"]), *names.names(body["text"][:4000])][:_MOST_ENTITIES]
+    body |= {"entities": list(dict.fromkeys(given + found)), "live_state": bool(live_state)}
+    body["metadata"] = masking.mask_value(metadata or {})
+    row = rating.rate(body["text"], "user", importance) | {
         "entry_id": new_id(),
         "kind": inputs.check_choice(kind, "kind", get_args(EntryKind)),
         "key": None if key is None else inputs.check_id(key, "key"),
         "valid_from": clock.to_micros(start),
         "valid_until": valid_until and clock.to_micros(valid_until),
         "stored_at": clock.to_micros(now),
+        "expires_at": ttl and clock.to_micros(now + ttl),
+        "derived": 0,
+        "status": "unconfirmed" if live_state else "confirmed",
+        "tier": "core" if core else "normal",
         "body": inputs.encode_object(body, "entry"),
     }
     sources = [inputs.check_id(source, "message id") for source in inputs.check_list(message_ids, "message_ids")]
-    return Prepared(row, index.row_for_entry(row, body), sources)
+    return Prepared(row, body, index.row_for_entry(row, body), sources)
 
 
 def remember(work: Work, prepared: Prepared) -> Entry:
-    row = prepared.row | {"sources": json.dumps(archive.items_of(work, prepared.message_ids))}
-    items = work.insert("entries", [row])
-    index.save(work, items, [prepared.search_row])
-    return _entry(work, work.select(f"{_WITH_END} WHERE id = ?", items)[0])
+    row = rating.under_policy(work, prepared.row, prepared.body["text"])
+    row["sources"] = json.dumps(archive.items_of(work, prepared.message_ids))
+    index.save(work, work.insert("entries", [row]), [prepared.search_row])
+    return as_entry(work, work.select(f"{_WITH_END} WHERE id = ?", (row["id"],))[0])
 
 
-def listed(work: Work, key: str | None, kind: str | None, moment: int | None) -> list[Entry]:
+def insert_changed(work: Work, row: Row, body: dict[str, Any]) -> None:
+    row = row | {"body": inputs.encode_object(body, "entry")}
+    index.save(work, work.insert("entries", [row]), [index.row_for_entry(row, body)])
+
+
+def shown(work: Work, condition: str = VALID, order: str = "valid_from, id", **parameters: object) -> list[Row]:
+    """The rows that an agent may see, by default those valid at `moment`, which by default is now."""
+    now = clock.to_micros(clock.now())
+    query = f"{_WITH_END} WHERE {condition} AND coalesce(expires_at > :now, 1) AND {rating.visible(work)}"
+    return work.select(f"{query} ORDER BY {order}", {"now": now, "moment": now} | parameters)
+
+
+def listed(work: Work, key: str | None, kind: str | None, entity: str | None, moment: int | None) -> list[Entry]:
     """The entries valid at a moment, or without one all of them."""
-    wanted = {"key = :key": key, "kind = :kind": kind, _VALID: moment}
+    wanted = {"key = :key": key, "kind = :kind": kind, VALID: moment}
     conditions = " AND ".join([condition for condition, value in wanted.items() if value is not None] or ["1"])
-    parameters = {"key": key, "kind": kind, "moment": moment}
-    rows = work.select(f"{_WITH_END} WHERE {conditions} ORDER BY valid_from, id", parameters)
+    rows = shown(work, conditions, key=key, kind=kind, moment=moment)
+    return released(work, [row for row in rows if entity is None or involves(row, entity)])
+
+
+def involves(row: Row, entity: str) -> bool:
+    """Whether an entry names something, be it as the first word of its text or as part of a longer name."""
+    body, wanted = inputs.decode_object(row["body"]), f" {names.key_of(entity)} "
+    places = [*body["entities"], body["text"][:4000], body.get("by", ""), row["key"] or ""]
+    return bool(wanted.strip()) and any(wanted in f" {names.key_of(place)} " for place in places)
+
+
+def everything(work: Work) -> list[Entry]:
+    return released(work, work.select(f"{_WITH_END} ORDER BY valid_from, id"))
+
+
+def current(work: Work, entry_id: str) -> Row:
+    """An entry that has not been superseded, quarantined or not."""
+    query = f"{_WITH_END} WHERE entry_id = ? AND (ends IS NULL OR ends > ?)"
+    for row in work.select(query, (entry_id, clock.to_micros(clock.now()))):
+        return row
+    raise NotFound("No current entry has this id.")
+
+
+def is_current(work: Work, entry_id: str) -> bool:
+    try:
+        return bool(current(work, entry_id))
+    except NotFound:
+        return False
+
+
+def correct(work: Work, entry_id: str, text: str) -> Entry:
+    """Supersede an entry. The mark on the old one keeps its messages out of summaries from now on."""
+    old = current(work, entry_id)
+    start = clock.from_micros(max(old["valid_from"], clock.to_micros(clock.now())))
+    metadata = inputs.decode_object(old["body"])["metadata"]
+    prepared = prepare(text, old["kind"], old["key"], start, metadata=metadata, core=old["tier"] == "core")
+    prepared.row["expires_at"] = old["expires_at"]
+    work.update("entries", old["id"], valid_until=prepared.row["valid_from"], status="corrected")
+    work.delete({"summaries": work.with_derived(json.loads(old["sources"]))["summaries"]})
+    return remember(work, prepared)
+
+
+def released(work: Work, rows: list[Row]) -> list[Entry]:
     work.release(row["id"] for row in rows)
-    return [_entry(work, row) for row in rows]
+    return [as_entry(work, row) for row in rows]
 
 
-def valid_by_item(work: Work, item: int, moment: int) -> Entry | None:
-    for row in work.select(f"{_WITH_END} WHERE id = :item AND {_VALID}", {"item": item, "moment": moment}):
-        work.release([item])
-        return _entry(work, row)
-    return None
-
-
-def _entry(work: Work, row: Row) -> Entry:
+def as_entry(work: Work, row: Row) -> Entry:
     body = inputs.decode_object(row["body"])
     return Entry(
         id=row["entry_id"],
@@ -99,4 +169,16 @@ def _entry(work: Work, row: Row) -> Entry:
         stored_at=clock.from_micros(row["stored_at"]),
         message_ids=archive.ids_of(work, row["sources"]),
         metadata=body["metadata"],
+        importance=row["importance"],
+        score=row["score"],
+        special_category=bool(row["special"]),
+        derived=bool(row["derived"]),
+        status=row["status"],
+        tier=row["tier"],
+        rationale=body.get("rationale"),
+        evidence=body.get("evidence"),
+        by=body.get("by"),
+        entities=body["entities"],
+        live_state=body["live_state"],
+        expires_at=row["expires_at"] and clock.from_micros(row["expires_at"]),
     )

@@ -1,12 +1,16 @@
 """Forgetting single items. The ledger records the decision, so that neither a crash nor a restore undoes it."""
 
+from collections.abc import Iterable
+
 from secure_memory.audit.events import to_ranges
-from secure_memory.errors import InvalidInput, NotFound
+from secure_memory.errors import InvalidInput, MustRetain, NotFound
+from secure_memory.gate import marks
 from secure_memory.gate.authority import Transaction
 from secure_memory.gate.catalog import StoreRow
 from secure_memory.gate.gate import Gate, Handle
 from secure_memory.gate.receipts import receipt_facts
 from secure_memory.inputs import check_id
+from secure_memory.memory import ages
 from secure_memory.records import Forgotten
 from secure_memory.store.work import Work
 
@@ -30,7 +34,10 @@ def forget(gate: Gate, handle: Handle, selectors: dict[str, str | None], *, reke
         items = [item for (item,) in work.execute(_QUERIES[selector], {"wanted": wanted})]
         if not items:
             raise NotFound(f"Nothing has this {selector}.")
-        return work.with_derived(items)
+        found = work.with_derived(items)
+        if ages.protection(work, work.rules).items.intersection(item for items in found.values() for item in items):
+            raise MustRetain
+        return found
 
     def decide(transaction: Transaction, store: StoreRow, found: dict[str, list[int]]) -> None:
         outcome.append(decide_to_forget(transaction, store, found, rekey=rekey))
@@ -40,11 +47,18 @@ def forget(gate: Gate, handle: Handle, selectors: dict[str, str | None], *, reke
 
 
 def decide_to_forget(
-    transaction: Transaction, store: StoreRow, found: dict[str, list[int]], *, rekey: bool
+    transaction: Transaction, store: StoreRow, found: dict[str, list[int]], *, rekey: bool, kept: Iterable[str] = ()
 ) -> Forgotten:
+    marks.check_deletion(transaction.authority.standing, store)
     counts = {layer: len(items) for layer, items in found.items()}
     ranges = to_ranges(item for items in found.values() for item in items)
     details = {"store": store.id, "generation": store.generation, "items": ranges}
-    facts = receipt_facts(transaction, "items", counts, stores=1) if rekey else None
+    facts = receipt_facts(transaction, "items", counts, stores=1, kept=kept) if rekey else None
     transaction.decide("forget", details | ({"receipt": facts} if facts else {}))
     return Forgotten(counts, facts["id"] if facts else None)
+
+
+def discard(transaction: Transaction, store: StoreRow, _: object = None) -> None:
+    """End a temporary memory by destroying its key."""
+    marks.check_deletion(transaction.authority.standing, store)
+    transaction.decide("destroy", {"stores": [store.id], "subject": None})

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable
-from datetime import datetime
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any, get_args
 
@@ -20,6 +20,7 @@ from secure_memory.records import (
     EntryKind,
     Forgotten,
     Hit,
+    Importance,
     Imported,
     Layer,
     Message,
@@ -44,12 +45,20 @@ class Memory:
         """A random id of the store that this handle has met. Pass it to `Vault.memory` to continue the handle."""
         return self._handle.store_id
 
-    def add(self, session: str, message: dict[str, Any], *, id: str | None = None, at: datetime | None = None) -> str:
+    def add(
+        self,
+        session: str,
+        message: dict[str, Any],
+        *,
+        id: str | None = None,
+        at: datetime | None = None,
+        importance: Importance | None = None,
+    ) -> str:
         """Archive a message and return its id. `at` is when it was said.
 
         A repeat of an id with the same session and content is skipped; any other raises MessageConflict.
         """
-        return self.add_many(session, [NewMessage(message, id, at)]).ids[0]
+        return self.add_many(session, [NewMessage(message, id, at, None, importance)]).ids[0]
 
     def add_many(self, session: str, messages: Iterable[dict[str, Any] | NewMessage]) -> Added:
         """Archive all of the messages or none. Wrap one in NewMessage to give its id or time."""
@@ -84,36 +93,90 @@ class Memory:
         valid_until: datetime | None = None,
         message_ids: Iterable[str] = (),
         metadata: dict[str, Any] | None = None,
+        importance: Importance | None = None,
+        rationale: str | None = None,
+        evidence: str | None = None,
+        by: str | None = None,
+        entities: Iterable[str] = (),
+        core: bool = False,
+        live_state: bool = False,
+        ttl: timedelta | None = None,
     ) -> Entry:
-        """Store an entry. With a `key` it supersedes by `valid_from`; it is forgotten with any of its `message_ids`."""
-        prepared = entries.prepare(text, kind, key, valid_from, valid_until, message_ids, metadata)
+        """Store an entry. With a `key` it supersedes by `valid_from`; it is forgotten with any of its `message_ids`.
+
+        `core` loads it into every context. `live_state` marks a claim that may have gone stale. `ttl` deletes it.
+        """
+        prepared = entries.prepare(
+            text,
+            kind,
+            key,
+            valid_from,
+            valid_until,
+            message_ids,
+            metadata,
+            importance,
+            rationale,
+            evidence,
+            by,
+            entities,
+            core,
+            live_state,
+            ttl,
+        )
         return self._gate.access(self._handle, "entry.add", lambda work: entries.remember(work, prepared))
+
+    def correct(self, entry_id: str, text: str) -> Entry:
+        """Supersede an entry. The old one stays as history, and is not extracted again."""
+        inputs.check_id(entry_id, "entry id")
+        return self._gate.access(self._handle, "entry.correct", lambda work: entries.correct(work, entry_id, text))
 
     def entries(
         self,
         *,
         key: str | None = None,
         kind: EntryKind | None = None,
+        entity: str | None = None,
         as_of: datetime | None = None,
         history: bool = False,
     ) -> list[Entry]:
         """The entries valid now or at `as_of`, oldest first. `history` gives every version instead."""
         key = None if key is None else inputs.check_id(key, "key")
         kind = None if kind is None else inputs.check_choice(kind, "kind", get_args(EntryKind))
+        entity = None if entity is None else inputs.check_id(entity, "entity")
         if history and as_of is not None:
             raise InvalidInput("Give `as_of` or `history`, not both.")
         moment = None if history else _micros(clock.now() if as_of is None else as_of, "as_of")
-        return self._gate.access(self._handle, "entry.list", lambda work: entries.listed(work, key, kind, moment))
+        return self._gate.access(
+            self._handle, "entry.list", lambda work: entries.listed(work, key, kind, entity, moment)
+        )
 
-    def pin(self, session: str | None, text: str, *, kind: AnchorKind = "rule") -> Anchor:
-        """Pin text to a session, or with None to all of them. Pinning the same again changes nothing."""
-        prepared = anchors.prepare(session, text, kind)
-        return self._gate.access(self._handle, "anchor.add", lambda work: anchors.pin(work, prepared))
+    def pin(
+        self,
+        session: str | None,
+        text: str,
+        *,
+        kind: AnchorKind = "rule",
+        evidence: str | None = None,
+        verify: str | None = None,
+        supersedes: str | None = None,
+    ) -> Anchor:
+        """Pin text to a session, or with None to all. `verify` says how to check progress; `supersedes` is an id.
 
-    def anchors(self, session: str | None = None) -> list[Anchor]:
-        """The anchors pinned to this session or to all, in the order pinned."""
+        Pinning the same text again changes nothing, so it cannot reopen what has been finished or superseded.
+        """
+        prepared = anchors.prepare(session, text, kind, evidence, verify)
+        supersedes = None if supersedes is None else inputs.check_id(supersedes, "anchor id")
+        return self._gate.access(self._handle, "anchor.add", lambda work: anchors.pin(work, prepared, supersedes))
+
+    def finish(self, anchor_id: str) -> Anchor:
+        """Mark an anchor as done, which takes it out of the context."""
+        inputs.check_id(anchor_id, "anchor id")
+        return self._gate.access(self._handle, "anchor.finish", lambda work: anchors.finish(work, anchor_id))
+
+    def anchors(self, session: str | None = None, *, history: bool = False) -> list[Anchor]:
+        """The open anchors pinned to this session or to all, in the order pinned. `history` adds closed ones."""
         session = None if session is None else inputs.check_id(session, "session id")
-        return self._gate.access(self._handle, "anchor.list", lambda work: anchors.listed(work, session))
+        return self._gate.access(self._handle, "anchor.list", lambda w: anchors.listed(w, session, history=history))
 
     def recall(
         self,
@@ -146,6 +209,12 @@ class Memory:
         """
         selectors = {"message_id": message_id, "session": session, "entry_id": entry_id, "key": key}
         return forgetting.forget(self._gate, self._handle, selectors | {"anchor_id": anchor_id}, rekey=bool(rekey))
+
+    def discard(self) -> None:
+        """End a temporary memory, leaving nothing of it but audit events."""
+        if not self._handle.is_temporary:
+            raise InvalidInput("Only a temporary memory can be discarded.")
+        self._gate.access(self._handle, "store.discard", lambda _: None, forgetting.discard)
 
     def flush(self) -> None:
         """Wait until the store's own file holds every acknowledged write, and the journal none."""

@@ -1,9 +1,16 @@
 """The readable text, role and speaker of a message, whichever chat API shaped it."""
 
 import json
+import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
+from secure_memory.memory import masking
+
+OPENING, CLOSING = "<secure-memory>", "</secure-memory>"
+_OWN_BLOCK = re.compile(f"{OPENING}.*?(?:{CLOSING}|\\Z)", re.DOTALL)
+_SENTENCE_BREAK = re.compile(r"(?<=[.!?])(?<!\b[A-Z]\.)(?<!\b[DM]r\.)(?<!\bM[rs]s\.)\s+(?![a-z])|(?<=[。！？])|\n")
 _TEXT_KEYS = frozenset(
     """content text parts refusal output result summary thinking transcript attachments extracted_content
     message tool_calls function function_call code title""".split()
@@ -12,6 +19,31 @@ _ARGUMENT_KEYS = frozenset({"arguments", "input"})
 _TOOL_TYPES = frozenset({"tool_result", "function_call_output", "toolResult"})
 _ROLES = {"human": "user", "ai": "assistant", "model": "assistant", "developer": "system"}
 _ROLES |= dict.fromkeys(["function", "toolresult"], "tool")
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    """What a message has to offer to search and summaries: no secrets, and nothing that only repeats memory."""
+
+    text: str
+    role: str
+    speaker: str | None
+
+
+def read(message: dict[str, Any]) -> Reading:
+    """Memory flows into context and never back, be it in our own block or in a host's summary."""
+    said = "" if _is_host_summary(message) else text_of(message)
+    if OPENING in said:
+        said = _OWN_BLOCK.sub("", said).strip()
+    return Reading(masking.mask(said), role_of(message), speaker_of(message))
+
+
+def sentences(text: str) -> list[str]:
+    return [stripped for part in _SENTENCE_BREAK.split(text) if (stripped := part.strip())]
+
+
+def _is_host_summary(message: dict[str, Any]) -> bool:
+    return bool(message.get("isCompactSummary")) or "compaction" in f"{message.get('type')} {message.get('role')}"
 
 
 def text_of(message: dict[str, Any]) -> str:

@@ -1,9 +1,18 @@
-"""What a tenant's policy file may say."""
+"""What a tenant's policy file may say. Encryption, read logging and ledger replay have no switch."""
 
 from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import BaseModel, ConfigDict, Field, PlainValidator, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from secure_memory.audit.checkpoints import COSIGNATURE, VerifierKey
 from secure_memory.errors import UnreadableFile
@@ -11,20 +20,84 @@ from secure_memory.inputs import NAME_PATTERN
 from secure_memory.policy.periods import Period
 
 Name = Annotated[str, Field(pattern=f"^{NAME_PATTERN}$")]
-Span = Annotated[Period, PlainValidator(Period.parse)]
+Span = Annotated[Period, PlainValidator(Period.parse, json_schema_input_type=str), PlainSerializer(str, str)]
+RetainedLayer = Literal["archive", "entries", "anchors"]
 
 
 class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", strict=True)
 
 
+class Controller(Section):
+    name: str = "Not named"
+    contact: str = "Not named"
+
+
+class Retention(Section):
+    """Counted from when an item was stored."""
+
+    at_least: Span | None = None
+    at_most: Span | None = None
+    basis: str | None = None
+
+    @model_validator(mode="after")
+    def _is_possible(self) -> Self:
+        if self.at_least and self.at_most and self.at_least.mean_days > self.at_most.mean_days:
+            raise ValueError("at_least is longer than at_most")
+        if self.at_least and not self.basis:
+            raise ValueError("at_least overrides a person's erasure, so it needs a basis")
+        return self
+
+
 class Purpose(Section):
     description: str
+    lawful_basis: str
+    readers: list[Name] | None = None
+    recipients: list[str] = []
+    special_categories: Literal["allow", "quarantine", "refuse"] = "allow"
+    secrets: Literal["keep", "drop"] = "keep"
+    retention: dict[RetainedLayer, Retention] = {}
+    temporary_for: Span = Period(1, "day")
+
+    @property
+    def hides_special(self) -> bool:
+        return self.special_categories != "allow"
+
+    @property
+    def has_minimum(self) -> bool:
+        return any(rule.at_least for rule in self.retention.values())
+
+
+# For data whose purpose the policy has since dropped, which can only be exported or erased.
+UNDECLARED = Purpose(description="No longer declared by the policy.", lawful_basis="None declared.")
+
+
+class Requests(Section):
+    basis: str | None = None
+    acknowledge_within: Span | None = None
+    answer_within: Span = Period(1, "month")
+    extension: Span = Period(2, "month")
+    keep_cases_for: Span = Period(3, "year")
+
+
+class Approvals(Section):
+    erasure: Literal[1, 2] = 1
+    lifting_a_hold: Literal[1, 2] = 1
+
+
+class Erasure(Section):
+    tombstone: Span | None = None
 
 
 class Keys(Section):
     rotate_every: Span | None = None
     retire_after: Span | None = None
+
+    @model_validator(mode="after")
+    def _retires_before_the_next_rotation(self) -> Self:
+        if self.rotate_every and self.retire_after and self.retire_after.mean_days > self.rotate_every.mean_days:
+            raise ValueError("retire_after is longer than rotate_every, so no epoch would ever be retired")
+        return self
 
 
 class Witness(Section):
@@ -51,20 +124,36 @@ class Policy(Section):
     version: Literal[1]
     name: Name
     production: bool = True
-    default_purpose: Name
+    not_covered: str | None = None
+    controller: Controller = Controller()
     purposes: dict[Name, Purpose]
+    default_purpose: Name
+    requests: Requests = Requests()
+    approvals: Approvals = Approvals()
+    erasure: Erasure = Erasure()
     keys: Keys = Keys()
-    audit: Audit = Audit()
     outbound_hosts: list[str] = []
+    audit: Audit = Audit()
 
-    @model_validator(mode="after")
-    def _references_hold(self) -> Self:
-        if self.default_purpose not in self.purposes:
-            raise ValueError("default_purpose is not among the purposes")
-        if not all(self.allows(witness.url) for witness in self.audit.witnesses):
-            raise ValueError("outbound_hosts must list the host of each witness, whose URL must be http or https")
-        return self
+    def rules_for(self, purpose: str) -> Purpose:
+        return self.purposes.get(purpose, UNDECLARED)
 
-    def allows(self, url: str) -> bool:
-        parts = urlsplit(url)
-        return parts.scheme in ("http", "https") and parts.hostname in self.outbound_hosts
+    @field_validator("default_purpose")
+    @classmethod
+    def _is_declared(cls, purpose: str, info: ValidationInfo) -> str:
+        if purpose not in info.data.get("purposes", [purpose]):
+            raise ValueError("this is not among the purposes")
+        return purpose
+
+    @field_validator("audit")
+    @classmethod
+    def _witnesses_are_allowed(cls, audit: Audit, info: ValidationInfo) -> Audit:
+        for witness in audit.witnesses:
+            _require_allowed(witness.url, info)
+        return audit
+
+
+def _require_allowed(url: str, info: ValidationInfo) -> None:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or parts.hostname not in info.data.get("outbound_hosts", ()):
+        raise ValueError("a URL must be http or https, and outbound_hosts must list its host")

@@ -34,6 +34,12 @@ class Period:
         """For comparing periods; deadlines use `after`."""
         return self.count * (_MONTHS[self.unit] * 365.25 / 12 if self.unit in _MONTHS else _DAYS[self.unit])
 
+    def then(self, more: "Period", start: datetime) -> datetime:
+        """The end of this period and another. Three months from 31 January end on 30 April, not on the 28th."""
+        if self.unit == more.unit:
+            return Period(self.count + more.count, self.unit).after(start)
+        return more.after(self.after(start))
+
     def after(self, start: datetime) -> datetime:
         """A month later is the same day of the next month, or that month's last day."""
         if self.unit in _MONTHS:

@@ -6,12 +6,10 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-import orjson
-
 from secure_memory import clock, files, inputs
 from secure_memory.audit import merkle, verifier
 from secure_memory.audit.checkpoints import Checkpoint, encode
-from secure_memory.control.log import Log
+from secure_memory.control.log import Log, parse_event
 from secure_memory.gate.authority import Transaction
 from secure_memory.gate.gate import Gate
 from secure_memory.gate.roles import Caller
@@ -113,7 +111,7 @@ class Audit:
         tenant_id, size = self._authority.run(self._caller, tenant, "audit.list", _id_and_size)
         found, seq = [], start
         for line in read_lines(self._authority, tenant_id, start, min(size, start + _MOST_SCANNED)):
-            event, seq = orjson.loads(line), seq + 1
+            event, seq = parse_event(line, seq), seq + 1
             if earliest <= event["time"] < latest and all(event[name] == value for name, value in wanted):
                 found.append(event)
                 if len(found) == limit:
@@ -133,7 +131,7 @@ class Audit:
 
     def export(self, tenant: str, directory: files.StrPath, *, first: int = 0, progress: Progress | None = None) -> int:
         """Write the events from `first` on, with a checkpoint that covers exactly them, and return the log's size."""
-        files.require_vacant(Path(directory))
+        files.require_vacant(inputs.check_path(directory, "directory"))
         export = self.stream(tenant, first=first)
         write_export(export, Path(directory), progress)
         return export.size

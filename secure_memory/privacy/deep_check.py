@@ -3,10 +3,8 @@
 from dataclasses import dataclass
 from functools import partial
 
-import orjson
-
 from secure_memory.audit import events, merkle
-from secure_memory.control.log import Log
+from secure_memory.control.log import Log, parse_event
 from secure_memory.errors import ControlDamaged, Damaged
 from secure_memory.gate.authority import Authority
 from secure_memory.gate.gate import Gate
@@ -68,11 +66,8 @@ def _check_log(authority: Authority, tenant_id: str, size: int, roots: list[tupl
         tree.append(merkle.leaf_hash(line))
         if tree.size in sizes:
             found.add((tree.size, tree.root()))
-        try:
-            event = orjson.loads(line)
-            accounted += event["detail"].get("events_unlinked", 0) - bool(event["sealed"])
-        except (ValueError, KeyError, TypeError, AttributeError):
-            raise ControlDamaged(f"Event {tree.size - 1} was edited.") from None
+        event = parse_event(line, tree.size - 1)
+        accounted += event["detail"].get("events_unlinked", 0) - bool(event["sealed"])
     if not found.issuperset(roots):
         raise ControlDamaged("The log's events do not match its tree or its last checkpoint.")
     # Otherwise a store could be rolled back, or dropped, together with its newest links.

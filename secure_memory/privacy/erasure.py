@@ -1,61 +1,110 @@
 """Erasing a person, or one purpose of theirs, by destroying their stores' keys."""
 
 from collections import Counter
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 
+from secure_memory import clock
 from secure_memory.audit.receipts import Receipt
-from secure_memory.errors import Damaged, UnknownPurpose
+from secure_memory.errors import ApprovalRequired, Damaged, MustRetain, StorageFailed, UnknownPurpose, VaultError
+from secure_memory.gate import marks
 from secure_memory.gate.authority import Transaction
 from secure_memory.gate.catalog import StoreRow
-from secure_memory.gate.gate import Gate, retrying
+from secure_memory.gate.dossiers import Dossiers
+from secure_memory.gate.gate import Gate
 from secure_memory.gate.opened import Stale
 from secure_memory.gate.receipts import receipt_facts
 from secure_memory.gate.roles import Request
-from secure_memory.keys.decisions import Decision
+from secure_memory.gate.stores import retrying
+from secure_memory.keys.decisions import Decision, Tenant
+from secure_memory.memory import ages
 from secure_memory.privacy.receipts import issuer
 from secure_memory.store.schema import ITEM_TABLES
 
 
 def erase(gate: Gate, request: Request) -> Receipt:
+    """An erasure outside any case, which only a policy without a second approver allows."""
+
+    def check_policy(transaction: Transaction) -> None:
+        if transaction.tenant.policy.approvals.erasure > 1:
+            raise ApprovalRequired
+
     with gate.authority.logging_refusals(request):
-        decision = retrying(lambda: _attempt(gate, request))
-    return issuer(gate.authority, decision.tenant or "")(decision)
+        gate.authority.transact(request, check_policy)
+        decision = destroy_stores(gate, request, check=check_policy)
+    try:
+        return issuer(gate.authority, decision.tenant or "")(decision)
+    except VaultError as error:
+        receipt_id = decision.details["receipt"]["id"]
+        raise type(error)(f"The erasure took effect, but receipt {receipt_id} cannot be issued yet. {error}") from None
 
 
-def _attempt(gate: Gate, request: Request) -> Decision:
+def destroy_stores(
+    gate: Gate, request: Request, *, kept: Iterable[str] = (), check: Callable[[Transaction], None] | None = None
+) -> Decision:
+    """Destroy the stores of the request's user and purpose. Raises OnHold where any must be kept."""
     authority, user = gate.authority, request.user or ""
 
     def in_scope(rows: list[StoreRow]) -> list[StoreRow]:
         return [row for row in rows if request.purpose in (None, row.purpose)]
 
-    tenant = authority.precheck(request)
-    rows = in_scope(gate.stores_of(tenant, user))
-    if not rows and request.purpose not in (None, *tenant.policy.purposes):
-        raise UnknownPurpose
-    with authority.folder.lock(rows[0].subject) if rows else nullcontext():
-        counted = [_count(gate, row) for row in rows]
+    def attempt() -> Decision:
+        tenant = authority.precheck(request)
+        rows = in_scope(gate.stores_of(tenant, user))
+        if not rows and request.purpose not in (None, *tenant.policy.purposes):
+            raise UnknownPurpose
+        with authority.folder.lock(rows[0].subject) if rows else nullcontext():
+            counted = [_count(gate, tenant, row) for row in rows]
+            return authority.transact(request, lambda transaction: decide(transaction, tenant, rows, counted))
+
+    def decide(
+        transaction: Transaction, tenant: Tenant, rows: list[StoreRow], counted: list[dict[str, int] | None]
+    ) -> Decision:
+        store_ids = [row.id for row in in_scope(authority.catalog.of_user(transaction.sql, tenant.id, user))]
+        if store_ids != [row.id for row in rows] or transaction.tenant.policy is not tenant.policy:
+            raise Stale
+        if check:
+            check(transaction)
         totals = Counter(dict.fromkeys(ITEM_TABLES, 0))
-        for counts in counted:
+        for row, counts in zip(rows, counted, strict=True):
+            marks.check_deletion(authority.standing, row)
             totals.update(counts)
+        remains = [*kept, *_records_kept(transaction, user), *_lay_tombstone(transaction, user)]
+        scope, uncounted = "person" if request.purpose is None else "purpose", counted.count(None)
+        facts = receipt_facts(transaction, scope, dict(totals), stores=len(rows), uncounted=uncounted, kept=remains)
+        details = {"subject": rows[0].subject if rows else None, "purpose": request.purpose}
+        return transaction.decide("erase", details | {"stores": store_ids, "receipt": facts})
 
-        def decide(transaction: Transaction) -> Decision:
-            store_ids = [row.id for row in in_scope(authority.catalog.of_user(transaction.sql, tenant.id, user))]
-            if store_ids != [row.id for row in rows]:
-                raise Stale
-            scope = "person" if request.purpose is None else "purpose"
-            facts = receipt_facts(transaction, scope, dict(totals), stores=len(rows), uncounted=counted.count(None))
-            details = {"subject": rows[0].subject if rows else None, "purpose": request.purpose}
-            return transaction.decide("erase", details | {"stores": store_ids, "receipt": facts})
-
-        return authority.transact(request, decide)
+    return retrying(attempt)
 
 
-def _count(gate: Gate, row: StoreRow) -> dict[str, int] | None:
-    """A store that cannot be read is erased all the same."""
+def _count(gate: Gate, tenant: Tenant, row: StoreRow) -> dict[str, int] | None:
+    """A store that cannot be read is erased all the same, unless the law may demand keeping it."""
     try:
         with gate.opened(row.id) as opened:
             opened.catch_up()
             with opened.work() as work:
+                if ages.protection(work, work.rules).items:
+                    raise MustRetain
                 return work.counts()
-    except Damaged:
+    except (Damaged, StorageFailed):
+        if tenant.policy.rules_for(row.purpose).has_minimum:
+            raise
         return None
+
+
+def _records_kept(transaction: Transaction, user: str) -> list[str]:
+    count = sum(len(Dossiers(transaction, kind).of_user(user)) for kind in ("case", "hold"))
+    period = transaction.tenant.policy.requests.keep_cases_for
+    return [f"Records of requests and holds ({count}), with the user id, for {period} after each has ended."] * bool(
+        count
+    )
+
+
+def _lay_tombstone(transaction: Transaction, user: str) -> list[str]:
+    if not (period := transaction.tenant.policy.erasure.tombstone):
+        return []
+    until = period.after(clock.now())
+    fields = {"purpose": transaction.request.purpose, "keep_until": clock.to_text(until)}
+    Dossiers(transaction, "tombstone").create(user, fields)
+    return [f"A tombstone with the user id, which blocks new writes, until {until:%Y-%m-%d}."]

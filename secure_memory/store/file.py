@@ -89,6 +89,7 @@ class StoreFile:
             # SQLite takes a file of no bytes, or of one, for a new database.
             if (size := self._path.stat().st_size) < _PAGE_BYTES:
                 raise StoreDamaged if size else StoreEmptied
+            self._inode = self._path.stat().st_ino
             self._connection = _connect(self._path, key, name)
             try:
                 self._connection.executescript(_SETTINGS)
@@ -105,6 +106,11 @@ class StoreFile:
             self._connection.execute("BEGIN IMMEDIATE")
             try:
                 yield Work(self._connection, self.cache, vault_generation)
+            except (ValueError, IndexError) as error:
+                # A page of zeros gets past SQLCipher, and then trips whatever reads it.
+                if isinstance(error, VaultError) or self.is_intact():
+                    raise
+                raise StoreDamaged from None
             finally:
                 self._connection.rollback()
 
@@ -117,7 +123,8 @@ class StoreFile:
         with self._named_errors():
             pragma = f"PRAGMA wal_checkpoint({'TRUNCATE' if scrub else 'PASSIVE'})"
             is_blocked, frames, copied = self._connection.execute(pragma).fetchone()
-        return bool(not is_blocked and frames == copied)
+            # Writes to a file that was replaced while open went nowhere, and only the journal has them.
+            return bool(not is_blocked and frames == copied and self._path.stat().st_ino == self._inode)
 
     def is_intact(self) -> bool:
         with self._named_errors():

@@ -3,9 +3,9 @@
 VERSION = 1
 
 # Each table of items by the layer's name in receipts. The log holds a commitment to each of their rows.
-ITEM_TABLES = {"archive": "messages", "entries": "entries", "anchors": "anchors"}
+ITEM_TABLES = {"archive": "messages", "entries": "entries", "anchors": "anchors", "summaries": "summaries"}
 # Items that list other items in `sources`, and go with them.
-DERIVED_TABLES = ("entries",)
+DERIVED_TABLES = ("entries", "summaries")
 SEARCHED_TABLES = ("messages", "entries")
 # Tables that can be rebuilt. A row has the id of its item, and goes with it.
 CACHE_TABLES = ("search",)
@@ -18,18 +18,25 @@ CREATE TABLE state (
 INSERT INTO state VALUES ({VERSION}, 0, 1, 0, 0);
 CREATE TABLE messages (
     id INTEGER PRIMARY KEY, salt BLOB NOT NULL, message_id TEXT NOT NULL UNIQUE, session TEXT NOT NULL,
-    at INTEGER NOT NULL, utc_offset INTEGER NOT NULL, stored_at INTEGER NOT NULL, source BLOB, raw BLOB NOT NULL
+    place INTEGER NOT NULL, at INTEGER NOT NULL, utc_offset INTEGER NOT NULL, stored_at INTEGER NOT NULL,
+    importance TEXT NOT NULL, score REAL NOT NULL, kind TEXT NOT NULL, special INTEGER NOT NULL,
+    source BLOB, raw BLOB NOT NULL
 );
-CREATE INDEX messages_by_session ON messages (session);
+CREATE INDEX messages_by_session ON messages (session, place);
 CREATE TABLE entries (
     id INTEGER PRIMARY KEY, salt BLOB NOT NULL, entry_id TEXT NOT NULL UNIQUE, kind TEXT NOT NULL, key TEXT,
-    valid_from INTEGER NOT NULL, valid_until INTEGER, stored_at INTEGER NOT NULL, sources TEXT NOT NULL,
-    body BLOB NOT NULL
+    valid_from INTEGER NOT NULL, valid_until INTEGER, stored_at INTEGER NOT NULL, expires_at INTEGER,
+    importance TEXT NOT NULL, score REAL NOT NULL, special INTEGER NOT NULL, derived INTEGER NOT NULL,
+    status TEXT NOT NULL, tier TEXT NOT NULL, sources TEXT NOT NULL, body BLOB NOT NULL
 );
 CREATE INDEX entries_by_key ON entries (key, valid_from);
 CREATE TABLE anchors (
     id INTEGER PRIMARY KEY, salt BLOB NOT NULL, anchor_id TEXT NOT NULL, session TEXT, kind TEXT NOT NULL,
-    stored_at INTEGER NOT NULL, body BLOB NOT NULL
+    status TEXT NOT NULL, stored_at INTEGER NOT NULL, body BLOB NOT NULL
+);
+CREATE TABLE summaries (
+    id INTEGER PRIMARY KEY, salt BLOB NOT NULL, session TEXT NOT NULL, stored_at INTEGER NOT NULL,
+    sources TEXT NOT NULL, body BLOB NOT NULL
 );
 CREATE TABLE search (id INTEGER PRIMARY KEY, facts BLOB NOT NULL, terms BLOB NOT NULL);
 """

@@ -10,6 +10,7 @@ import msgpack
 
 from secure_memory.audit.events import to_ranges
 from secure_memory.errors import NewerFormat
+from secure_memory.policy.model import UNDECLARED
 from secure_memory.store import schema
 
 Row = dict[str, Any]
@@ -31,11 +32,13 @@ class Work:
         self.execute = connection.execute
         self._execute_many = connection.executemany
         self.cache = cache
+        # The policy for the store's purpose. The gate sets it, and checks at the commit that it still holds.
+        self.rules = UNDECLARED
         version, *state = self.execute("SELECT * FROM state").fetchone()
         if version > schema.VERSION:
             raise NewerFormat("The store was written by a newer version.")
         self.position, next_item, self.forgets, self.removals = state
-        self._next_item: int = max(next_item, vault_generation - 1 << _GENERATION_SHIFT)
+        self.next_item: int = max(next_item, vault_generation - 1 << _GENERATION_SHIFT)
         self._forgets_before = self.forgets
         self._steps: list[tuple[str, list[str] | None, list[Any]]] = []
         self._written: list[tuple[int, bytes]] = []
@@ -61,10 +64,16 @@ class Work:
     def insert(self, table: str, rows: Sequence[Row]) -> list[int]:
         """Add items, giving each row its `id` and `salt`."""
         for row in rows:
-            row["id"], row["salt"] = self._next_item, os.urandom(16)
-            self._next_item += 1
+            row["id"], row["salt"] = self.next_item, os.urandom(16)
+            self.next_item += 1
         self.put(table, rows)
         return [row["id"] for row in rows]
+
+    def update(self, table: str, item: int, **changes: Any) -> Row:
+        [row] = self.select(f"SELECT * FROM {table} WHERE id = ?", (item,))
+        row |= changes | {"salt": os.urandom(16)}
+        self.put(table, [row])
+        return row
 
     def put(self, table: str, rows: Sequence[Row]) -> None:
         """Write whole rows that all have the same columns, in the same order."""
@@ -106,20 +115,20 @@ class Work:
     def finish(self) -> bytes:
         """Advance the store's position, and return the journal record for the new one."""
         self.save_state(self.position + 1)
-        return bytes(msgpack.packb([schema.VERSION, self._next_item, self.forgets, self._steps]))
+        return bytes(msgpack.packb([schema.VERSION, self.next_item, self.forgets, self._steps]))
 
     def replay(self, record: bytes) -> None:
         version, *change = msgpack.unpackb(record)
         if version > schema.VERSION:
             raise NewerFormat("A journal record was written by a newer version.")
-        self._next_item, self.forgets, steps = change
+        self.next_item, self.forgets, steps = change
         for step in steps:
             self._apply(*step)
         self.save_state(self.position + 1)
 
     def save_state(self, position: int) -> None:
         self.position = position
-        state = (position, self._next_item, self.forgets, self.removals)
+        state = (position, self.next_item, self.forgets, self.removals)
         self.execute("UPDATE state SET position = ?, next_item = ?, forgets = ?, removals = ?", state)
 
     def _step(self, table: str, columns: list[str] | None, values: list[Any]) -> None:

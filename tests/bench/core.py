@@ -19,9 +19,8 @@ def add():
             floor += [seconds(bare.add, message) for message in batch[start : start + 100]]
             ours += [seconds(memory.add, "s1", message) for message in batch[start : start + 100]]
     print(f"add at 16,000 messages: {spread(ours)}\nbare insert: {spread(floor)}")
-    print(
-        f"ratio: {statistics.median(ours) / statistics.median(floor):.2f} at p50, {sum(ours) / sum(floor):.2f} on the mean"
-    )
+    median_ratio, mean_ratio = statistics.median(ours) / statistics.median(floor), sum(ours) / sum(floor)
+    print(f"ratio: {median_ratio:.2f} at p50, {mean_ratio:.2f} on the mean")
 
 
 def import_and_erase():

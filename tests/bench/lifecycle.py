@@ -8,7 +8,6 @@ from harness import fresh_vault, main, messages, seconds, spread
 
 from secure_memory.crypto import sealing
 from secure_memory.crypto.envelope import StoreSecrets
-from secure_memory.gate.catalog import StoreRow
 from secure_memory.gate.roles import LOCAL
 
 VERIFY = """
@@ -51,9 +50,8 @@ def rotate():
 
         def enrol(transaction):
             for _ in range(1000):
-                row = StoreRow(sealing.new_id(), transaction.tenant.id, sealing.new_id(), "assistant", 1)
-                secrets = StoreSecrets(sealing.new_key(), sealing.new_key(), row.subject)
-                catalog.add(transaction.sql, catalog.sealed(row, secrets, transaction.epoch))
+                secrets = StoreSecrets(sealing.new_key(), sealing.new_key(), sealing.new_id())
+                catalog.enrol(transaction.sql, transaction.tenant.id, sealing.new_id(), "assistant", secrets)
 
         sealing_once = sum(seconds(vault._authority.run, LOCAL, "acme", "store.create", enrol) for _ in range(100))
         memory, waits, done = vault.memory("acme", "alice"), [], threading.Event()

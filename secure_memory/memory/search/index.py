@@ -14,15 +14,22 @@ from numpy.typing import NDArray
 from secure_memory.inputs import decode_object
 from secure_memory.memory import text
 from secure_memory.memory.search import terms
+from secure_memory.store.schema import SEARCHED_TABLES
 from secure_memory.store.work import AMONG, Row, Work
 
 ROLES = ("user", "assistant", "system", "tool", "entry")
 ENTRY = ROLES.index("entry")
+IMPORTANCES = ("low", "medium", "high")
+KINDS = ("none", "rule", "fact", "decision", "commitment", "preference", "lesson", "person", "project")
 _FACTS = np.dtype(
     [
         ("analyser", "<u2"),
         ("role", "u1"),
         ("language", "u1"),
+        ("score", "u1"),
+        ("importance", "u1"),
+        ("kind", "u1"),
+        ("is_question", "u1"),
         ("length", "<u4"),
         ("session", "<u8"),
         ("at", "<i8"),
@@ -31,28 +38,38 @@ _FACTS = np.dtype(
         ("last_name", "<u4"),
     ]
 )
-_pack_facts = struct.Struct("<HBBIQqiII").pack
+_pack_facts = struct.Struct("<HBBBBBBIQqiII").pack
 
 
 def session_hash(session: str) -> int:
     return int.from_bytes(blake2b(session.encode(), digest_size=8).digest())
 
 
-def _row(words: str, role: str, session: int, at: int, utc_offset: int, speaker: str | None) -> Row:
-    language, found = terms.analyse(words)
-    names = [terms.term(name) for name in terms.words_of(terms.fold(speaker or ""))] or [0]
-    facts = (terms.ANALYSER, ROLES.index(role), language, len(found), session, at, utc_offset, names[0], names[-1])
+def _row(row: Row, reading: text.Reading, session: int, at: int, utc_offset: int) -> Row:
+    language, found = terms.analyse(reading.text)
+    names = [terms.term(name) for name in terms.words_of(terms.fold(reading.speaker or ""))] or [0]
+    rating = (round(row["score"] * 255), IMPORTANCES.index(row["importance"]), _kind_number(row["kind"]))
+    is_question = reading.text.rstrip().endswith(("?", "？"))
+    facts = (terms.ANALYSER, ROLES.index(reading.role), language, *rating, is_question, len(found), session, at)
     # The closing zero keeps a phrase from running on into the next item.
-    return {"facts": _pack_facts(*facts), "terms": struct.pack(f"<{len(found) + 1}I", *found, 0)}
+    return {
+        "facts": _pack_facts(*facts, utc_offset, names[0], names[-1]),
+        "terms": struct.pack(f"<{len(found) + 1}I", *found, 0),
+    }
 
 
-def row_for_message(row: Row, raw: dict[str, Any]) -> Row:
-    session = session_hash(row["session"])
-    return _row(text.text_of(raw), text.role_of(raw), session, row["at"], row["utc_offset"], text.speaker_of(raw))
+def _kind_number(kind: str) -> int:
+    return KINDS.index(kind) if kind in KINDS else 0
+
+
+def row_for_message(row: Row, reading: text.Reading) -> Row:
+    return _row(row, reading, session_hash(row["session"]), row["at"], row["utc_offset"])
 
 
 def row_for_entry(row: Row, body: dict[str, Any]) -> Row:
-    return _row(f"{body['text']}\n{row['key'] or ''}", "entry", 0, row["valid_from"], 0, None)
+    parts = [body["text"], row["key"], body.get("rationale"), body.get("evidence"), *body["entities"]]
+    words = "\n".join(part for part in parts if part and (part is body["text"] or part not in body["text"]))
+    return _row(row, text.Reading(words, "entry", body.get("by")), 0, row["valid_from"], 0)
 
 
 def save(work: Work, items: list[int], rows: list[Row]) -> None:
@@ -113,7 +130,12 @@ class Index:
 
 
 def _analyse_again(work: Work, items: list[int]) -> None:
-    for table, column, make in (("messages", "raw", row_for_message), ("entries", "body", row_for_entry)):
+    def search_row(row: Row) -> Row:
+        if "raw" in row:
+            return row_for_message(row, text.read(decode_object(row["raw"])))
+        return row_for_entry(row, decode_object(row["body"]))
+
+    for table in SEARCHED_TABLES:
         for start in range(0, len(items), 1000):
             rows = work.select(f"SELECT * FROM {table} WHERE id {AMONG}", (str(items[start : start + 1000]),))
-            save(work, [row["id"] for row in rows], [make(row, decode_object(row[column])) for row in rows])
+            save(work, [row["id"] for row in rows], [search_row(row) for row in rows])

@@ -35,12 +35,18 @@ def recall(work: Work, query: str, limit: int, layers: Collection[Layer], as_of:
     for row in candidates[np.argsort(-scores[candidates], kind="stable")]:
         item, score = int(index.items[row]), float(scores[row])
         if not is_entry[row]:
-            message = archive.by_item(work, item)
-            shown = excerpt(text.text_of(message.raw), needles)
+            stored = archive.row_of(work, item)
+            if stored["special"] and work.rules.hides_special:
+                continue
+            message = archive.released(work, stored)
+            shown = excerpt(text.read(message.raw).text, needles)
             hits.append(
                 Hit(message.id, "archive", shown, score, [message.id], message.session, message.at, message.source)
             )
-        elif entry := entries.valid_by_item(work, item, now if as_of is None else as_of):
+        elif rows_found := entries.shown(
+            work, f"id = :item AND {entries.VALID}", item=item, moment=now if as_of is None else as_of
+        ):
+            [entry] = entries.released(work, rows_found)
             shown = excerpt(entry.text, needles)
             hits.append(Hit(entry.id, "entries", shown, score, entry.message_ids, None, entry.valid_from, None))
         if len(hits) == limit:

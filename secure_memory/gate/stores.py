@@ -1,0 +1,144 @@
+"""Working on a store by its id: lock it, open it, and release the result only after the control commit."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+from secure_memory.errors import Busy, Refused, StoreDamaged
+from secure_memory.gate import marks
+from secure_memory.gate.authority import Authority, Transaction
+from secure_memory.gate.catalog import StoreRow
+from secure_memory.gate.opened import OpenedStore, Stale
+from secure_memory.gate.pool import Pool
+from secure_memory.gate.roles import Request
+from secure_memory.keys.decisions import Decision, Tenant
+from secure_memory.store.work import Work
+
+_ATTEMPTS = 20
+
+T = TypeVar("T")
+# Runs last in the control transaction, with the operation's result: for further checks, and for the ledger.
+Decide = Callable[[Transaction, StoreRow, T], object]
+
+
+def retrying(attempt: Callable[[], T]) -> T:
+    for _ in range(_ATTEMPTS):
+        try:
+            return attempt()
+        except Stale:
+            continue
+    raise Busy
+
+
+class Stores:
+    def __init__(self, authority: Authority, most_open_stores: int) -> None:
+        self.authority = authority
+        self._pool = Pool(most_open_stores)
+        authority.listeners.append(self._drop_cached)
+
+    def stores_of(self, tenant: Tenant, user: str) -> list[StoreRow]:
+        with self.authority.control.read() as sql:
+            return self.authority.catalog.of_user(sql, tenant.id, user)
+
+    def ids(self, tenant_id: str) -> list[str]:
+        with self.authority.control.read() as sql:
+            return self.authority.catalog.ids(sql, tenant_id)
+
+    def visit(self, store_id: str, task: Callable[[OpenedStore], T]) -> T | None:
+        """Run the vault's own task on a store, under its lock. Return None if the store has been erased."""
+
+        def attempt() -> T | None:
+            with self.authority.control.read() as sql:
+                row = self.authority.catalog.get(sql, store_id)
+            if row is None:
+                return None
+            with self.authority.folder.lock(row.subject), self.opened(store_id, is_passing=True) as opened:
+                opened.catch_up()
+                return task(opened)
+
+        return retrying(attempt)
+
+    def peek(self, store_id: str, look: Callable[[Work], T]) -> T | None:
+        """Look without an event, which is only right for what shows no content to anyone."""
+
+        def task(opened: OpenedStore) -> T:
+            with opened.work() as work:
+                return look(work)
+
+        return self.visit(store_id, task)
+
+    def on_store(
+        self, request: Request, store_id: str, operation: Callable[[Work], T], decide: Decide[T] | None = None
+    ) -> T | None:
+        """Pass the gate with an operation on a store that was not reached through a person's handle."""
+        return self.visit(store_id, lambda opened: self.perform(opened, request, operation, decide))
+
+    def perform(
+        self, opened: OpenedStore, request: Request, operation: Callable[[Work], T], decide: Decide[T] | None
+    ) -> T:
+        """The operation may run more than once, and must change nothing but the store."""
+        request, row = request.for_purpose(opened.row.purpose), opened.row
+
+        def check_marks(transaction: Transaction) -> None:
+            marks.check_use(self.authority.standing, row.subject, row.purpose, request.action)
+
+        def check_only(transaction: Transaction) -> None:
+            opened.check_current(transaction.sql, position)
+            check_marks(transaction)
+
+        with opened.work() as work:
+            position = work.position
+            try:
+                result = operation(work)
+            except Refused:
+                # A refusal tells something about the store too, so it must not rest on an outdated one.
+                self.authority.transact(request, check_only)
+                raise
+            opened.commit(request, work, check_marks, decide and (lambda transaction: decide(transaction, row, result)))
+        opened.trim_if_due()
+        if decide:
+            try:
+                opened.settle()
+            except Stale:
+                # The decision stands, so the operation must not run again; the next opening finishes it.
+                opened.is_usable = False
+        return result
+
+    @contextmanager
+    def opened(self, store_id: str, *, is_passing: bool = False) -> Iterator[OpenedStore]:
+        """A store that agrees with the ledger as last seen. The caller holds the person's lock."""
+        opened = self._pool.take(store_id)
+        try:
+            if opened is None:
+                opened = OpenedStore(self.authority, self._current_row(store_id))
+                opened.catch_up()
+            opened.settle()
+            yield opened
+        except Refused:
+            raise
+        except BaseException as error:
+            if opened:
+                opened.is_usable = False
+            if isinstance(error, StoreDamaged):
+                # An erasure that another process finished looks like a missing file.
+                self.authority.refresh()
+                self._current_row(store_id)
+            raise
+        finally:
+            if opened:
+                opened.is_usable &= store_id not in self.authority.standing.erased
+                self._pool.put(opened, is_passing=is_passing)
+
+    def close(self) -> None:
+        self._pool.close()
+        self.authority.control.close()
+
+    def _current_row(self, store_id: str) -> StoreRow:
+        with self.authority.control.read() as sql:
+            if row := self.authority.catalog.get(sql, store_id):
+                return row
+        raise Stale
+
+    def _drop_cached(self, decision: Decision) -> None:
+        details = decision.details
+        self._pool.discard([details["store"]] if "store" in details else details.get("stores", ()))

@@ -1,0 +1,75 @@
+"""Which of a store's items the policy's retention periods have caught up with, or still protect."""
+
+import json
+from dataclasses import dataclass
+from datetime import datetime
+
+from secure_memory import clock
+from secure_memory.policy.model import Purpose
+from secure_memory.policy.periods import Period
+from secure_memory.store.schema import ITEM_TABLES
+from secure_memory.store.work import AMONG, Work
+
+_DAY_MICROS = 86_400 * 10**6
+
+
+@dataclass(frozen=True, slots=True)
+class Protection:
+    """Items that a legal minimum keeps, and when it lets the last one go."""
+
+    items: set[int]
+    basis: str | None
+    until: datetime | None
+
+
+def _ended(work: Work, layer: str, period: Period, *, has_ended: bool) -> list[int]:
+    """Months differ in length, so SQL decides the clear cases and the calendar those near the edge."""
+    now = clock.now()
+    edge, margin = clock.to_micros(now) - int(period.mean_days * _DAY_MICROS), 7 * _DAY_MICROS
+    condition = f"stored_at < {edge + margin}" if has_ended else f"stored_at > {edge - margin}"
+    rows = work.execute(f"SELECT id, stored_at FROM {ITEM_TABLES[layer]} WHERE {condition}")
+    return [
+        item
+        for item, stored_at in rows
+        if abs(stored_at - edge) > margin or (period.after(clock.from_micros(stored_at)) <= now) == has_ended
+    ]
+
+
+def protection(work: Work, rules: Purpose) -> Protection:
+    items: set[int] = set()
+    ends = []
+    for layer, rule in rules.retention.items():
+        if rule.at_least and (kept := _ended(work, layer, rule.at_least, has_ended=False)):
+            [[newest]] = work.execute(f"SELECT max(stored_at) FROM {ITEM_TABLES[layer]}")
+            ends.append((rule.at_least.after(clock.from_micros(newest)), rule.basis or ""))
+            items.update(kept)
+    until, basis = max(ends) if ends else (None, None)
+    return Protection(items, basis, until)
+
+
+def unprotected(work: Work, protected: set[int]) -> dict[str, list[int]]:
+    """What an erasure may take. The source of a protected entry stays, or the entry would go with it."""
+    query = f"SELECT s.value FROM entries e, json_each(e.sources) s WHERE e.id {AMONG}"
+    kept = protected | {item for (item,) in work.execute(query, (json.dumps(list(protected)),))}
+    every = (
+        item
+        for layer in ("archive", "entries", "anchors")
+        for (item,) in work.execute(f"SELECT id FROM {ITEM_TABLES[layer]}")
+    )
+    return work.with_derived([item for item in every if item not in kept])
+
+
+def expired(work: Work, rules: Purpose) -> dict[str, list[int]]:
+    """Each layer follows its own period, so an entry may outlive its message. A summary may not."""
+    found: dict[str, list[int]] = {
+        layer: _ended(work, layer, rule.at_most, has_ended=True)
+        for layer, rule in rules.retention.items()
+        if rule.at_most
+    }
+    timed_out = work.execute("SELECT id FROM entries WHERE expires_at <= ?", (clock.to_micros(clock.now()),))
+    found["entries"] = sorted({*found.get("entries", ()), *(item for (item,) in timed_out)})
+    protected = protection(work, rules).items if any(found.values()) else set()
+    found = {layer: [item for item in items if item not in protected] for layer, items in found.items()}
+    if found.get("archive"):
+        found["summaries"] = work.with_derived(found["archive"])["summaries"]
+    return found

@@ -1,0 +1,1 @@
+"""Building an agent's context from a person's memory."""

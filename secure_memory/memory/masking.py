@@ -1,0 +1,67 @@
+"""Finding and masking secrets: keys, tokens, passwords and card numbers. Every pattern runs in linear time."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+MASK = "[secret]"
+_NAMES = r"passw(?:or)?[dt]|passphrase|pwd|kennwort|heslo|contrase[nñ]a|mot de passe|secret|token|api[_ -]?key"
+_NAMES += r"|(?:access|private|secret)[_-]?key"
+_SECRET_NAME = re.compile(rf"(?:{_NAMES})$", re.IGNORECASE)
+_UNLIKE_A_WORD = r"(?=[^\s\"']{0,200}[0-9!@#$%^&*_+=/])"
+# Each has a cheap sign that must be in the lower-cased text, and a pattern whose last group is the secret.
+_KINDS = [
+    (
+        _NAMES,
+        rf"(?i)(?:{_NAMES})(?:\\?[\"'])?(?: ?=|:(?= ?\\?[\"'])|(?::| is| ist| es| est| je):?(?= ?{_UNLIKE_A_WORD})) ?"
+        r"(?:\\?\"([^\"\\\n]{4,500})|'([^'\n]{4,500})|([^\s\"']{3,2000}[^\s\"'.,;)]))",
+    ),
+    ("private key-", r"(?s)(-----BEGIN [A-Z ]{0,30}PRIVATE KEY-----.*?(?:-----END [A-Z ]{0,30}PRIVATE KEY-----|\Z))"),
+    ("bearer |basic ", rf"(?i)(?:bearer|authorization: ?basic) {_UNLIKE_A_WORD}([\w.~+/=-]{{12,4000}})"),
+    ("://", r"://[^\s/:@]{0,100}:([^\s/@]{1,200})@"),
+    (
+        r"[sr]k[-_]|gh[pousr]_|github_pat|glpat-|xox|a[ks]ia|aiza|eyj|sm1_",
+        r"(?<![\w-])([sr]k[-_][\w-]{20,300}|(?:gh[pousr]_|github_pat_|glpat-|xox[abprs]-|AIza|sm1_)[\w-]{20,4000}"
+        r"|A[KS]IA[A-Z0-9]{16}|eyJ[\w-]{8,2000}\.[\w-]{8,8000}\.[\w-]{8,2000})",
+    ),
+]
+_PATTERNS = [(re.compile(sign), re.compile(pattern)) for sign, pattern in _KINDS]
+_CARD = re.compile(r"(?<![\w.-])(?:[2-6]\d{3}([ -]?)\d{4}\1\d{4}\1\d{4}|3[47]\d\d([ -]?)\d{6}\2\d{5})(?![\w-]|\.\d)")
+_FOUR_DIGITS = re.compile(r"[0-9]{4}")
+
+
+def mask(text: str) -> str:
+    lowered = text.lower()
+    for sign, pattern in _PATTERNS:
+        if sign.search(lowered):
+            text = pattern.sub(_mask_last_group, text)
+    return _CARD.sub(_mask_card, text) if _FOUR_DIGITS.search(text) else text
+
+
+def mask_value(value: Any) -> Any:
+    """Mask the strings inside a JSON value, and whatever stands under a key such as `password`."""
+    return map_strings(value, lambda key, text: MASK if text and _SECRET_NAME.search(key) else mask(text))
+
+
+def map_strings(value: Any, change: Callable[[str, str], str], key: str = "") -> Any:
+    """A copy of a JSON value with each string changed, given the key that it stands under."""
+    if isinstance(value, dict):
+        return {name: map_strings(item, change, name) for name, item in value.items()}
+    if isinstance(value, list):
+        return [map_strings(item, change, key) for item in value]
+    return change(key, value) if isinstance(value, str) else value
+
+
+def _mask_last_group(match: re.Match[str]) -> str:
+    return (
+        match.string[match.start() : match.start(match.lastindex or 0)]
+        + MASK
+        + match.string[match.end(match.lastindex or 0) : match.end()]
+    )
+
+
+def _mask_card(match: re.Match[str]) -> str:
+    """Only a number with a right Luhn check digit is a card's."""
+    digits = [int(character) for character in reversed(match[0]) if character.isdigit()]
+    total = sum(digits[::2]) + sum(sum(divmod(2 * digit, 10)) for digit in digits[1::2])
+    return match[0] if total % 10 else MASK

@@ -1,0 +1,36 @@
+"""The columns that say how much an item matters, and whether the policy lets an agent see it."""
+
+from typing import get_args
+
+from secure_memory import inputs
+from secure_memory.errors import SpecialCategoryRefused
+from secure_memory.memory.importance import classify, special_category_of
+from secure_memory.records import Importance
+from secure_memory.store.work import Row, Work
+
+SCORE_OF_LABEL = {"high": 1.0, "medium": 0.5, "low": 0.0}
+
+
+def rate(text: str, role: str, label: str | None) -> Row:
+    """A caller's own label wins."""
+    found = classify(text, role)
+    importance = found.importance if label is None else inputs.check_choice(label, "importance", get_args(Importance))
+    score = found.score if label is None else SCORE_OF_LABEL[importance]
+    return {"importance": importance, "score": score, "kind": found.kind, "special": int(found.special_category)}
+
+
+def under_policy(work: Work, row: Row, text: str, *, may_quarantine: bool = True) -> Row:
+    """`classify` reads only the ends of a long text; a purpose that bars special categories has all of it read."""
+    is_special = bool(row["special"]) or (work.rules.hides_special and len(text) > 4000 and special_category_of(text))
+    if (
+        is_special
+        and work.rules.hides_special
+        and not (may_quarantine and work.rules.special_categories == "quarantine")
+    ):
+        raise SpecialCategoryRefused
+    return row | {"special": int(is_special)}
+
+
+def visible(work: Work) -> str:
+    """An SQL condition. It is applied on reading, so that a stricter policy also hides what was stored before."""
+    return "NOT special" if work.rules.hides_special else "1"

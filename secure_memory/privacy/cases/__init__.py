@@ -1,0 +1,1 @@
+"""Requests by people about their data, from receipt to proof."""

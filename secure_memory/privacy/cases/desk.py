@@ -1,0 +1,251 @@
+"""What a data protection officer does with a case."""
+
+from collections.abc import Callable, Iterable
+from datetime import datetime, timedelta
+from typing import get_args
+
+from secure_memory import clock, inputs
+from secure_memory.errors import ApprovalRequired, IllegalState, InvalidInput, NotFound
+from secure_memory.gate.authority import Transaction
+from secure_memory.gate.dossiers import Dossier, Dossiers
+from secure_memory.gate.gate import Gate
+from secure_memory.gate.roles import Caller, Request
+from secure_memory.memory import entries
+from secure_memory.privacy.cases import execution, mentions, model
+from secure_memory.privacy.cases.model import BEFORE_APPROVAL, COPYING, Case, CaseKind, CaseState, Mention, Plan
+from secure_memory.privacy.export import holdings, package
+from secure_memory.privacy.holds import check_note, check_purpose, place_mark
+from secure_memory.privacy.passages import Terms, check_terms
+from secure_memory.records import Progress
+
+_Mentions = list[Mention]
+
+
+class Cases:
+    """An illegal step raises IllegalState. Every step, and every refusal, is logged."""
+
+    def __init__(self, gate: Gate, caller: Caller) -> None:
+        self._gate, self._authority, self._caller = gate, gate.authority, caller
+
+    def open(
+        self,
+        tenant: str,
+        user: str,
+        kind: CaseKind,
+        *,
+        purpose: str | None = None,
+        received_at: datetime | None = None,
+        note: str | None = None,
+    ) -> Case:
+        """Record a request. Deadlines count from `received_at`, by the calendar of its time zone."""
+        inputs.check_id(user, "user id")
+        kind, note = inputs.check_choice(kind, "kind", get_args(CaseKind)), note and check_note(note, "note")
+        received = clock.now() if received_at is None else inputs.check_time(received_at, "received_at")
+        if not timedelta(days=-1) < clock.now() - received < timedelta(days=3660):
+            raise InvalidInput("`received_at` must lie in the past ten years.")
+
+        def record(transaction: Transaction) -> Dossier:
+            periods = transaction.tenant.policy.requests
+            acknowledge_by = periods.acknowledge_within.after(received) if periods.acknowledge_within else None
+            fields = {
+                "kind": kind,
+                "purpose": check_purpose(transaction, user, purpose),
+                "received_at": received.isoformat(),
+                "acknowledge_by": acknowledge_by and acknowledge_by.isoformat(),
+                "due_at": periods.answer_within.after(received).isoformat(),
+                **{"is_extended": False, "outcome": None, "stores_searched": 0, "mentions": {}},
+                **{name: [] for name in ("history", "kept", "receipts", "terms", "withheld", "corrections")},
+            }
+            case = Dossiers(transaction, "case").create(user, fields)
+            model.advance(transaction, case, "opened", note, "received")
+            return case
+
+        case = self._authority.run(self._caller, tenant, "case.open", record)
+        if kind in COPYING:
+            self._authority.run(self._caller, tenant, "case.open", lambda t: place_mark(t, "freeze", case))
+        return model.describe(case)
+
+    def get(self, tenant: str, case_id: str) -> Case:
+        return model.describe(self._load(tenant, case_id, "case.read"))
+
+    def request_identity(self, tenant: str, case_id: str, *, note: str) -> Case:
+        """Record that proof of identity was asked for. The clock keeps running."""
+        return self._step(tenant, case_id, "identity requested", note, ["received"], "identity_pending")
+
+    def confirm_identity(self, tenant: str, case_id: str, *, method: str) -> Case:
+        return self._step(tenant, case_id, "identity confirmed", method, BEFORE_APPROVAL[:2], "in_review")
+
+    def refuse(self, tenant: str, case_id: str, *, reason: str) -> Case:
+        return self._step(tenant, case_id, "refused", reason, [*BEFORE_APPROVAL, "awaiting_release"], "refused")
+
+    def withdraw(self, tenant: str, case_id: str, *, note: str) -> Case:
+        return self._step(tenant, case_id, "withdrawn", note, [*BEFORE_APPROVAL, "awaiting_release"], "withdrawn")
+
+    def release(self, tenant: str, case_id: str, *, note: str) -> Case:
+        """Record how the copy was handed over, which completes the case."""
+        return self._step(tenant, case_id, "released", note, ["awaiting_release"], "completed")
+
+    def extend(self, tenant: str, case_id: str, *, reason: str) -> Case:
+        """Put the due date off by the policy's extension: once, and only before it has passed."""
+
+        def extend(transaction: Transaction, case: Dossier) -> None:
+            fields, periods = case.fields, transaction.tenant.policy.requests
+            if fields["is_extended"] or datetime.fromisoformat(fields["due_at"]).date() < clock.now().date():
+                raise IllegalState("A case can be extended once, and only before it is overdue.")
+            due = periods.answer_within.then(periods.extension, datetime.fromisoformat(fields["received_at"]))
+            fields |= {"is_extended": True, "due_at": due.isoformat()}
+
+        return self._step(tenant, case_id, "extended", reason, model.OPEN, change=extend)
+
+    def holdings(self, tenant: str, case_id: str, *, newest_messages: int = 200) -> holdings.Holdings:
+        """The person's memory, for review: every entry with its sources, and each store's newest messages."""
+        inputs.check_count(newest_messages, "newest_messages", least=0)
+        case = self._load(tenant, case_id, "case.read", *model.OPEN, "partly_completed")
+        return holdings.collect(self._gate, self._request(tenant, "case.holdings", case), newest_messages)
+
+    def plan(self, tenant: str, case_id: str) -> Plan:
+        """A dry run: what an erasure would erase and retain today."""
+        case = self._load(tenant, case_id, "case.plan")
+        planned = [execution.plan_store(self._gate, row) for row in execution.stores_in_scope(self._gate, case)]
+        approvers = self._authority.standing.tenants[case.row.tenant].policy.approvals.erasure
+        is_erasure = case.fields["kind"] == "erasure"
+        to_redact = model.describe(case).mentions.get("confirmed", 0) * is_erasure
+        return Plan([plan for plan in planned if plan], to_redact, is_erasure and approvers > 1)
+
+    def search_mentions(
+        self, tenant: str, case_id: str, terms: Iterable[str], *, progress: Progress | None = None
+    ) -> Case:
+        """Search everyone else's stores. These terms replace earlier ones, and each match must be reviewed anew."""
+        checked = check_terms(terms)
+        case = self._load(tenant, case_id, "case.search", "in_review")
+        if case.fields["kind"] not in ("access", "erasure") or not checked:
+            raise IllegalState("A search needs a term, and an access or erasure case.")
+        request = self._request(tenant, "case.search")
+        found, searched, unreadable = mentions.search(self._gate, request, case.row.subject, Terms(checked), progress)
+        changes = {"terms": checked, "mentions": found, "stores_searched": searched}
+        note = f"{len(found)} matches in {searched} stores; {unreadable} stores could not be read."
+        return self._step(
+            tenant, case_id, "searched", note, ["in_review"], change=lambda _, c: c.fields.update(changes)
+        )
+
+    def mentions(self, tenant: str, case_id: str) -> _Mentions:
+        case = self._load(tenant, case_id, "case.read", *model.OPEN, "partly_completed")
+        found, request = case.fields["mentions"], self._request(tenant, "case.mentions")
+        shown = {key: mention for key, mention in found.items() if mention["verdict"] != "redacted"}
+        quoted = mentions.passages(self._gate, request, shown, Terms(case.fields["terms"]))
+        return [Mention(key, m["purpose"], m["layer"], quoted.get(key, []), m["verdict"]) for key, m in found.items()]
+
+    def review_mentions(self, tenant: str, case_id: str, mention_ids: Iterable[str], *, confirmed: bool) -> Case:
+        """Say whether these are about the person. Confirmed ones are disclosed, or in an erasure redacted."""
+        ids = [inputs.check_id(key, "mention id") for key in inputs.check_list(mention_ids, "mention_ids")]
+        verdict = "confirmed" if confirmed else "dismissed"
+
+        def review(_: Transaction, case: Dossier) -> None:
+            if not case.fields["mentions"].keys() >= set(ids):
+                raise NotFound("The case has no mention with this id.")
+            for key in ids:
+                case.fields["mentions"][key]["verdict"] = verdict
+
+        return self._step(tenant, case_id, "mentions reviewed", f"{len(ids)} {verdict}.", ["in_review"], change=review)
+
+    def withhold(self, tenant: str, case_id: str, terms: Iterable[str]) -> Case:
+        """Leave out of the copy each sentence with one of these terms, to protect others (GDPR Art. 15(4))."""
+        checked = check_terms(terms)
+
+        def withhold(_: Transaction, case: Dossier) -> None:
+            _require_kind(case, *COPYING)
+            case.fields["withheld"] = checked
+
+        states = ["in_review", "awaiting_release"]
+        return self._step(tenant, case_id, "passages withheld", f"{len(checked)} terms.", states, change=withhold)
+
+    def correct(self, tenant: str, case_id: str, entry_id: str, *, text: str) -> Case:
+        """Plan to supersede an entry with this text, once the rectification is approved."""
+        inputs.check_id(entry_id, "entry id")
+        text, case = check_note(text, "text"), self._load(tenant, case_id, "case.read", "in_review")
+        rows = execution.stores_in_scope(self._gate, case)
+        holding = [row for row in rows if self._gate.peek(row.id, lambda work: entries.is_current(work, entry_id))]
+
+        def plan(_: Transaction, case: Dossier) -> None:
+            _require_kind(case, "rectification")
+            if not holding:
+                raise NotFound("The person has no current entry with this id.")
+            others = [found for found in case.fields["corrections"] if found["entry_id"] != entry_id]
+            case.fields["corrections"] = [*others, {"purpose": holding[0].purpose, "entry_id": entry_id, "text": text}]
+
+        return self._step(tenant, case_id, "correction planned", "1 entry.", ["in_review"], change=plan)
+
+    def approve(self, tenant: str, case_id: str, *, note: str = "Approved.") -> Case:
+        """Approve the case and carry it out. What fails or must wait is tried again by the schedule, or by `resume`."""
+
+        def check(transaction: Transaction, case: Dossier) -> None:
+            wants_two = case.fields["kind"] == "erasure" and transaction.tenant.policy.approvals.erasure > 1
+            if wants_two and model.describe(case).opened_by == self._caller.identity:
+                raise ApprovalRequired("Whoever opened an erasure cannot approve it.")
+            if "undecided" in model.describe(case).mentions:
+                raise IllegalState("Each mention must be confirmed or dismissed first.")
+
+        self._step(tenant, case_id, "approved", note, ["in_review"], "approved", check)
+        return self.resume(tenant, case_id)
+
+    def resume(self, tenant: str, case_id: str) -> Case:
+        request = self._request(tenant, "case.execute")
+        with self._authority.logging_refusals(request):
+            return execution.execute(self._gate, request, inputs.check_id(case_id, "case id"))
+
+    def export(self, tenant: str, case_id: str, *, recipient: str | None = None) -> bytes:
+        """The person's copy as a zip, sealed if a `recipient` key is given. The vault keeps no copy of it."""
+        case = self._load(tenant, case_id, "case.read", "awaiting_release")
+        fields, request = case.fields, self._request(tenant, "case.export", case)
+        confirmed = {key: mention for key, mention in fields["mentions"].items() if mention["verdict"] == "confirmed"}
+        quoted = mentions.passages(self._gate, self._request(tenant, "case.export"), confirmed, Terms(fields["terms"]))
+        disclosed = [passage for found in quoted.values() for passage in found]
+        is_portable = fields["kind"] == "portability"
+        return package.export(self._gate, request, is_portable, recipient, disclosed, fields["withheld"])
+
+    def list(self, tenant: str, *, include_closed: bool = True) -> list[Case]:
+        """Open cases first, each group by due date."""
+
+        def read(transaction: Transaction) -> list[Dossier]:
+            transaction.log()
+            return Dossiers(transaction, "case").all()
+
+        cases = map(model.describe, self._authority.run(self._caller, tenant, "case.list", read))
+        return sorted((c for c in cases if c.is_open or include_closed), key=lambda c: (not c.is_open, c.due_at))
+
+    def _request(self, tenant: str, action: str, case: Dossier | None = None) -> Request:
+        about = (case.fields["purpose"], case.secrets.user) if case else ()
+        return Request(self._caller, inputs.check_name(tenant, "tenant"), action, *about)
+
+    def _load(self, tenant: str, case_id: str, action: str, *states: str) -> Dossier:
+        def read(transaction: Transaction) -> Dossier:
+            transaction.log()
+            return model.load(transaction, inputs.check_id(case_id, "case id"), *states)
+
+        return self._authority.run(self._caller, tenant, action, read)
+
+    def _step(
+        self,
+        tenant: str,
+        case_id: str,
+        step: str,
+        note: str,
+        states: Iterable[str],
+        state: CaseState | None = None,
+        change: Callable[[Transaction, Dossier], None] | None = None,
+    ) -> Case:
+        inputs.check_id(case_id, "case id")
+        note = check_note(note, "note")
+
+        def take(transaction: Transaction) -> Case:
+            case = model.load(transaction, case_id, *states)
+            if change:
+                change(transaction, case)
+            return model.advance(transaction, case, step, note, state)
+
+        return self._authority.run(self._caller, tenant, "case." + step.replace(" ", "_"), take)
+
+
+def _require_kind(case: Dossier, *kinds: str) -> None:
+    if case.fields["kind"] not in kinds:
+        raise IllegalState(f"This step is for a case of the kind: {', '.join(kinds)}.")

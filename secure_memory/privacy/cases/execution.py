@@ -1,0 +1,192 @@
+"""Carrying out an approved case. Each step can be repeated, so a case resumes after a crash or a lifted hold."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
+
+from secure_memory.errors import IllegalState, NotFound, OnHold, VaultError
+from secure_memory.gate.authority import Transaction
+from secure_memory.gate.catalog import StoreRow
+from secure_memory.gate.dossiers import Dossier, Dossiers
+from secure_memory.gate.gate import Gate
+from secure_memory.gate.roles import LOCAL, Request
+from secure_memory.memory import ages, entries, forgetting
+from secure_memory.privacy import erasure
+from secure_memory.privacy.cases import mentions, model
+from secure_memory.privacy.cases.model import Case, CaseState, PlannedStore
+from secure_memory.privacy.holds import place_mark
+from secure_memory.privacy.passages import Terms
+from secure_memory.store.work import Work
+
+T = TypeVar("T")
+
+
+def stores_in_scope(gate: Gate, case: Dossier) -> list[StoreRow]:
+    rows = gate.stores_of(gate.authority.standing.tenants[case.row.tenant], case.secrets.user)
+    return [row for row in rows if case.fields["purpose"] in (None, row.purpose)]
+
+
+def plan_store(gate: Gate, row: StoreRow) -> PlannedStore | None:
+    """A hold comes before a legal minimum, and that before the request."""
+
+    def plan(work: Work) -> PlannedStore:
+        counts = {layer: count for layer, count in work.counts().items() if count}
+        if gate.authority.standing.marks_on(row.subject, row.purpose, "hold"):
+            return PlannedStore(row.purpose, {}, counts, "Legal hold", None)
+        protection = ages.protection(work, work.rules)
+        if not protection.items:
+            return PlannedStore(row.purpose, counts, {}, None, None)
+        erase = {layer: len(items) for layer, items in ages.unprotected(work, protection.items).items() if items}
+        retain = {layer: left for layer, count in counts.items() if (left := count - erase.get(layer, 0))}
+        return PlannedStore(row.purpose, erase, retain, protection.basis, protection.until)
+
+    return gate.peek(row.id, plan)
+
+
+def execute(gate: Gate, request: Request, case_id: str) -> Case:
+    """A failure is recorded in the case, which the schedule then tries again."""
+    with gate.authority.folder.named_lock("cases"):
+        execution = _Execution(gate, request, case_id)
+        try:
+            return execution.run()
+        except IllegalState:
+            raise
+        except VaultError as error:
+            return execution.record("failed", f"{error.code}: {error}")
+
+
+def resume_unfinished(gate: Gate, tenant: str) -> int:
+    """Try again each case that was approved and has not completed. Return how many there were."""
+    cases = gate.authority.run(LOCAL, tenant, "case.execute", lambda transaction: Dossiers(transaction, "case").all())
+    unfinished = [case.row.id for case in cases if case.fields["state"] in model.UNFINISHED]
+    for case_id in unfinished:
+        with suppress(IllegalState):
+            execute(gate, Request(LOCAL, tenant, "case.execute"), case_id)
+    return len(unfinished)
+
+
+class _Execution:
+    def __init__(self, gate: Gate, request: Request, case_id: str) -> None:
+        self._gate, self._request = gate, request
+        self._case = self._transact(lambda transaction: model.load(transaction, case_id, *model.UNFINISHED))
+        self._fields = self._case.fields
+
+    def run(self) -> Case:
+        if self._fields["state"] == "approved":
+            self.record("began", state="executing")
+        kind, rows = self._fields["kind"], stores_in_scope(self._gate, self._case)
+        if not rows and not self._fields["receipts"]:
+            self._fields["outcome"] = "Nothing held."
+        if kind in model.COPYING:
+            return self.record("copy prepared", state="awaiting_release")
+        if kind == "erasure":
+            return self._erase(rows)
+        if kind == "rectification":
+            self._rectify(rows)
+        else:
+            self._transact(lambda transaction: place_mark(transaction, "restriction", self._case))
+        return self.record("carried out", state="completed")
+
+    def record(self, step: str, note: str | None = None, state: CaseState | None = None) -> Case:
+        """Save the case. A retry that got no further adds nothing to its history."""
+
+        def save(transaction: Transaction) -> Case:
+            current = model.load(transaction, self._case.row.id, *model.UNFINISHED)
+            for name in ("history", "due_at", "is_extended"):
+                self._fields[name] = current.fields[name]
+            last = current.fields["history"][-1]
+            if (last["step"], last["note"]) == (step, note):
+                Dossiers(transaction, "case").save(self._case)
+                return model.describe(self._case)
+            return model.advance(transaction, self._case, step, note, state)
+
+        return self._transact(save)
+
+    def _rectify(self, rows: list[StoreRow]) -> None:
+        for correction in self._fields["corrections"]:
+            for row in rows:
+                if row.purpose == correction["purpose"]:
+                    # An entry that has gone, or that this case corrected before a crash, needs nothing more.
+                    with suppress(NotFound):
+                        correct = partial(entries.correct, entry_id=correction["entry_id"], text=correction["text"])
+                        self._gate.on_store(self._request, row.id, correct)
+
+    def _erase(self, rows: list[StoreRow]) -> Case:
+        # First, so that whatever must stay, or a failure leaves, is out of use at once.
+        self._transact(lambda transaction: place_mark(transaction, "restriction", self._case))
+        fields, about_search = self._fields, self._about_search()
+        kept = self._redact_mentions(about_search)
+        is_whole = fields["state"] != "partly_completed" or bool(rows)
+        blocked = {row.purpose: plan for row in rows if (plan := self._blocking_plan(row))}
+        kept += map(_why_kept, blocked.values())
+        scopes = {row.purpose for row in rows} - blocked.keys() if blocked else [fields["purpose"]] * is_whole
+        for purpose in scopes:
+            request = replace(self._request, user=self._case.secrets.user, purpose=purpose)
+            decision = erasure.destroy_stores(self._gate, request, kept=[*kept, *about_search])
+            self._note_receipt(decision.details["receipt"]["id"])
+        for row in rows:
+            if row.purpose in blocked and blocked[row.purpose].erase:
+                self._erase_unprotected(row, kept)
+        fields["kept"] = kept
+        if kept:
+            return self.record("erased in part", " ".join(kept), "partly_completed")
+        return self.record("erased", state="completed")
+
+    def _blocking_plan(self, row: StoreRow) -> PlannedStore | None:
+        standing = self._gate.authority.standing
+        if (
+            standing.marks_on(row.subject, row.purpose, "hold")
+            or standing.tenants[row.tenant].policy.rules_for(row.purpose).has_minimum
+        ):
+            plan = plan_store(self._gate, row)
+            return plan if plan and plan.basis else None
+        return None
+
+    def _erase_unprotected(self, row: StoreRow, kept: list[str]) -> None:
+        receipts = []
+
+        def decide(transaction: Transaction, store: StoreRow, found: dict[str, list[int]]) -> None:
+            receipts.append(forgetting.decide_to_forget(transaction, store, found, rekey=True, kept=kept).receipt_id)
+
+        def find(work: Work) -> dict[str, list[int]]:
+            return ages.unprotected(work, ages.protection(work, work.rules).items)
+
+        self._gate.on_store(self._request, row.id, find, decide)
+        self._note_receipt(receipts[-1] if receipts else None)
+
+    def _redact_mentions(self, about_search: list[str]) -> list[str]:
+        confirmed = {key: found for key, found in self._fields["mentions"].items() if found["verdict"] == "confirmed"}
+        terms, blocked = Terms(self._fields["terms"]), 0
+        for store_id, here in mentions.by_store(confirmed).items():
+            try:
+                receipt_id = mentions.redact(self._gate, self._request, store_id, here, terms, about_search)
+            except OnHold:
+                blocked += len(here)
+                continue
+            for mention in here.values():
+                mention["verdict"] = "redacted"
+            self._note_receipt(receipt_id)
+        return [f"Mentions in other people's stores ({blocked}), under a hold or a legal minimum."] * bool(blocked)
+
+    def _about_search(self) -> list[str]:
+        terms, stores = len(self._fields["terms"]), self._fields["stores_searched"]
+        if not terms:
+            return ["Any mention in other people's stores, which were not searched."]
+        return [
+            f"Any mention that a search for {terms} terms in {stores} other stores missed, or a reviewer dismissed."
+        ]
+
+    def _note_receipt(self, receipt_id: str | None) -> None:
+        self._fields["receipts"] += filter(None, [receipt_id])
+        self.record("receipt issued")
+
+    def _transact(self, job: Callable[[Transaction], T]) -> T:
+        return self._gate.authority.transact(self._request, job)
+
+
+def _why_kept(plan: PlannedStore) -> str:
+    counts = ", ".join(f"{count} in {layer}" for layer, count in plan.retain.items()) or "the store"
+    until = f"until {plan.until:%Y-%m-%d}" if plan.until else "until it is lifted"
+    return f"For the purpose {plan.purpose}, {counts}: {plan.basis}, {until}. It is restricted, and erased then."

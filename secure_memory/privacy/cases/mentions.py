@@ -1,0 +1,131 @@
+"""What other people's stores say about a person. A case keeps where, never what, so their erasure reaches it."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from secure_memory import inputs
+from secure_memory.errors import Damaged, LimitExceeded, MustRetain
+from secure_memory.gate import marks
+from secure_memory.gate.authority import Transaction
+from secure_memory.gate.catalog import StoreRow
+from secure_memory.gate.gate import Gate
+from secure_memory.gate.opened import OpenedStore
+from secure_memory.gate.roles import Request
+from secure_memory.memory import ages, archive, entries, forgetting
+from secure_memory.privacy.passages import REDACTED, Terms
+from secure_memory.records import Progress
+from secure_memory.store.schema import ITEM_TABLES
+from secure_memory.store.work import Row, Work
+
+MOST_MENTIONS = 10_000
+# Summaries only repeat messages, and go with them.
+_TEXT_COLUMNS = {"archive": "raw", "entries": "CAST(coalesce(key, '') || body AS BLOB)", "anchors": "body"}
+
+Found = dict[str, dict[str, Any]]
+
+
+def search(
+    gate: Gate, request: Request, subject: str, terms: Terms, progress: Progress | None
+) -> tuple[Found, int, int]:
+    """Return the mentions by id, how many stores were searched, and how many could not be read."""
+    store_ids = gate.ids(gate.authority.precheck(request).id)
+    found: Found = {}
+    searched = unreadable = 0
+
+    def scan(opened: OpenedStore) -> bool:
+        row = opened.row
+        if row.subject == subject:
+            return False
+        for layer, item in gate.perform(opened, request, lambda work: list(_matches(work, terms)), None):
+            place = {"store": row.id, "purpose": row.purpose, "layer": layer, "item": item}
+            found[f"{row.id[:12]}-{item}"] = place | {"verdict": "undecided"}
+        return True
+
+    for done, store_id in enumerate(store_ids, 1):
+        try:
+            searched += bool(gate.visit(store_id, scan))
+        except Damaged:
+            unreadable += 1
+        if len(found) > MOST_MENTIONS:
+            raise LimitExceeded(f"The terms match more than {MOST_MENTIONS} items; use narrower ones.")
+        if progress:
+            progress(done, len(store_ids))
+    return found, searched, unreadable
+
+
+def by_store(found: Found) -> dict[str, Found]:
+    grouped: dict[str, Found] = {}
+    for mention_id, mention in found.items():
+        grouped.setdefault(mention["store"], {})[mention_id] = mention
+    return grouped
+
+
+def passages(gate: Gate, request: Request, found: Found, terms: Terms) -> dict[str, list[str]]:
+    def read(work: Work, here: Found) -> dict[str, list[str]]:
+        rows = {mention_id: row for mention_id, mention in here.items() if (row := _row(work, mention))}
+        work.release(row["id"] for row in rows.values())
+        return {mention_id: terms.passages(_content(row)) for mention_id, row in rows.items()}
+
+    quoted: dict[str, list[str]] = {}
+    for store_id, here in by_store(found).items():
+        quoted |= gate.on_store(request, store_id, partial(read, here=here)) or {}
+    return quoted
+
+
+def redact(gate: Gate, request: Request, store_id: str, here: Found, terms: Terms, kept: list[str]) -> str | None:
+    """Redact one store's mentions and re-key it. Return the receipt's id, or raise OnHold.
+
+    The redacted copies are new items, and the ledger forgets the old ones. So a restore from before loses those
+    items whole, and never brings the passages back.
+    """
+    old = {layer: [m["item"] for m in here.values() if m["layer"] == layer] for layer in ITEM_TABLES}
+    items = [mention["item"] for mention in here.values()]
+    receipts: list[str | None] = []
+
+    def replace_items(work: Work) -> None:
+        doomed = work.with_derived(items)
+        if ages.protection(work, work.rules).items.intersection(item for ids in doomed.values() for item in ids):
+            raise MustRetain
+        rows = [(mention["layer"], row) for mention in here.values() if (row := _row(work, mention))]
+        work.delete(doomed)
+        for layer, row in rows:
+            _insert_redacted(work, layer, row, terms)
+
+    def check_holds(transaction: Transaction, store: StoreRow, _: None) -> None:
+        marks.check_deletion(transaction.authority.standing, store)
+
+    def decide(transaction: Transaction, store: StoreRow, _: None) -> None:
+        receipts.append(forgetting.decide_to_forget(transaction, store, old, rekey=True, kept=kept).receipt_id)
+
+    gate.on_store(request, store_id, replace_items, check_holds)
+    gate.on_store(request, store_id, lambda _: None, decide)
+    return receipts[-1] if receipts else None
+
+
+def _insert_redacted(work: Work, layer: str, row: Row, terms: Terms) -> None:
+    content = terms.redact(_content(row))
+    if layer == "archive":
+        archive.insert_changed(work, row, content["raw"])
+    elif layer == "anchors":
+        work.insert("anchors", [row | {"body": inputs.encode_object(content["body"], "anchor")}])
+    elif not row["derived"]:
+        key = f"{REDACTED} {row['entry_id']}" if content["key"] != row["key"] else row["key"]
+        entries.insert_changed(work, row | {"key": key}, content["body"])
+
+
+def _matches(work: Work, terms: Terms) -> Iterator[tuple[str, int]]:
+    for layer, column in _TEXT_COLUMNS.items():
+        rows = work.execute(f"SELECT id, {column} FROM {ITEM_TABLES[layer]}")
+        for item in [item for item, stored in rows if terms.may_be_in(stored)]:
+            if terms.passages(_content(_row(work, {"layer": layer, "item": item}) or {})):
+                yield layer, item
+
+
+def _row(work: Work, mention: dict[str, Any]) -> Row | None:
+    return next(work.stream(f"SELECT * FROM {ITEM_TABLES[mention['layer']]} WHERE id = ?", (mention["item"],)), None)
+
+
+def _content(row: Row) -> dict[str, Any]:
+    decoded = {column: inputs.decode_object(row[column]) for column in ("raw", "body") if column in row}
+    return decoded | {"key": row.get("key")}

@@ -1,0 +1,153 @@
+"""A case as callers see it, and the steps between its states."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Literal
+
+from secure_memory.errors import IllegalState, NotFound
+from secure_memory.gate.authority import Transaction
+from secure_memory.gate.dossiers import Dossier, Dossiers
+from secure_memory.privacy.holds import add_history, end_of_keeping, lift_mark
+
+CaseKind = Literal["access", "portability", "rectification", "restriction", "objection", "erasure"]
+CaseState = Literal[
+    "received",
+    "identity_pending",
+    "in_review",
+    "approved",
+    "executing",
+    "awaiting_release",
+    "completed",
+    "partly_completed",
+    "refused",
+    "withdrawn",
+]
+Verdict = Literal["undecided", "confirmed", "dismissed", "redacted"]
+
+COPYING = ("access", "portability")
+BEFORE_APPROVAL = ("received", "identity_pending", "in_review")
+UNFINISHED = ("approved", "executing", "partly_completed")
+OPEN = (*BEFORE_APPROVAL, "approved", "executing", "awaiting_release")
+_CLOSED = ("completed", "refused", "withdrawn")
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    at: datetime
+    by: str
+    step: str
+    note: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Correction:
+    purpose: str
+    entry_id: str
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Case:
+    """`kept` says what an erasure had to leave, and why. `receipts` are ids for `receipts.get`."""
+
+    id: str
+    kind: CaseKind
+    user: str
+    purpose: str | None
+    state: CaseState
+    is_open: bool
+    received_at: datetime
+    acknowledge_by: datetime | None
+    due_at: datetime
+    is_extended: bool
+    opened_by: str
+    outcome: str | None
+    kept: list[str]
+    receipts: list[str]
+    search_terms: list[str]
+    stores_searched: int
+    mentions: dict[str, int]
+    withheld_terms: list[str]
+    corrections: list[Correction]
+    history: list[Step]
+
+
+@dataclass(frozen=True, slots=True)
+class Mention:
+    """Sentences in another person's memory that hold a search term. `passages` is empty once they are gone."""
+
+    id: str
+    purpose: str
+    layer: str
+    passages: list[str]
+    verdict: Verdict
+
+
+@dataclass(frozen=True, slots=True)
+class PlannedStore:
+    """What an erasure would do to one store today, by layer. `until` is None under a hold."""
+
+    purpose: str
+    erase: dict[str, int]
+    retain: dict[str, int]
+    basis: str | None
+    until: datetime | None
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    stores: list[PlannedStore]
+    mentions_to_redact: int
+    needs_second_person: bool
+
+
+def load(transaction: Transaction, case_id: str, *states: str) -> Dossier:
+    """Raises IllegalState unless the case is in one of the states, where any are given."""
+    if not (case := Dossiers(transaction, "case").get(case_id)):
+        raise NotFound("The tenant has no case with this id.")
+    if states and case.fields["state"] not in states:
+        raise IllegalState(f"The case is {case.fields['state']}; this needs: {', '.join(states)}.")
+    return case
+
+
+def advance(
+    transaction: Transaction, case: Dossier, step: str, note: str | None = None, state: CaseState | None = None
+) -> Case:
+    """Record a step in the case's history and in the log."""
+    fields = case.fields
+    fields["state"] = state or fields["state"]
+    add_history(transaction, fields, step, note)
+    if state in _CLOSED:
+        fields["keep_until"] = end_of_keeping(transaction)
+    Dossiers(transaction, "case").save(case)
+    transaction.log(detail={"kind": fields["kind"], "state": fields["state"]})
+    if state in _CLOSED and fields["kind"] not in ("restriction", "objection"):
+        lift_mark(transaction, case.row.id)
+    return describe(case)
+
+
+def describe(case: Dossier) -> Case:
+    fields = case.fields
+    verdicts = [mention["verdict"] for mention in fields["mentions"].values()]
+    return Case(
+        id=case.row.id,
+        kind=fields["kind"],
+        user=case.secrets.user,
+        purpose=fields["purpose"],
+        state=fields["state"],
+        is_open=fields["state"] in OPEN,
+        received_at=datetime.fromisoformat(fields["received_at"]),
+        acknowledge_by=datetime.fromisoformat(fields["acknowledge_by"]) if fields["acknowledge_by"] else None,
+        due_at=datetime.fromisoformat(fields["due_at"]),
+        is_extended=fields["is_extended"],
+        opened_by=fields["history"][0]["by"],
+        outcome=fields["outcome"],
+        kept=fields["kept"],
+        receipts=fields["receipts"],
+        search_terms=fields["terms"],
+        stores_searched=fields["stores_searched"],
+        mentions={verdict: verdicts.count(verdict) for verdict in sorted(set(verdicts))},
+        withheld_terms=fields["withheld"],
+        corrections=[Correction(**correction) for correction in fields["corrections"]],
+        history=[Step(**step | {"at": datetime.fromisoformat(step["at"])}) for step in fields["history"]],
+    )

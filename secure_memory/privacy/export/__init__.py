@@ -1,0 +1,1 @@
+"""The copy of their data that a person gets."""

@@ -1,0 +1,106 @@
+"""Everything that the vault holds about one person, hidden and superseded items included."""
+
+from collections import Counter
+from dataclasses import dataclass
+from datetime import datetime
+from functools import partial
+
+from secure_memory.control.log import Log
+from secure_memory.errors import UnknownPurpose
+from secure_memory.gate.authority import Transaction
+from secure_memory.gate.credentials import labels
+from secure_memory.gate.gate import Gate
+from secure_memory.gate.opened import OpenedStore
+from secure_memory.gate.roles import Request
+from secure_memory.memory import anchors, archive, entries
+from secure_memory.memory.context import summaries
+from secure_memory.policy.prose import retention_of
+from secure_memory.records import Anchor, Entry, Message, Summary
+from secure_memory.store.work import Work
+
+
+@dataclass(frozen=True, slots=True)
+class Lookup:
+    """When some of the person's items were shown to someone. It names no one."""
+
+    at: datetime
+    action: str
+    items: int
+
+
+@dataclass(frozen=True, slots=True)
+class Holding:
+    """One store. `readers` counts look-ups by credential, for the officer alone (GDPR Art. 19)."""
+
+    purpose: str
+    is_temporary: bool
+    description: str
+    lawful_basis: str
+    recipients: list[str]
+    retention: list[str]
+    is_on_hold: bool
+    is_restricted: bool
+    counts: dict[str, int]
+    archive: list[Message]
+    entries: list[Entry]
+    anchors: list[Anchor]
+    summaries: list[Summary]
+    lookups: list[Lookup]
+    readers: dict[str, int]
+
+
+@dataclass(frozen=True, slots=True)
+class Holdings:
+    user: str
+    stores: list[Holding]
+
+
+def collect(gate: Gate, request: Request, newest_messages: int | None = None) -> Holdings:
+    """With `newest_messages`, only that many of each archive, and those that entries name as sources."""
+
+    def begin(transaction: Transaction) -> dict[str, str]:
+        transaction.log()
+        return labels(transaction)
+
+    names, user = gate.authority.transact(request, begin), request.user or ""
+    tenant = gate.authority.precheck(request)
+    rows = [row for row in gate.stores_of(tenant, user) if request.purpose in (None, row.purpose)]
+    if not rows and request.purpose not in (None, *tenant.policy.purposes):
+        raise UnknownPurpose
+    read = partial(_read, gate=gate, request=request, names=names, newest_messages=newest_messages)
+    stores = [gate.visit(row.id, read) for row in sorted(rows, key=lambda row: (row.purpose, row.expires_at))]
+    return Holdings(user, [store for store in stores if store])
+
+
+def _read(
+    opened: OpenedStore, gate: Gate, request: Request, names: dict[str, str], newest_messages: int | None
+) -> Holding:
+    row, standing = opened.row, gate.authority.standing
+    lookups, readers = [], Counter[str]()
+    with gate.authority.control.read() as sql:
+        for event, private in Log(sql, row.tenant).about(opened.secrets.audit_key):
+            if "position" not in private and not event["action"].startswith("store."):
+                items = sum(last - first + 1 for first, last in private.get("read", ()))
+                lookups.append(Lookup(datetime.fromisoformat(event["time"]), event["action"], items))
+                readers[names.get(event["credential"], event["credential"])] += 1
+
+    def holding(work: Work) -> Holding:
+        return Holding(
+            purpose=row.purpose,
+            is_temporary=bool(row.expires_at),
+            description=work.rules.description,
+            lawful_basis=work.rules.lawful_basis,
+            recipients=work.rules.recipients,
+            retention=retention_of(work.rules),
+            is_on_hold=bool(standing.marks_on(row.subject, row.purpose, "hold")),
+            is_restricted=bool(standing.marks_on(row.subject, row.purpose, "restriction")),
+            counts=work.counts(),
+            archive=archive.everything(work, newest_messages),
+            entries=entries.everything(work),
+            anchors=anchors.everything(work),
+            summaries=summaries.everything(work),
+            lookups=lookups,
+            readers=dict(readers),
+        )
+
+    return gate.perform(opened, request, holding, None)

@@ -1,0 +1,177 @@
+"""Legal holds, and the lifting of restrictions. The ledger enforces both; a dossier says whom and why."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from secure_memory import clock, inputs
+from secure_memory.errors import ApprovalRequired, IllegalState, NotFound, UnknownPurpose
+from secure_memory.gate.authority import Authority, Transaction
+from secure_memory.gate.dossiers import Dossier, Dossiers
+from secure_memory.gate.roles import Caller
+from secure_memory.keys.decisions import Decision
+
+MAX_NOTE_CHARS = 4000
+
+
+@dataclass(frozen=True, slots=True)
+class Hold:
+    """`user` and `reason` are None where a restore brought back a hold whose record is newer than the backup."""
+
+    id: str
+    user: str | None
+    purpose: str | None
+    reason: str | None
+    placed_at: datetime
+    lift_requested_by: str | None
+    is_in_force: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Restriction:
+    """`id` is also that of the case that imposed it."""
+
+    id: str
+    user: str | None
+    purpose: str | None
+    placed_at: datetime
+
+
+def check_note(value: object, what: str) -> str:
+    return inputs.check_text(value, what, most=MAX_NOTE_CHARS).encode(errors="replace").decode()
+
+
+def check_purpose(transaction: Transaction, user: str, purpose: str | None) -> str | None:
+    """A purpose that the policy has dropped still counts while the person has data for it."""
+    held = transaction.authority.catalog.of_user(transaction.sql, transaction.tenant.id, user)
+    if purpose not in (None, *transaction.tenant.policy.purposes, *(row.purpose for row in held)):
+        raise UnknownPurpose
+    return purpose
+
+
+def place_mark(transaction: Transaction, kind: str, dossier: Dossier) -> None:
+    if dossier.row.id not in transaction.authority.standing.marks:
+        details = {"mark": dossier.row.id, "subject": dossier.row.subject, "purpose": dossier.fields["purpose"]}
+        transaction.decide(f"{kind}.place", details)
+
+
+def lift_mark(transaction: Transaction, mark_id: str) -> None:
+    if mark := transaction.authority.standing.marks.get(mark_id):
+        transaction.decide(mark.kind.replace(".place", ".lift"), {"mark": mark_id, "purpose": mark.details["purpose"]})
+
+
+def _in_force(transaction: Transaction, kind: str) -> dict[str, Decision]:
+    marks = transaction.authority.standing.marks.items()
+    return {key: mark for key, mark in marks if (mark.tenant, mark.kind) == (transaction.tenant.id, f"{kind}.place")}
+
+
+class Holds:
+    def __init__(self, authority: Authority, caller: Caller) -> None:
+        self._authority, self._caller = authority, caller
+
+    def place(self, tenant: str, user: str, *, reason: str, purpose: str | None = None) -> Hold:
+        """Keep a person's data, present and future, from erasure, forgetting and expiry."""
+        fields = {"reason": check_note(reason, "reason"), "purpose": purpose}
+        inputs.check_id(user, "user id")
+
+        def record(transaction: Transaction) -> Dossier:
+            check_purpose(transaction, user, purpose)
+            return Dossiers(transaction, "hold").create(user, fields | {"keep_until": end_of_keeping(transaction)})
+
+        def enforce(transaction: Transaction) -> Hold:
+            place_mark(transaction, "hold", dossier)
+            return _describe(transaction, _in_force(transaction, "hold")[dossier.row.id])
+
+        # The dossier is committed first, so that the ledger never names a subject that a crash could lose.
+        dossier = self._authority.run(self._caller, tenant, "hold.place", record)
+        return self._authority.run(self._caller, tenant, "hold.place", enforce)
+
+    def lift(self, tenant: str, hold_id: str) -> Hold:
+        """Lift a hold. Where the policy wants two people, the first call asks and another's call lifts."""
+        inputs.check_id(hold_id, "hold id")
+
+        def lift(transaction: Transaction) -> Hold:
+            if not (mark := _in_force(transaction, "hold").get(hold_id)):
+                raise NotFound("The tenant has no hold in force with this id.")
+            requests, me = transaction.rows("lift"), self._caller.identity
+            asked_by = (requests.get(hold_id) or {}).get("by")
+            if transaction.tenant.policy.approvals.lifting_a_hold > 1 and asked_by in (None, me):
+                if asked_by:
+                    raise ApprovalRequired("Someone else must approve the lifting that you asked for.")
+                requests.put(hold_id, {"by": me})
+                transaction.log("hold.ask_to_lift")
+                return _describe(transaction, mark)
+            if dossier := (dossiers := Dossiers(transaction, "hold")).get(hold_id):
+                dossier.fields["keep_until"] = end_of_keeping(transaction)
+                dossiers.save(dossier)
+            # An erasure that waited for this is then tried at the schedule's next turn.
+            transaction.rows("task").delete("cases")
+            lift_mark(transaction, hold_id)
+            return _describe(transaction, mark)
+
+        return self._authority.run(self._caller, tenant, "hold.lift", lift)
+
+    def restrictions(self, tenant: str) -> list[Restriction]:
+        def describe(transaction: Transaction) -> list[Restriction]:
+            transaction.log()
+            return [
+                Restriction(
+                    mark_id,
+                    case.secrets.user if (case := Dossiers(transaction, "case").get(mark_id)) else None,
+                    mark.details["purpose"],
+                    datetime.fromisoformat(mark.time),
+                )
+                for mark_id, mark in _in_force(transaction, "restriction").items()
+            ]
+
+        return self._authority.run(self._caller, tenant, "restriction.list", describe)
+
+    def lift_restriction(self, tenant: str, restriction_id: str, *, notice: str) -> None:
+        """`notice` records how the person was told beforehand (GDPR Art. 18(3))."""
+        inputs.check_id(restriction_id, "restriction id")
+        notice = check_note(notice, "notice")
+
+        def lift(transaction: Transaction) -> None:
+            if restriction_id not in _in_force(transaction, "restriction"):
+                raise NotFound("The tenant has no restriction in force with this id.")
+            if case := (cases := Dossiers(transaction, "case")).get(restriction_id):
+                if case.fields["kind"] == "erasure":
+                    raise IllegalState("This restriction ends with the erasure that it waits for.")
+                add_history(transaction, case.fields, "restriction lifted", notice)
+                case.fields["keep_until"] = end_of_keeping(transaction)
+                cases.save(case)
+            lift_mark(transaction, restriction_id)
+
+        self._authority.run(self._caller, tenant, "restriction.lift", lift)
+
+    def list(self, tenant: str) -> list[Hold]:
+        """The holds in force, oldest first."""
+
+        def describe(transaction: Transaction) -> list[Hold]:
+            transaction.log()
+            return [_describe(transaction, mark) for mark in _in_force(transaction, "hold").values()]
+
+        return self._authority.run(self._caller, tenant, "hold.list", describe)
+
+
+def add_history(transaction: Transaction, fields: dict[str, Any], step: str, note: str | None = None) -> None:
+    by, at = transaction.request.caller.identity, clock.to_text(clock.now())
+    fields["history"].append({"at": at, "by": by, "step": step, "note": note})
+
+
+def end_of_keeping(transaction: Transaction) -> str:
+    return clock.to_text(transaction.tenant.policy.requests.keep_cases_for.after(clock.now()))
+
+
+def _describe(transaction: Transaction, mark: Decision) -> Hold:
+    hold_id = mark.details["mark"]
+    dossier, asked = Dossiers(transaction, "hold").get(hold_id), transaction.rows("lift").get(hold_id)
+    return Hold(
+        id=hold_id,
+        user=dossier.secrets.user if dossier else None,
+        purpose=mark.details["purpose"],
+        reason=dossier.fields["reason"] if dossier else None,
+        placed_at=datetime.fromisoformat(mark.time),
+        lift_requested_by=asked["by"] if asked else None,
+        is_in_force=hold_id in transaction.authority.standing.marks,
+    )

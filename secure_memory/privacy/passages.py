@@ -1,0 +1,71 @@
+"""Finding, quoting and redacting the sentences that name someone."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from secure_memory import inputs
+from secure_memory.errors import InvalidInput
+from secure_memory.memory.masking import map_strings
+from secure_memory.memory.search import terms
+from secure_memory.memory.text import sentences
+
+REDACTED = "[redacted]"
+_MOST_TERMS = 100
+_SPACED_LETTER = rf"[^\W_{terms.UNSPACED}]"
+
+
+def check_terms(given: object) -> list[str]:
+    checked = [
+        inputs.check_id(term, "search term").strip() for term in inputs.check_list(given, "terms", most=_MOST_TERMS)
+    ]
+    if any(len("".join(terms.words_of(terms.fold(term)))) < 2 for term in checked):
+        raise InvalidInput("A search term needs two letters or digits; there are no wildcards.")
+    return checked
+
+
+class Terms:
+    """Matches at the start of a word, whatever the case and accents, so that `Bob` finds `Bobs` and `Bobovi`.
+
+    Namesakes and longer words match too, which is why a person confirms each match.
+    """
+
+    def __init__(self, given: Iterable[str]) -> None:
+        words = [terms.words_of(terms.fold(term)) for term in given]
+        self._signs = [max(term, key=len) for term in words]
+        patterns = [
+            ("" if re.match(f"[{terms.UNSPACED}]", term[0]) else f"(?<!{_SPACED_LETTER})") + r"[\W_]{0,3}".join(term)
+            for term in words
+        ]
+        self._pattern = re.compile("|".join(patterns) or "(?!)")
+
+    def may_be_in(self, stored: bytes) -> bool:
+        """A quick look at undecoded JSON, which rules out nearly everything."""
+        folded = terms.fold(stored.decode("utf-8", "surrogatepass"))
+        return any(sign in folded for sign in self._signs)
+
+    def passages(self, value: Any) -> list[str]:
+        found: list[str] = []
+        self.redact(value, found)
+        return list(dict.fromkeys(found))
+
+    def redact(self, value: Any, found: list[str] | None = None) -> Any:
+        """A copy of a JSON value without the sentences that hold a term."""
+
+        def change(_: str, text: str) -> str:
+            matches = [part for part in sentences(text) if self._is_in(part)] if self._is_in(text) else None
+            if matches is None:
+                return text
+            # A term that runs over the end of a sentence, as `Dr. Novak` may, takes the whole text with it.
+            for passage in matches or [text]:
+                text = text.replace(passage, REDACTED)
+                if found is not None:
+                    found.append(passage)
+            if self._is_in(text.replace(REDACTED, "|" * 4)):
+                return REDACTED
+            return text
+
+        return map_strings(value, change)
+
+    def _is_in(self, text: str) -> bool:
+        return bool(self._pattern.search(terms.fold(text)))

@@ -1,0 +1,100 @@
+"""Retention: deleting what has outlived its period, unless a hold, a restriction or an open request keeps it."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from secure_memory import clock
+from secure_memory.errors import Damaged, OnHold
+from secure_memory.gate import marks
+from secure_memory.gate.authority import Transaction
+from secure_memory.gate.catalog import StoreRow
+from secure_memory.gate.dossiers import Dossiers
+from secure_memory.gate.gate import Gate
+from secure_memory.gate.opened import OpenedStore
+from secure_memory.gate.roles import LOCAL, Request
+from secure_memory.memory import ages, forgetting
+from secure_memory.policy import Policy
+from secure_memory.records import Progress
+
+
+@dataclass(frozen=True, slots=True)
+class Expired:
+    """`deleted` counts items by layer; `records` are cases, holds and tombstones; `spared` stores are under a hold."""
+
+    deleted: dict[str, int]
+    temporary_stores: int
+    records: int
+    spared_stores: int
+    unreadable_stores: list[str]
+
+
+def apply(gate: Gate, tenant: str, progress: Progress | None = None) -> Expired:
+    run = _Run(gate, Request(LOCAL, tenant, "retention"))
+    unreadable = _each_store(gate, tenant, run.expire, progress)
+
+    def destroy_records(transaction: Transaction) -> int:
+        return sum(Dossiers(transaction, kind).destroy_expired() for kind in ("case", "hold", "tombstone"))
+
+    records = gate.authority.run(LOCAL, tenant, "retention", destroy_records)
+    return Expired(dict(+run.deleted), run.temporary, records, run.spared, unreadable)
+
+
+def would_delete(gate: Gate, tenant: str, policies: list[Policy], progress: Progress | None) -> list[dict[str, int]]:
+    """How many items of each layer each policy would delete today."""
+    counts = [Counter[str]() for _ in policies]
+
+    def count(opened: OpenedStore) -> None:
+        if marks.may_expire(gate.authority.standing, opened.row):
+            with opened.work() as work:
+                for policy, counter in zip(policies, counts, strict=True):
+                    found = ages.expired(work, policy.rules_for(opened.row.purpose))
+                    counter.update({layer: len(items) for layer, items in found.items()})
+
+    _each_store(gate, tenant, count, progress)
+    return [dict(+counter) for counter in counts]
+
+
+def _each_store(gate: Gate, tenant: str, task: Callable[[OpenedStore], None], progress: Progress | None) -> list[str]:
+    """Return the stores that could not be read."""
+    store_ids, unreadable = gate.ids(gate.authority.permit(LOCAL, tenant, "retention").id), []
+    for done, store_id in enumerate(store_ids, 1):
+        try:
+            gate.visit(store_id, task)
+        except Damaged:
+            unreadable.append(store_id)
+        if progress:
+            progress(done, len(store_ids))
+    return unreadable
+
+
+class _Run:
+    def __init__(self, gate: Gate, request: Request) -> None:
+        self._gate, self._request = gate, request
+        self.deleted: Counter[str] = Counter()
+        self.temporary = self.spared = 0
+
+    def expire(self, opened: OpenedStore) -> None:
+        row = opened.row
+        try:
+            if row.expires_at and row.expires_at <= clock.to_micros(clock.now()):
+                self._gate.authority.transact(self._request, partial(self._end_temporary, row=row))
+                self.temporary += 1
+                return
+            with opened.work() as work:
+                found = ages.expired(work, work.rules)
+            if any(found.values()):
+                self._gate.perform(opened, self._request, lambda work: work.delete(found), self._check_marks)
+                opened.make_durable(scrub=True)
+                self.deleted.update({layer: len(items) for layer, items in found.items()})
+        except OnHold:
+            self.spared += 1
+
+    def _end_temporary(self, transaction: Transaction, row: StoreRow) -> None:
+        self._check_marks(transaction, row)
+        forgetting.discard(transaction, row)
+
+    def _check_marks(self, transaction: Transaction, row: StoreRow, _: object = None) -> None:
+        if not marks.may_expire(transaction.authority.standing, row):
+            raise OnHold
