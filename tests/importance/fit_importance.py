@@ -7,7 +7,7 @@ import numpy as np
 
 from secure_memory.memory.importance import classifier
 from secure_memory.memory.importance.classifier import CLASSES, speaker_of
-from secure_memory.memory.importance.features import ROWS, features_of
+from secure_memory.memory.importance.features import ROWS, SPEAKER_ROWS, features_of
 
 HERE = Path(__file__).parent
 SEED, EPOCHS, RATE, DROPOUT = 6, 10, 0.4, 0.25
@@ -47,6 +47,9 @@ def fit(examples):
         prepared.append((rows, np.bincount(places, features.values).astype(np.float32), target))
     weights = np.zeros((ROWS, len(CLASSES) + 1), np.float32)
     total = np.zeros_like(weights)
+    # Whether data is special must not depend on who says it.
+    rates = np.full_like(weights, RATE)
+    rates[SPEAKER_ROWS, -1] = 0
     for _ in range(EPOCHS):
         for number in random.permutation(len(prepared)):
             rows, values, target = prepared[number]
@@ -55,7 +58,7 @@ def fit(examples):
             odds = np.exp(values @ table)
             odds[:-1] /= odds[:-1].sum()
             odds[-1] /= 1 + odds[-1]
-            weights[rows] = table - values[:, None] * (RATE * (odds - target))
+            weights[rows] = table - np.outer(values, odds - target) * rates.take(rows, 0)
         total += weights
     return (total / EPOCHS).astype(np.float16)
 

@@ -1,18 +1,18 @@
-"""A linear model over `features`, applied to a message window by window."""
+"""A linear model over `features`, applied to a message sentence by sentence."""
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from secure_memory.errors import InvalidInput
-from secure_memory.memory.importance.features import features_of, names
+from secure_memory.memory.importance.features import FIRST_REASON, features_of, names
 
 Importance = Literal["high", "medium", "low"]
 Kind = Literal["rule", "decision", "commitment", "fact", "preference", "lesson", "none"]
@@ -29,16 +29,22 @@ CLASSES: list[tuple[Importance, Kind]] = [
     ("medium", "lesson"),
     ("low", "none"),
 ]
+_LEVELS = [("low", "medium", "high").index(importance) for importance, _ in CLASSES]
 _EVERY_CLASS = range(len(CLASSES))
 # A tool reports. It cannot order, decide, promise or want anything, nor claim a place among the high.
 _TOOL_CLASSES = [CLASSES.index(label) for label in [("medium", "fact"), ("medium", "lesson"), ("low", "none")]]
 _SPEAKERS = {"user": "user", "system": "user", "developer": "user", "assistant": "assistant"}
 # Losing an important message costs more than keeping an idle one, so low must win by a margin.
 _LOW_DISCOUNT = 0.7
-_SPECIAL_LOGIT = -1.0
-_WINDOW_CHARS = 320
+_SPECIAL_LOGIT = -1.6
+# Every further sentence is another chance of a false alarm, so a longer text needs stronger evidence, up to a point.
+_DOUBT_FROM_CHARS, _DOUBT_UNTIL_CHARS = 80, 1000
+_LOW_DOUBT, _SPECIAL_DOUBT = 0.8, 1.0
+_SHORTEST_WINDOW, _LONGEST_WINDOW, _OVERLAP = 12, 320, 120
 _END_CHARS = 2000
-_BREAK = re.compile(r"(?<=[.!?])\s+|\n\s*")
+# The full stop of an ordinal (9. Mai) or of a short title (Dr. Shah) ends no sentence.
+_BREAK = re.compile(r"[.!?](?<! \d\.)(?<! \d\d\.)(?<! [A-Z]\.)(?<! [DMS]r\.)(?<! Mrs\.)\s|[\n。]")
+_LETTER = re.compile(r"[^\W_]")
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +56,11 @@ class Classification:
     kind: Kind
     special_category: bool
     reasons: tuple[str, ...]
+
+
+class _Window(NamedTuple):
+    logits: list[float]
+    named: list[int]
 
 
 def classify(text: str, role: str = "user") -> Classification:
@@ -67,8 +78,7 @@ def special_category_of(text: str) -> bool:
     """Whether any part of the text seems to hold GDPR Art. 9 data about a person. Time grows with the length."""
     if not isinstance(text, str):
         raise InvalidInput("The text must be a string.")
-    weights = shipped_weights()
-    return any(_rate(weights, window, "user").special_category for window in _windows(text))
+    return _is_special(_windows(shipped_weights(), text, "user"), _doubt(text))
 
 
 @cache
@@ -84,40 +94,55 @@ def speaker_of(role: str) -> str:
 
 
 def classify_with(weights: Weights, text: str, role: str) -> Classification:
-    if len(text) <= _WINDOW_CHARS:
-        return _rate(weights, text, speaker_of(role))
+    """A message is as important as its most important sentence."""
     if len(text) > 2 * _END_CHARS:
         text = f"{text[:_END_CHARS]}\n{text[-_END_CHARS:]}"
-    rated = [_rate(weights, window, speaker_of(role)) for window in _windows(text)]
-    best = max(rated, key=lambda window: window.score)
-    special = any(window.special_category for window in rated)
-    return Classification(best.importance, best.score, best.kind, special, best.reasons)
-
-
-def _windows(text: str) -> Iterator[str]:
-    if len(text) <= _WINDOW_CHARS:
-        yield text
-        return
-    for sentence in _BREAK.split(text):
-        for start in range(0, max(len(sentence) - _WINDOW_CHARS // 2, 1), _WINDOW_CHARS // 2):
-            yield sentence[start : start + _WINDOW_CHARS]
-
-
-def _rate(weights: Weights, text: str, speaker: str) -> Classification:
-    rows, values, named = features_of(text, speaker)
-    table = weights.take(rows, 0)
-    logits = (values @ table).tolist()
+    speaker, doubt = speaker_of(role), _doubt(text)
+    windows = list(_windows(weights, text, speaker))
+    if not windows:
+        return Classification("low", 0.0, "none", False, ("no_words",))
     allowed = _TOOL_CLASSES if speaker == "tool" else _EVERY_CLASS
-    top = max(logits[number] for number in allowed)
-    shares: dict[Importance, float] = {"low": 0.0, "medium": 0.0, "high": 0.0}
+    score, chosen, named = max((*_rate(logits, allowed, doubt), named) for logits, named in windows)
+    importance, kind = CLASSES[chosen]
+    support = sorted(zip(weights[: len(names()), chosen].take(named).tolist(), named, strict=True), reverse=True)
+    reasons = [names()[row] for weight, row in support if weight > 0 and row >= FIRST_REASON]
+    return Classification(importance, score, kind, _is_special(windows, doubt), tuple(reasons[:3]) or ("wording",))
+
+
+def _pieces(text: str) -> Iterator[str]:
+    """Sentences and lines. Tiny ones join the next, and long ones are cut with an overlap."""
+    start = 0
+    while start < len(text):
+        end = start + _LONGEST_WINDOW
+        if found := _BREAK.search(text, start + _SHORTEST_WINDOW, end):
+            end = found.end()
+        yield text[start:end]
+        start = end if found or end >= len(text) else end - _OVERLAP
+
+
+def _windows(weights: Weights, text: str, speaker: str) -> Iterator[_Window]:
+    for piece in _pieces(text):
+        if _LETTER.search(piece):
+            rows, values, named = features_of(piece, speaker)
+            yield _Window(values.dot(weights.take(rows, 0)).tolist(), named)
+
+
+def _doubt(text: str) -> float:
+    return math.log(max(min(len(text), _DOUBT_UNTIL_CHARS) / _DOUBT_FROM_CHARS, 1))
+
+
+def _is_special(windows: Iterable[_Window], doubt: float) -> bool:
+    return any(window.logits[-1] > _SPECIAL_LOGIT + _SPECIAL_DOUBT * doubt for window in windows)
+
+
+def _rate(logits: list[float], allowed: Sequence[int], doubt: float) -> tuple[float, int]:
+    """A window's score and class."""
+    top = max(map(logits.__getitem__, allowed))
+    shares = [0.0, 0.0, 0.0]
     for number in allowed:
-        shares[CLASSES[number][0]] += math.exp(logits[number] - top)
-    shares["low"] *= _LOW_DISCOUNT
-    importance = max(shares, key=shares.__getitem__)
-    chosen = max((number for number in allowed if CLASSES[number][0] == importance), key=logits.__getitem__)
+        shares[_LEVELS[number]] += math.exp(logits[number] - top)
+    shares[0] *= _LOW_DISCOUNT * math.exp(_LOW_DOUBT * doubt)
+    level = shares.index(max(shares))
+    chosen = max([number for number in allowed if _LEVELS[number] == level], key=logits.__getitem__)
     # Each level has a third of the scale, so sorting by score never contradicts the level.
-    expected = (shares["high"] + shares["medium"] / 2) / sum(shares.values())
-    score = (list(shares).index(importance) + expected) / 3
-    support = sorted(zip(table[1 : len(named), chosen].tolist(), named[1:], strict=True), reverse=True)
-    reasons = tuple(names()[row] for weight, row in support[:3] if weight > 0) or ("wording",)
-    return Classification(importance, round(score, 4), CLASSES[chosen][1], logits[-1] > _SPECIAL_LOGIT, reasons)
+    return round((level + (shares[1] / 2 + shares[2]) / sum(shares)) / 3, 4), chosen

@@ -1,16 +1,19 @@
 """Classes of words and phrases that mean the same across languages. The fitted model decides what each is worth."""
 
 from importlib.resources import files
+from itertools import chain
+from operator import itemgetter
 
 from secure_memory.memory.search.terms import fold
 
 # Stems and endings are filed under this many letters, so none may be shorter.
 _KEY = 4
-_Table = dict[str, list[tuple[str, int]]]
+_STEM, _ENDING = itemgetter(slice(_KEY)), itemgetter(slice(-_KEY, None))
+_Table = dict[str, list[tuple[str, str]]]
 
 
 class Cues:
-    """The classes of `cues.txt`, numbered in their order there."""
+    """The classes of `cues.txt`."""
 
     def __init__(self) -> None:
         self.names: list[str] = []
@@ -22,9 +25,9 @@ class Cues:
                 self.names.append(line.strip("[]"))
             elif not line.startswith("#"):
                 for cue in fold(line).split():
-                    self._file(cue, len(self.names) - 1)
+                    self._file(cue, self.names[-1])
 
-    def _file(self, cue: str, number: int) -> None:
+    def _file(self, cue: str, name: str) -> None:
         bare = cue.strip("*").replace("_", " ")
         if "_" in cue or "*" not in cue:
             table, key = self._by_word, bare.split()[0]
@@ -34,23 +37,15 @@ class Cues:
             table, key = self._by_ending, bare[-_KEY:]
         else:
             table, key = self._by_stem, bare[:_KEY]
-        table.setdefault(key, []).append((bare if cue.endswith("*") else bare + " ", number))
+        start = "" if cue.startswith("*") else " "
+        end = "" if cue.endswith("*") else " "
+        table.setdefault(key, []).append((start + bare + end, name))
 
-    def find(self, words: list[str], line: str) -> set[int]:
-        """The classes present. `line` is the words with a space before, between and after them."""
-        found = set()
-        by_word, by_stem, by_ending = self._by_word.get, self._by_stem.get, self._by_ending.get
-        start = 1
-        for word in words:
-            for cue, number in by_word(word, ()):
-                if line.startswith(cue, start):
-                    found.add(number)
-            start += len(word) + 1
-            if len(word) >= _KEY:
-                for cue, number in by_stem(word[:_KEY], ()):
-                    if word.startswith(cue):
-                        found.add(number)
-                for cue, number in by_ending(word[-_KEY:], ()):
-                    if line.endswith(cue, 0, start):
-                        found.add(number)
-        return found
+    def find(self, words: list[str], line: str) -> set[str]:
+        """The classes of the cues that begin in `words`. `line` is the text's words, each between spaces."""
+        candidates = chain(
+            *filter(None, map(self._by_word.get, words)),
+            *filter(None, map(self._by_stem.get, map(_STEM, words))),
+            *filter(None, map(self._by_ending.get, map(_ENDING, words))),
+        )
+        return {name for cue, name in candidates if cue in line}

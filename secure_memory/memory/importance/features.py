@@ -11,6 +11,9 @@ from numpy.typing import NDArray
 from secure_memory.memory.importance.cues import Cues
 from secure_memory.memory.search.terms import fold, words_of
 
+_OPENERS = ["question_word", "negation", "condition", "instruction", "everyday_request", "self", "we"]
+_SENSITIVE = {"illness", "treatment", "belief", "politics", "trade_union", "sexuality", "origin", "genetic"}
+_PERSONAL = {"self", "own", "person"}
 SHAPES = [
     "bias",
     "from_user",
@@ -27,13 +30,12 @@ SHAPES = [
     "number",
     "machine_text",
     "proper_name",
-    "opens_with_question_word",
-    "opens_with_negation",
-    "opens_with_condition",
+    "sensitive_term",
+    "about_a_person",
+    *(f"opens_with_{cue}" for cue in _OPENERS),
 ]
-_SHAPE = {name: number for number, name in enumerate(SHAPES)}
-_OPENERS = {"question_word": "opens_with_question_word", "negation": "opens_with_negation"}
-_OPENERS |= {"condition": "opens_with_condition"}
+# The features before this one hold for nearly every text, and so explain nothing.
+FIRST_REASON = SHAPES.index("from_assistant")
 _LENGTHS = ["very_short"] * 4 + ["short"] * 4 + ["medium_length"] * 20 + ["long"]
 _DIGIT = re.compile(r"\d")
 _MACHINE = re.compile(r"[{}=\[\]|\\_<>]")
@@ -45,10 +47,12 @@ _FIRST_BUCKET = NAMED + NAMED * NAMED
 _BUCKET_BITS = 15
 ROWS = _FIRST_BUCKET + 2**_BUCKET_BITS
 _PAIR_ROWS = NAMED + np.arange(NAMED * NAMED).reshape(NAMED, NAMED)
+_SPEAKER = [row for row, name in enumerate(SHAPES) if name.startswith("from_")]
+SPEAKER_ROWS = np.concatenate((_SPEAKER, _PAIR_ROWS[_SPEAKER], _PAIR_ROWS[:, _SPEAKER]), axis=None)
 _MIX = np.uint32(0x9E3779B1)
 _SHIFT = np.uint32(32 - _BUCKET_BITS)
 # What one occurrence counts for. The n-grams' share is divided by the root of their number.
-_NAMED_VALUE, _PAIR_VALUE, _WORD_VALUE, _LETTER_VALUE = 0.5, 0.1, 1.0, 2.0
+_NAMED_VALUE, _PAIR_VALUE, _WORD_VALUE, _LETTER_VALUE = 0.8, 0.1, 1.0, 2.0
 
 
 class Features(NamedTuple):
@@ -71,8 +75,8 @@ def names() -> list[str]:
 
 
 @cache
-def _openers() -> dict[int, str]:
-    return {_cues().names.index(cue): shape for cue, shape in _OPENERS.items()}
+def _row_by_name() -> dict[str, int]:
+    return {name: row for row, name in enumerate(names())}
 
 
 def _named(text: str, words: list[str], line: str, speaker: str) -> list[int]:
@@ -89,9 +93,13 @@ def _named(text: str, words: list[str], line: str, speaker: str) -> list[int]:
         shapes.append("machine_text")
     if _NAME.search(text):
         shapes.append("proper_name")
-    cues, openers = _cues(), _openers()
-    shapes += [openers[cue] for cue in cues.find(words[:1], line) if cue in openers]
-    return sorted([_SHAPE[shape] for shape in shapes] + [len(SHAPES) + cue for cue in cues.find(words, line)])
+    cues = _cues().find(words, line)
+    if cues & _SENSITIVE:
+        shapes.append("sensitive_term")
+        if cues & _PERSONAL:
+            shapes.append("about_a_person")
+    shapes += [f"opens_with_{cue}" for cue in _cues().find(words[:1], line) if cue in _OPENERS]
+    return sorted(map(_row_by_name().__getitem__, (*shapes, *cues)))
 
 
 def features_of(text: str, speaker: str) -> Features:
