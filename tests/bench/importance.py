@@ -18,12 +18,16 @@ from secure_memory.memory.importance.classifier import shipped_weights
 def report(title, pairs):
     print(f"{title}, {len(pairs)} messages")
     for name, answers in outcomes(pairs).items():
-        print(f"  {name:17} {statistics.fmean(answers):6.1%}  ({sum(answers)} of {len(answers)})")
+        if answers:
+            print(f"  {name:17} {statistics.fmean(answers):6.1%}  ({sum(answers)} of {len(answers)})")
 
 
 def accuracy():
     fitted = list(folds(read("training")))
-    report("Cross-validation", [pair for weights, rest in fitted for pair in classified(weights, rest)])
+    pairs = [pair for weights, rest in fitted for pair in classified(weights, rest)]
+    report("Cross-validation", pairs)
+    indirect = set(read("training/indirect"))
+    report("Cross-validation, indirect wordings only", [pair for pair in pairs if pair[0] in indirect])
     for count in (2, 8):
         pairs = [pair for weights, rest in fitted for pair in classified(weights, padded(rest, count))]
         report(f"Cross-validation, each among {count} low messages", pairs)

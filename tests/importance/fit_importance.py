@@ -25,7 +25,7 @@ class Example(NamedTuple):
 def read(folder):
     """Files named LANGUAGE.txt, with a message a line under headings `# IMPORTANCE KIND ROLE [special]`."""
     examples = []
-    for path in sorted((HERE / folder).glob("*.txt")):
+    for path in sorted((HERE / folder).rglob("*.txt")):
         for line in path.read_text("utf-8").splitlines():
             if line.startswith("# "):
                 importance, kind, role, *special = line.split()[1:]

@@ -32,11 +32,12 @@ CLASSES: list[tuple[Importance, Kind]] = [
 _LEVELS = [("low", "medium", "high").index(importance) for importance, _ in CLASSES]
 _EVERY_CLASS = range(len(CLASSES))
 # A tool reports. It cannot order, decide, promise or want anything, nor claim a place among the high.
-_TOOL_CLASSES = [CLASSES.index(label) for label in [("medium", "fact"), ("medium", "lesson"), ("low", "none")]]
+_TOOL_CLASSES = [number for number, (level, kind) in enumerate(CLASSES) if level != "high" and kind != "preference"]
 _SPEAKERS = {"user": "user", "system": "user", "developer": "user", "assistant": "assistant"}
 # Losing an important message costs more than keeping an idle one, so low must win by a margin.
-_LOW_DISCOUNT = 0.7
-_SPECIAL_LOGIT = -1.6
+_LOW_DISCOUNT = 0.5
+# Likewise a missed special category costs more than a false alarm: this is a probability of about 0.11.
+_SPECIAL_LOGIT = -2.1
 # Every further sentence is another chance of a false alarm, so a longer text needs stronger evidence, up to a point.
 _DOUBT_FROM_CHARS, _DOUBT_UNTIL_CHARS = 80, 1000
 _LOW_DOUBT, _SPECIAL_DOUBT = 0.8, 1.0

@@ -12,7 +12,7 @@ from secure_memory.memory.importance.cues import Cues
 from secure_memory.memory.search.terms import fold, words_of
 
 _OPENERS = ["question_word", "negation", "condition", "instruction", "everyday_request", "self", "we"]
-_SENSITIVE = {"illness", "treatment", "belief", "politics", "trade_union", "sexuality", "origin", "genetic"}
+_SENSITIVE = {"illness", "treatment", "body", "belief", "politics", "trade_union", "sexuality", "origin", "genetic"}
 _PERSONAL = {"self", "own", "person"}
 SHAPES = [
     "bias",
@@ -122,6 +122,10 @@ def features_of(text: str, speaker: str) -> Features:
 
     word_count = len(unigrams) + len(bigrams)
     letter_count = len(buckets) - word_count
-    values = [_NAMED_VALUE, _PAIR_VALUE, _WORD_VALUE / word_count**0.5, _LETTER_VALUE / letter_count**0.5]
+    # Saying the same again is no further evidence.
+    variety = len(set(words)) / len(words) if words else 1
+    word_value = _WORD_VALUE * (variety / word_count) ** 0.5
+    letter_value = _LETTER_VALUE * (variety / letter_count) ** 0.5
+    values = [_NAMED_VALUE, _PAIR_VALUE, word_value, letter_value]
     counts = [len(named), len(pairs), word_count, letter_count]
     return Features(np.concatenate((singles, pairs, buckets)), np.array(values, np.float32).repeat(counts), named)
