@@ -40,6 +40,22 @@ class LimitExceeded(InvalidInput):
     http_status = 413
 
 
+class UnknownRoute(InvalidInput):
+    """The server has no such route."""
+
+    code = "unknown_route"
+    hint = "See /v1/openapi.json. The server may be older than the client."
+    http_status = 404
+
+
+class WrongMethod(UnknownRoute):
+    """The route does not take this HTTP method."""
+
+    code = "wrong_method"
+    hint = "Use the method that the Allow header names."
+    http_status = 405
+
+
 class Refused(VaultError):
     """The vault understood the request and declined it."""
 

@@ -1,9 +1,11 @@
 """What several test files share."""
 
+import io
 import json
 import os
 import sqlite3
 import tempfile
+import zipfile
 from contextlib import closing
 from pathlib import Path
 
@@ -13,7 +15,7 @@ from cryptography.hazmat.primitives.ciphers import Cipher
 from cryptography.hazmat.primitives.ciphers.algorithms import AES
 from cryptography.hazmat.primitives.ciphers.modes import CBC
 
-from secure_memory import Vault, verify_export
+from secure_memory import Vault, policy, verify_export
 
 DATA = Path(__file__).parents[2] / "shared" / "data"
 needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="the test data in ../shared/data is absent")
@@ -103,3 +105,24 @@ def require(is_present, reason):
     """Skip without a system program, except where CI has promised all of them."""
     if not is_present:
         (pytest.fail if os.environ.get("SECURE_MEMORY_TEST_ALL") else pytest.skip)(reason)
+
+
+def officers(vault):
+    """Two data protection officers."""
+    return [vault.acting_as(vault.credentials.create("acme", "dpo", label=name).token) for name in ("dana", "omar")]
+
+
+def in_review(officer, user, kind, **options):
+    case = officer.cases.open("acme", user, kind, **options)
+    return officer.cases.confirm_identity("acme", case.id, method="Passport shown.").id
+
+
+def purpose_policy(*lines):
+    """A policy whose only purpose, `assistant`, has these further lines."""
+    return policy.read_text("starter") + "\n".join(lines) + "\n"
+
+
+def unzipped(data):
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        texts = {name: archive.read(name).decode() for name in archive.namelist()}
+    return {name: json.loads(text) if name.endswith(".json") else text for name, text in texts.items()}

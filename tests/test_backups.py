@@ -219,3 +219,24 @@ def test_a_damaged_store_is_named_by_backup_and_drill_and_an_older_backup_mends_
         assert not report.passed and report.findings[0].startswith(path.name[:32])
     with restored(tmp_path, "old", keys_from=tmp_path / "newer")[0] as vault:
         assert texts(vault.memory("acme", "bob")) == ["bob's"]
+
+
+def test_a_backup_without_readable_stores_proves_nothing_and_fails_the_drill_for_good(filled, tmp_path):
+    filled.keys.rotate("acme")
+    filled.close()
+    (filled.path / "stores").rename(tmp_path / "unmounted")
+    with reopen(filled) as again:
+        again.backups.create(tmp_path / "empty")
+        copy = shutil.copytree(tmp_path / "keys", tmp_path / "copy")
+        assert not again.backups.check(tmp_path / "empty", keyring_copy=copy).is_proven
+        (tmp_path / "unmounted").rename(filled.path / "stores")
+        again.keys.rotate("acme")
+        again.keys.retire("acme", without_backup=True)
+        assert len(again.backups.drill(tmp_path / "empty").reports[0].findings) == 2
+
+
+@pytest.mark.parametrize("bad", [None, 1, "nul\0", "x" * 300])
+def test_a_bad_path_is_refused_by_name(vault, tmp_path, bad):
+    for call in (vault.backups.create, vault.backups.check, lambda path: vault.audit.export("acme", path)):
+        with pytest.raises(errors.InvalidInput):
+            call(bad)

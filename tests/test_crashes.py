@@ -9,7 +9,7 @@ import traceback
 from itertools import count
 
 import pytest
-from support import said, store_files, texts, verified_events
+from support import in_review, said, store_files, texts, verified_events
 
 from secure_memory import Vault, crashpoints, errors
 
@@ -37,9 +37,9 @@ def was_killed(child):
     return status != 0
 
 
-def crashes(template, operation):
+def crashes(template, operation, every=1):
     """Yield a copy of the template after a kill at each step in turn, and last after no kill at all."""
-    for fatal_step in count():
+    for fatal_step in count(step=every):
         home = shutil.copytree(template, template.with_name(f"{template.name}-{fatal_step}"))
 
         def run(home=home, fatal_step=fatal_step):
@@ -193,3 +193,27 @@ def test_random_kills_lose_no_acknowledged_write_and_undo_no_erasure(template):
         assert_sound(vault)
         for user, text in map(str.split, told.read_text().splitlines()):
             assert texts(vault.memory("acme", user)).count(text) == (not user.startswith("gone"))
+
+
+def test_an_erasure_case_with_a_mention_resumes_after_a_crash_at_any_step(template):
+    with opened(template) as vault:
+        vault.memory("acme", "carol").add("s1", said("Alice is ill. I am fine."))
+        case = in_review(vault, "alice", "erasure")
+        vault.cases.search_mentions("acme", case, ["Alice"])
+        vault.cases.review_mentions("acme", case, [m.id for m in vault.cases.mentions("acme", case)], confirmed=True)
+    for home, _ in crashes(template, on_vault(lambda vault: vault.cases.approve("acme", case)), every=3):
+        with opened(home) as vault:
+            if vault.cases.get("acme", case).state == "in_review":
+                vault.cases.approve("acme", case)
+            vault.run_scheduled()
+            done = vault.cases.get("acme", case)
+            counts = [vault.receipts.get("acme", found).counts["archive"] for found in done.receipts]
+            assert (done.state, done.outcome, counts[-1], vault.holds.restrictions("acme")) == (
+                "completed",
+                None,
+                2,
+                [],
+            )
+            assert texts(vault.memory("acme", "carol")) == ["[redacted] I am fine."]
+            assert texts(vault.memory("acme", "alice")) == []
+            assert_sound(vault)

@@ -294,3 +294,29 @@ def test_the_deep_check_finds_what_an_administrator_removed(vault, memory, state
     for statement in statements:
         edit_control(vault, statement)
     assert not vault.audit.deep_check("acme").passed
+
+
+def test_a_page_of_zeros_is_named_and_its_text_stays_out_of_the_error(vault, memory):
+    memory.add("s1", said("canary " * 3000))
+    path, _ = store_key(vault, "alice")
+    vault.close()
+    whole, refused = path.read_bytes(), 0
+    for at in range(4096, len(whole), 4096):
+        path.write_bytes(whole[:at] + bytes(4096) + whole[at + 4096 :])
+        with reopen(vault) as again:
+            try:
+                assert texts(again.memory("acme", "alice")) == ["canary " * 3000]
+            except errors.StoreDamaged as error:
+                assert not hasattr(error.__context__, "doc")
+                refused += 1
+    assert refused > 5
+
+
+def test_writes_to_files_that_were_replaced_while_open_stay_in_the_journal(vault, memory, tmp_path):
+    memory.add("s1", said("one"))
+    (vault.path / "stores").rename(tmp_path / "moved")
+    shutil.copytree(tmp_path / "moved", vault.path / "stores")
+    memory.add("s1", said("two"))
+    vault.close()
+    with reopen(vault) as again:
+        assert texts(again.memory("acme", "alice")) == ["one", "two"]

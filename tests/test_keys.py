@@ -197,3 +197,29 @@ def test_an_hsm_that_goes_away_mid_rotation_leaves_the_vault_as_it_was(tmp_path,
         vault.keys.rotate("acme")
         assert vault.keys.retire("acme", without_backup=True).old_epochs == []
         assert len(keys_in(hsm)) == 2
+
+
+def test_a_copy_of_the_vault_cannot_retire_the_originals_keys(vault, memory, tmp_path):
+    memory.add("s1", said("hello"))
+    vault.close()
+    with Vault.open(shutil.copytree(vault.path, tmp_path / "staging"), keyring=tmp_path / "keys") as twin:
+        twin.keys.rotate("acme")
+        with pytest.raises(errors.RetirementUnsafe, match="copy"):
+            twin.keys.retire("acme", without_backup=True)
+        shutil.rmtree(vault.path)
+        assert twin.keys.retire("acme", without_backup=True).old_epochs == []
+
+
+def test_a_rolled_back_epoch_or_a_lost_envelope_stops_a_rotation(vault, memory):
+    memory.add("s1", said("hello"))
+    [earlier] = edit_control(vault, "SELECT * FROM tenants")
+    vault.keys.rotate("acme")
+    [current] = edit_control(vault, "SELECT * FROM tenants")
+    edit_control(vault, "REPLACE INTO tenants VALUES (?, ?, ?, ?, ?)", *earlier)
+    for call in (lambda: vault.erase("acme", "alice"), lambda: vault.keys.retire("acme", without_backup=True)):
+        with pytest.raises(errors.ControlDamaged, match="rolled back"):
+            call()
+    edit_control(vault, "REPLACE INTO tenants VALUES (?, ?, ?, ?, ?)", *current)
+    edit_control(vault, "DELETE FROM envelopes")
+    with pytest.raises(errors.ControlDamaged, match="lost its envelope"):
+        vault.keys.rotate("acme")

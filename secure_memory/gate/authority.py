@@ -166,7 +166,7 @@ class Transaction:
 
     def decide(self, kind: str, details: dict[str, Any], document: dict[str, Any] | None = None) -> Decision:
         """Record a decision and carry it out. Call it last: nothing after it can undo it."""
-        details = {"policy": self.tenant.policy_hash, "purpose": self.purpose} | details
+        details = {"policy": self.tenant.policy_hash, "purpose": self.purpose, "case": self.request.case} | details
         decision = self.authority.ledger.append(kind, self.tenant.id, self.request.caller.id, details, document)
         self.authority.catch_up(self.sql)
         return decision

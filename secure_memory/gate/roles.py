@@ -51,6 +51,8 @@ class Request:
     action: str
     purpose: str | None = None
     user: str | None = field(default=None, repr=False)
+    # Named in the request's decisions, so that a case finds its receipts after a crash.
+    case: str | None = None
 
     def for_purpose(self, purpose: str) -> "Request":
         return self if purpose == self.purpose else replace(self, purpose=purpose)

@@ -12,6 +12,7 @@ from secure_memory.gate.catalog import StoreRow
 from secure_memory.gate.dossiers import Dossier, Dossiers
 from secure_memory.gate.gate import Gate
 from secure_memory.gate.roles import LOCAL, Request
+from secure_memory.keys.decisions import Decision
 from secure_memory.memory import ages, entries, forgetting
 from secure_memory.privacy import erasure
 from secure_memory.privacy.cases import mentions, model
@@ -69,7 +70,7 @@ def resume_unfinished(gate: Gate, tenant: str) -> int:
 
 class _Execution:
     def __init__(self, gate: Gate, request: Request, case_id: str) -> None:
-        self._gate, self._request = gate, request
+        self._gate, self._request = gate, replace(request, case=case_id)
         self._case = self._transact(lambda transaction: model.load(transaction, case_id, *model.UNFINISHED))
         self._fields = self._case.fields
 
@@ -77,7 +78,7 @@ class _Execution:
         if self._fields["state"] == "approved":
             self.record("began", state="executing")
         kind, rows = self._fields["kind"], stores_in_scope(self._gate, self._case)
-        if not rows and not self._fields["receipts"]:
+        if not rows and not any(decision.details["receipt"]["stores"] for decision in self._decisions()):
             self._fields["outcome"] = "Nothing held."
         if kind in model.COPYING:
             return self.record("copy prepared", state="awaiting_release")
@@ -96,6 +97,7 @@ class _Execution:
             current = model.load(transaction, self._case.row.id, *model.UNFINISHED)
             for name in ("history", "due_at", "is_extended"):
                 self._fields[name] = current.fields[name]
+            self._fields["receipts"] = [decision.details["receipt"]["id"] for decision in self._decisions()]
             last = current.fields["history"][-1]
             if (last["step"], last["note"]) == (step, note):
                 Dossiers(transaction, "case").save(self._case)
@@ -118,14 +120,13 @@ class _Execution:
         self._transact(lambda transaction: place_mark(transaction, "restriction", self._case))
         fields, about_search = self._fields, self._about_search()
         kept = self._redact_mentions(about_search)
-        is_whole = fields["state"] != "partly_completed" or bool(rows)
+        is_whole = bool(rows) or not any(decision.kind == "erase" for decision in self._decisions())
         blocked = {row.purpose: plan for row in rows if (plan := self._blocking_plan(row))}
         kept += map(_why_kept, blocked.values())
         scopes = {row.purpose for row in rows} - blocked.keys() if blocked else [fields["purpose"]] * is_whole
         for purpose in scopes:
             request = replace(self._request, user=self._case.secrets.user, purpose=purpose)
-            decision = erasure.destroy_stores(self._gate, request, kept=[*kept, *about_search])
-            self._note_receipt(decision.details["receipt"]["id"])
+            erasure.destroy_stores(self._gate, request, kept=[*kept, *about_search])
         for row in rows:
             if row.purpose in blocked and blocked[row.purpose].erase:
                 self._erase_unprotected(row, kept)
@@ -145,29 +146,26 @@ class _Execution:
         return None
 
     def _erase_unprotected(self, row: StoreRow, kept: list[str]) -> None:
-        receipts = []
-
         def decide(transaction: Transaction, store: StoreRow, found: dict[str, list[int]]) -> None:
-            receipts.append(forgetting.decide_to_forget(transaction, store, found, rekey=True, kept=kept).receipt_id)
+            forgetting.decide_to_forget(transaction, store, found, rekey=True, kept=kept)
 
         def find(work: Work) -> dict[str, list[int]]:
             return ages.unprotected(work, ages.protection(work, work.rules).items)
 
         self._gate.on_store(self._request, row.id, find, decide)
-        self._note_receipt(receipts[-1] if receipts else None)
 
     def _redact_mentions(self, about_search: list[str]) -> list[str]:
         confirmed = {key: found for key, found in self._fields["mentions"].items() if found["verdict"] == "confirmed"}
         terms, blocked = Terms(self._fields["terms"]), 0
         for store_id, here in mentions.by_store(confirmed).items():
             try:
-                receipt_id = mentions.redact(self._gate, self._request, store_id, here, terms, about_search)
+                mentions.redact(self._gate, self._request, store_id, here, terms, about_search)
             except OnHold:
                 blocked += len(here)
                 continue
             for mention in here.values():
                 mention["verdict"] = "redacted"
-            self._note_receipt(receipt_id)
+            self.record("mentions redacted")
         return [f"Mentions in other people's stores ({blocked}), under a hold or a legal minimum."] * bool(blocked)
 
     def _about_search(self) -> list[str]:
@@ -178,9 +176,9 @@ class _Execution:
             f"Any mention that a search for {terms} terms in {stores} other stores missed, or a reviewer dismissed."
         ]
 
-    def _note_receipt(self, receipt_id: str | None) -> None:
-        self._fields["receipts"] += filter(None, [receipt_id])
-        self.record("receipt issued")
+    def _decisions(self) -> list[Decision]:
+        every = list(self._gate.authority.standing.receipts.values())
+        return [decision for decision in every if decision.details["case"] == self._case.row.id]
 
     def _transact(self, job: Callable[[Transaction], T]) -> T:
         return self._gate.authority.transact(self._request, job)

@@ -73,15 +73,14 @@ def passages(gate: Gate, request: Request, found: Found, terms: Terms) -> dict[s
     return quoted
 
 
-def redact(gate: Gate, request: Request, store_id: str, here: Found, terms: Terms, kept: list[str]) -> str | None:
-    """Redact one store's mentions and re-key it. Return the receipt's id, or raise OnHold.
+def redact(gate: Gate, request: Request, store_id: str, here: Found, terms: Terms, kept: list[str]) -> None:
+    """Redact one store's mentions and re-key it, or raise OnHold.
 
     The redacted copies are new items, and the ledger forgets the old ones. So a restore from before loses those
     items whole, and never brings the passages back.
     """
     old = {layer: [m["item"] for m in here.values() if m["layer"] == layer] for layer in ITEM_TABLES}
     items = [mention["item"] for mention in here.values()]
-    receipts: list[str | None] = []
 
     def replace_items(work: Work) -> None:
         doomed = work.with_derived(items)
@@ -96,11 +95,10 @@ def redact(gate: Gate, request: Request, store_id: str, here: Found, terms: Term
         marks.check_deletion(transaction.authority.standing, store)
 
     def decide(transaction: Transaction, store: StoreRow, _: None) -> None:
-        receipts.append(forgetting.decide_to_forget(transaction, store, old, rekey=True, kept=kept).receipt_id)
+        forgetting.decide_to_forget(transaction, store, old, rekey=True, kept=kept)
 
     gate.on_store(request, store_id, replace_items, check_holds)
     gate.on_store(request, store_id, lambda _: None, decide)
-    return receipts[-1] if receipts else None
 
 
 def _insert_redacted(work: Work, layer: str, row: Row, terms: Terms) -> None:

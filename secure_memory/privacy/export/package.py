@@ -21,6 +21,19 @@ VERSION = 1
 LAYERS = ("archive", "entries", "anchors", "summaries", "lookups")
 # A portable copy has what the person provided, and nothing that the vault inferred.
 _INFERRED = ("importance", "score", "special_category")
+# Fields that the vault fills, in which nobody can be named.
+_OUR_OWN = {
+    "at",
+    "stored_at",
+    "valid_from",
+    "valid_until",
+    "expires_at",
+    "importance",
+    "kind",
+    "status",
+    "tier",
+    "action",
+}
 
 
 def export(
@@ -49,9 +62,7 @@ def export(
             f"{folder}/{layer}.json": items for layer, items in (_provided(layers) if is_portable else layers).items()
         }
     if withheld:
-        documents = {
-            name: value if name == "about.json" else Terms(withheld).redact(value) for name, value in documents.items()
-        }
+        _withhold(documents, Terms(withheld))
 
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
@@ -75,6 +86,13 @@ def _to_json(value: Any) -> bytes:
     encode = json.JSONEncoder(ensure_ascii=False, indent=None if isinstance(value, list) else 2).encode
     text = "[\n" + ",\n".join(map(encode, value)) + "\n]" if isinstance(value, list) else encode(value)
     return f"{text}\n".encode(errors="backslashreplace")
+
+
+def _withhold(documents: dict[str, Any], terms: Terms) -> None:
+    documents["mentions.json"] = terms.redact(documents["mentions.json"])
+    for name, items in documents.items():
+        for item in items if "/" in name else ():
+            item.update({field: terms.redact(value) for field, value in item.items() if field not in _OUR_OWN})
 
 
 def _provided(layers: dict[str, list[dict[str, Any]]]) -> dict[str, list[dict[str, Any]]]:

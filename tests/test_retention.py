@@ -1,0 +1,143 @@
+from datetime import timedelta
+
+import pytest
+from support import (
+    decrypted_pages,
+    edit_control,
+    in_review,
+    officers,
+    purpose_policy,
+    said,
+    store_files,
+    store_key,
+    texts,
+    unzipped,
+    use_policy,
+    verified_events,
+)
+
+from secure_memory import Vault, errors
+
+AGES = purpose_policy('retention.archive = { at_most = "1 month" }', 'retention.entries = { at_most = "1 year" }')
+
+
+def test_each_layer_follows_its_own_period_counted_from_storage(vault, memory, travel):
+    use_policy(vault, AGES)
+    memory.add("s1", said("zorvathine"), id="m1", at=vault.keys.status("acme").epoch_since - timedelta(days=900))
+    memory.remember("Outlives its message", message_ids=["m1"])
+    memory.pin("s1", "Has no period")
+    travel(days=27)
+    assert vault.apply_retention("acme").deleted == {}
+    memory.add("s1", said("younger"))
+    travel(days=5)
+    assert vault.apply_retention("acme").deleted == {"archive": 1}
+    assert (texts(memory), [(e.text, e.message_ids) for e in memory.entries()]) == (
+        ["younger"],
+        [("Outlives its message", [])],
+    )
+    assert b"zorvathine" not in decrypted_pages(*store_key(vault, "alice"))
+    travel(days=366)
+    assert "retention" in [run.task for run in vault.run_scheduled()]
+    assert (texts(memory), memory.entries(), len(memory.anchors("s1"))) == ([], [], 1)
+    assert vault.audit.deep_check("acme").passed
+
+
+def test_an_entry_is_hidden_when_its_ttl_ends_and_deleted_by_the_next_run(vault, memory, travel):
+    memory.remember("Door code changes", ttl=timedelta(hours=1))
+    assert len(memory.entries()) == 1
+    travel(hours=1)
+    assert memory.entries(history=True) == memory.recall("door") == []
+    assert vault.apply_retention("acme").deleted == {"entries": 1}
+
+
+@pytest.mark.parametrize("reason", ["hold", "restriction", "access"])
+def test_nothing_expires_under_a_hold_a_restriction_or_an_open_access_request(vault, memory, travel, reason):
+    use_policy(vault, AGES)
+    memory.add("s1", said("old"))
+    if reason == "hold":
+        mark = vault.holds.place("acme", "alice", reason="Litigation.").id
+    else:
+        mark = vault.cases.approve("acme", in_review(vault, "alice", reason)).id
+    travel(days=60)
+    assert (vault.apply_retention("acme").deleted, vault.apply_retention("acme").spared_stores) == ({}, 1)
+    {
+        "hold": lambda: vault.holds.lift("acme", mark),
+        "restriction": lambda: vault.holds.lift_restriction("acme", mark, notice="Letter sent."),
+        "access": lambda: vault.cases.release("acme", mark, note="Sent."),
+    }[reason]()
+    assert vault.apply_retention("acme").deleted == {"archive": 1}
+
+
+def test_a_hold_covers_future_data_outlasts_rotation_and_takes_two_to_lift(vault, memory):
+    use_policy(vault, purpose_policy("[approvals]", "lifting_a_hold = 2"))
+    dana, omar = officers(vault)
+    hold = dana.holds.place("acme", "alice", reason="Litigation.")
+    vault.keys.rotate("acme")
+    vault.keys.retire("acme", without_backup=True)
+    memory.add("s1", said("hello"), id="m1")
+    for call in (lambda: vault.erase("acme", "alice"), lambda: memory.forget(message_id="m1")):
+        with pytest.raises(errors.OnHold):
+            call()
+    assert dana.holds.lift("acme", hold.id).lift_requested_by == "dana"
+    danas_other_credential = officers(vault)[0]
+    with pytest.raises(errors.ApprovalRequired):
+        danas_other_credential.holds.lift("acme", hold.id)
+    assert [(found.user, found.reason) for found in omar.holds.list("acme")] == [("alice", "Litigation.")]
+    assert not omar.holds.lift("acme", hold.id).is_in_force
+    assert vault.erase("acme", "alice").counts["archive"] == 1
+
+
+@pytest.mark.parametrize("has_newer", [False, True])
+def test_a_restore_keeps_holds_and_restrictions_and_runs_retention(vault, tmp_path, travel, has_newer):
+    use_policy(vault, AGES)
+    for user in ("held", "restricted", "plain"):
+        vault.memory("acme", user).add("s1", said("old"))
+    vault.backups.create(tmp_path / "old")
+    vault.memory("acme", "held").add("s1", said("newer"))
+    hold = vault.holds.place("acme", "held", reason="Litigation.")
+    vault.cases.approve("acme", in_review(vault, "restricted", "restriction"))
+    newer = vault.backups.create(tmp_path / "newer").path if has_newer else None
+    travel(days=60)
+    Vault.restore(tmp_path / "old", tmp_path / "new", keyring=tmp_path / "keys", keys_from=newer)
+    with Vault.open(tmp_path / "new", keyring=tmp_path / "keys") as restored:
+        assert texts(restored.memory("acme", "plain")) == []
+        assert texts(restored.memory("acme", "held")) == ["old", "newer"][: 1 + has_newer]
+        with pytest.raises(errors.OnHold):
+            restored.erase("acme", "held")
+        with pytest.raises(errors.Restricted):
+            texts(restored.memory("acme", "restricted"))
+        assert [found.id for found in restored.holds.list("acme")] == [hold.id]
+        assert restored.audit.deep_check("acme").passed
+
+
+def test_a_temporary_memory_is_apart_and_leaves_only_audit_events(vault, memory, travel):
+    memory.add("s1", said("lasting"))
+    discarded, abandoned = (vault.memory("acme", "alice", temporary=True) for _ in range(2))
+    discarded.add("s1", said("fleeting"))
+    abandoned.add("s1", said("left behind"))
+    assert (texts(memory), texts(discarded)) == (["lasting"], ["fleeting"])
+    assert texts(vault.memory("acme", "alice", temporary=True, binding=abandoned.binding)) == ["left behind"]
+    assert len(unzipped(vault.export("acme", "alice"))["about.json"]["stores"]) == 3
+    discarded.discard()
+    travel(days=1)
+    for handle in (discarded, abandoned):
+        with pytest.raises(errors.Erased):
+            texts(handle)
+    assert vault.apply_retention("acme").temporary_stores == 1
+    assert (len(store_files(vault)), edit_control(vault, "SELECT count(*) FROM envelopes")) == (1, [(1,)])
+    assert verified_events(vault) and vault.audit.deep_check("acme").passed
+    vault.memory("acme", "alice", temporary=True).add("s1", said("caught by erasure"))
+    assert (vault.erase("acme", "alice").stores, store_files(vault)) == (2, [])
+
+
+def test_a_tombstone_blocks_the_id_until_it_expires_and_the_receipt_lists_it(vault, memory, travel):
+    use_policy(vault, purpose_policy("[erasure]", 'tombstone = "30 days"'))
+    memory.add("s1", said("hello"))
+    assert any("tombstone" in line for line in vault.erase("acme", "alice").kept)
+    vault.keys.rotate("acme")
+    with pytest.raises(errors.Erased):
+        vault.memory("acme", "alice").add("s1", said("late"))
+    assert store_files(vault) == []
+    travel(days=30)
+    assert (vault.apply_retention("acme").records, edit_control(vault, "SELECT count(*) FROM envelopes")) == (1, [(0,)])
+    assert vault.memory("acme", "alice").add("s1", said("afresh"))
