@@ -17,7 +17,7 @@ from pydantic import TypeAdapter
 from starlette.exceptions import HTTPException
 
 from secure_memory import inputs
-from secure_memory.errors import Sealed
+from secure_memory.errors import Sealed, UnknownRoute, WrongMethod
 from secure_memory.privacy.audit import Export
 from secure_memory.server.door import Door
 from secure_memory.server.keeper import Keeper
@@ -26,7 +26,7 @@ from secure_memory.vault import Vault
 from secure_memory.wire import codec
 from secure_memory.wire.calls import OPERATIONS
 from secure_memory.wire.operation import Download, Operation
-from secure_memory.wire.transport import ExportHead, Failure, UnknownRoute, WrongMethod
+from secure_memory.wire.transport import ExportHead, Failure
 
 Handler = Callable[[Request], Coroutine[Any, Any, Response]]
 
@@ -46,6 +46,10 @@ class Health:
 
 class _Lines(StreamingResponse):
     media_type = "application/jsonl"
+
+
+class _Binary(Response):
+    media_type = "application/octet-stream"
 
 
 def create_app(open_vault: Callable[[], Vault]) -> FastAPI:
@@ -99,6 +103,9 @@ def _add_operation(app: FastAPI, door: Door, operation: Operation[..., Any]) -> 
         answer = operation.perform(vault, request.path_params["tenant"], body)
         if isinstance(operation, Download):
             return _Lines(_export_chunks(door, answer["result"]))
+        if operation.file_name:
+            disposition = {"content-disposition": f'attachment; filename="{operation.file_name}"'}
+            return _Binary(answer["result"], headers=disposition)
         return json_response(codec.dumps(answer))
 
     async def handle(request: Request) -> Response:
@@ -110,13 +117,16 @@ def _add_operation(app: FastAPI, door: Door, operation: Operation[..., Any]) -> 
     described.__annotations__["body"] = operation.body_shape
     options: dict[str, Any] = {"name": operation.route.replace("/", "_"), "tags": [operation.group or "vault"]}
     options |= _GUARDED
+    options["description"] = inspect.getdoc(operation.method) or f"`{operation.method.__qualname__}` of the library."
     if isinstance(operation, Download):
         first_line = {"schema": TypeAdapter(ExportHead).json_schema()}
         options["responses"] = options["responses"] | {200: {"content": {_Lines.media_type: first_line}}}
         options |= {"response_class": StreamingResponse, "description": ExportHead.__doc__}
+    elif operation.file_name:
+        options["responses"] = options["responses"] | {200: {"content": {_Binary.media_type: {}}}}
+        options["response_class"] = Response
     else:
-        description = inspect.getdoc(operation.method) or f"`{operation.method.__qualname__}` of the library."
-        options |= {"response_model": operation.answer_shape, "description": description}
+        options["response_model"] = operation.answer_shape
     _add_route(app, "POST", f"/v1/tenants/{{tenant}}/{operation.route}", handle, described, **options)
 
 

@@ -8,11 +8,11 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from structlog.contextvars import bound_contextvars
 
-from secure_memory.errors import InvalidInput, VaultError
+from secure_memory.errors import InvalidInput, VaultError, WrongMethod
 from secure_memory.logs import log
 from secure_memory.server.keeper import loggable
 from secure_memory.wire import codec
-from secure_memory.wire.transport import Failure, WrongMethod
+from secure_memory.wire.transport import Failure
 
 _ALWAYS = [(b"cache-control", b"no-store"), (b"x-content-type-options", b"nosniff")]
 _BY_STATUS = {

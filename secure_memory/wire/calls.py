@@ -8,6 +8,9 @@ from secure_memory.gate.credentials import Credentials
 from secure_memory.lifecycle.rotation import Keys
 from secure_memory.memory.memory import Memory
 from secure_memory.privacy.audit import Audit
+from secure_memory.privacy.cases.desk import Cases
+from secure_memory.privacy.holds import Holds
+from secure_memory.privacy.policies import Policies
 from secure_memory.privacy.receipts import Receipts
 from secure_memory.vault import Vault
 from secure_memory.wire.operation import OPERATIONS as OPERATIONS
@@ -25,10 +28,13 @@ class MemoryCalls(Calls[Mode]):
     messages = Operation(Memory.messages)
     sessions = Operation(Memory.sessions)
     remember = Operation(Memory.remember)
+    correct = Operation(Memory.correct)
     entries = Operation(Memory.entries)
     pin = Operation(Memory.pin)
+    finish = Operation(Memory.finish)
     anchors = Operation(Memory.anchors)
     forget = Operation(Memory.forget)
+    discard = Operation(Memory.discard)
     flush = Operation(Memory.flush)
 
     @property
@@ -57,6 +63,48 @@ class ReceiptCalls(Calls[Mode]):
     list = Operation(Receipts.list)
 
 
+class CaseCalls(Calls[Mode]):
+    _group = "cases"
+
+    open = Operation(Cases.open)
+    list = Operation(Cases.list)
+    get = Operation(Cases.get)
+    request_identity = Operation(Cases.request_identity)
+    confirm_identity = Operation(Cases.confirm_identity)
+    extend = Operation(Cases.extend)
+    holdings = Operation(Cases.holdings)
+    plan = Operation(Cases.plan)
+    search_mentions = Operation(Cases.search_mentions)
+    mentions = Operation(Cases.mentions)
+    review_mentions = Operation(Cases.review_mentions)
+    withhold = Operation(Cases.withhold)
+    correct = Operation(Cases.correct)
+    approve = Operation(Cases.approve)
+    resume = Operation(Cases.resume)
+    export = Operation(Cases.export)
+    release = Operation(Cases.release)
+    refuse = Operation(Cases.refuse)
+    withdraw = Operation(Cases.withdraw)
+
+
+class HoldCalls(Calls[Mode]):
+    _group = "holds"
+
+    place = Operation(Holds.place)
+    list = Operation(Holds.list)
+    lift = Operation(Holds.lift)
+    restrictions = Operation(Holds.restrictions)
+    lift_restriction = Operation(Holds.lift_restriction)
+
+
+class PolicyCalls(Calls[Mode]):
+    _group = "policies"
+
+    purposes = Operation(Policies.purposes)
+    explain = Operation(Policies.explain)
+    record_of_processing = Operation(Policies.record_of_processing)
+
+
 class KeyCalls(Calls[Mode]):
     _group = "keys"
 
@@ -74,16 +122,21 @@ class CredentialCalls(Calls[Mode]):
 
 class VaultCalls(Calls[Mode]):
     erase = Operation(Vault.erase)
+    export = Operation(Vault.export)
+    breach_scope = Operation(Vault.breach_scope)
 
     def __init__(self, link: Link) -> None:
         super().__init__(link)
         self.audit = AuditCalls[Mode](link)
+        self.cases = CaseCalls[Mode](link)
+        self.holds = HoldCalls[Mode](link)
+        self.policies = PolicyCalls[Mode](link)
         self.credentials = CredentialCalls[Mode](link)
         self.keys = KeyCalls[Mode](link)
         self.receipts = ReceiptCalls[Mode](link)
 
     def memory(
-        self, tenant: str, user: str, *, purpose: str | None = None, binding: str | None = None
+        self, tenant: str, user: str, *, purpose: str | None = None, temporary: bool = False, binding: str | None = None
     ) -> MemoryCalls[Mode]:
         """A handle on a person's memory. Nothing is sent until one of its methods is called."""
         memory: MemoryCalls[Mode] = MemoryCalls(self._link)
@@ -91,6 +144,7 @@ class VaultCalls(Calls[Mode]):
             "tenant": inputs.check_name(tenant, "tenant"),
             "user": inputs.check_id(user, "user id"),
             "purpose": purpose,
+            "temporary": bool(temporary),
             "binding": binding,
         }
         return memory

@@ -7,10 +7,10 @@ orjson rounds large integers.
 import json
 from collections.abc import Callable, Iterable
 from dataclasses import fields, is_dataclass
-from datetime import datetime
-from typing import Any, NoReturn
+from datetime import datetime, timedelta
+from typing import Annotated, Any, NoReturn
 
-from pydantic import BaseModel, TypeAdapter
+from pydantic import AfterValidator, BaseModel, Field, TypeAdapter
 from pydantic_core import SchemaValidator, core_schema, to_jsonable_python
 
 from secure_memory import inputs
@@ -18,6 +18,10 @@ from secure_memory.errors import InvalidInput, LimitExceeded
 
 # The largest batch, with room for its ids and times.
 MAX_BODY_BYTES = inputs.MAX_BATCH_BYTES + 16 * 2**20
+# A timedelta as it travels. The bounds keep within what one can hold; each method has narrower ones.
+Seconds = Annotated[
+    float, Field(ge=0, le=2**40, description="Seconds."), AfterValidator(lambda seconds: timedelta(seconds=seconds))
+]
 
 
 def require_within_limit(body_bytes: int) -> None:
@@ -86,6 +90,8 @@ def _as_json(value: object) -> object:
         return {field.name: getattr(value, field.name) for field in fields(value)}
     if isinstance(value, BaseModel):
         return dict(value)
+    if isinstance(value, timedelta):
+        return value.total_seconds()
     return value.isoformat() if isinstance(value, datetime) else to_jsonable_python(value)
 
 

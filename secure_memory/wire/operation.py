@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Coroutine, Iterable
 from dataclasses import field, make_dataclass
+from datetime import timedelta
 from functools import cached_property, partial, reduce
 from operator import or_
 from types import UnionType
@@ -76,6 +77,8 @@ class Operation(Generic[P, R]):
         self.group, self.name = owner._group, name
         self.route = f"{self.group}/{name}".lstrip("/")
         self.is_on_memory = self.group == "memory"
+        # Bytes travel as they are, under a name that says nothing about the person.
+        self.file_name = f"{name}.bin" if self.signature.return_annotation is bytes else None
         OPERATIONS.append(self)
 
     @overload
@@ -140,6 +143,8 @@ class Operation(Generic[P, R]):
         return {"result": self.method(memory, **own), "binding": memory.binding}
 
     def read_answer(self, calls: Calls[Any], body: bytes) -> Any:
+        if self.file_name:
+            return body
         answer = self._convert_answer(codec.loads(body))
         if self.is_on_memory and answer.binding:
             calls._handle["binding"] = answer.binding
@@ -180,6 +185,8 @@ def _on_the_wire(hint: Any) -> Any:
     if hint == _BARE_OR_WRAPPED:
         # JSON could not tell a wrapper from a message that happens to have the key `raw`.
         return list[NewMessage]
+    if hint is timedelta:
+        return codec.Seconds
     if get_origin(hint) is Iterable:
         return list[get_args(hint)[0]]  # type: ignore[misc]
     if get_origin(hint) in (Union, UnionType):

@@ -5,23 +5,7 @@ from dataclasses import dataclass
 from ipaddress import ip_address
 from typing import Self
 
-from secure_memory.errors import InvalidInput, VaultError
-
-
-class UnknownRoute(InvalidInput):
-    """The server has no such route."""
-
-    code = "unknown_route"
-    hint = "See /v1/openapi.json. The server may be older than the client."
-    http_status = 404
-
-
-class WrongMethod(UnknownRoute):
-    """The route does not take this HTTP method."""
-
-    code = "wrong_method"
-    hint = "Use the method that the Allow header names."
-    http_status = 405
+from secure_memory.errors import VaultError
 
 
 @dataclass(frozen=True, slots=True)

@@ -65,7 +65,7 @@ def unfinished_call(url, path, token, header, sent=b""):
 
 
 def _answer(response):
-    text = response.read().decode()
+    text = response.read().decode(errors="replace")
     parsed = json.loads(text) if response.headers["content-type"] == "application/json" else {}
     return SimpleNamespace(
         status=response.status, headers=response.headers, text=text, json=parsed, code=parsed.get("code")
@@ -75,3 +75,30 @@ def _answer(response):
 def logged(caplog, event):
     lines = [json.loads(record.getMessage()) for record in caplog.records if record.name == "secure_memory"]
     return [line for line in lines if line["event"] == event]
+
+
+def seed(vault):
+    """Give the tenant acme something for every route to act on, and return the ids."""
+
+    def in_review(user, kind):
+        return vault.cases.confirm_identity("acme", vault.cases.open("acme", user, kind).id, method="Passport.").id
+
+    alice, carol, dave = (vault.memory("acme", user) for user in ("alice", "carol", "dave"))
+    dave.remember("Is in a lawsuit")
+    return {
+        "entry": alice.remember("Lives in Steyr").id,
+        "anchor": alice.pin("s1", "Send the contract", kind="todo").id,
+        "carols_entry": carol.remember("Lives in Enns").id,
+        "receipt": vault.erase("acme", "bob").id,
+        "credential": vault.credentials.create("acme", "dpo").id,
+        "hold": vault.holds.place("acme", "dave", reason="A lawsuit.").id,
+        "access": vault.cases.open("acme", "carol", "access").id,
+        "objection": vault.cases.open("acme", "carol", "objection").id,
+        "rectification": in_review("carol", "rectification"),
+        "restriction": vault.cases.approve("acme", in_review("erin", "restriction")).id,
+        "blocked_erasure": vault.cases.approve("acme", in_review("dave", "erasure")).id,
+    }
+
+
+def filled(body, ids):
+    return {name: ids[value[1:]] if str(value).startswith("$") else value for name, value in body.items()}

@@ -3,7 +3,7 @@
 from datetime import timedelta
 
 import pytest
-from http_support import call, unfinished_call
+from http_support import call, filled, seed, unfinished_call
 from support import TWO_PURPOSES, reopen, said, texts, use_policy, verified_events
 
 from secure_memory import errors
@@ -13,23 +13,63 @@ ROLES = ["agent", "dpo", "auditor", "operator"]
 TENANT_ROUTES = "/v1/tenants/{tenant}/"
 
 # Each route's roles, and a body with which it succeeds when the routes are called in this order.
+# "$name" stands for the id that `seed` gives that name.
 MEMORY = {
     "add": {"session": "s1", "message": said("Hello"), "id": "m1"},
     "add_many": {"session": "s1", "messages": [{"raw": said("Again")}]},
     "recall": {"query": "hello"},
     "messages": {"session": "s1"},
     "sessions": {},
-    "remember": {"text": "Lives in Linz"},
+    "remember": {"text": "Lives in Linz", "ttl": 3600},
+    "correct": {"entry_id": "$entry", "text": "Lives in Graz"},
     "entries": {},
     "pin": {"session": "s1", "text": "Be brief"},
+    "finish": {"anchor_id": "$anchor"},
     "anchors": {},
     "forget": {"message_id": "m1"},
+    "discard": {"temporary": True},
     "flush": {},
 }
-ACCESS = {f"memory/{name}": ("agent", body | {"user": "alice"}) for name, body in MEMORY.items()} | {
+CASES = {
+    "open": {"user": "carol", "kind": "access"},
+    "list": {},
+    "get": {"case_id": "$access"},
+    "request_identity": {"case_id": "$access", "note": "Asked by post."},
+    "confirm_identity": {"case_id": "$access", "method": "Passport."},
+    "extend": {"case_id": "$access", "reason": "Many stores."},
+    "holdings": {"case_id": "$access"},
+    "plan": {"case_id": "$access"},
+    "search_mentions": {"case_id": "$access", "terms": ["Carol"]},
+    "mentions": {"case_id": "$access"},
+    "review_mentions": {"case_id": "$access", "mention_ids": [], "confirmed": True},
+    "withhold": {"case_id": "$access", "terms": ["Dave"]},
+    "approve": {"case_id": "$access"},
+    "export": {"case_id": "$access"},
+    "release": {"case_id": "$access", "note": "Sent by post."},
+    "correct": {"case_id": "$rectification", "entry_id": "$carols_entry", "text": "Lives in Wels"},
+    "refuse": {"case_id": "$rectification", "reason": "The entry is right."},
+    "withdraw": {"case_id": "$objection", "note": "By telephone."},
+    "resume": {"case_id": "$blocked_erasure"},
+}
+ACCESS = {
+    **{f"memory/{name}": ("agent", body | {"user": "alice"}) for name, body in MEMORY.items()},
+    **{f"cases/{name}": ("dpo", body) for name, body in CASES.items()},
+    "holds/place": ("dpo", {"user": "carol", "reason": "A lawsuit."}),
+    "holds/list": ("dpo", {}),
+    "holds/lift": ("dpo", {"hold_id": "$hold"}),
+    "holds/restrictions": ("dpo", {}),
+    "holds/lift_restriction": ("dpo", {"restriction_id": "$restriction", "notice": "Told by post."}),
+    "policies/purposes": ("dpo auditor operator", {}),
+    "policies/explain": ("dpo auditor operator", {}),
+    "policies/record_of_processing": ("dpo auditor operator", {}),
+    "export": ("dpo", {"user": "alice"}),
+    "breach_scope": (
+        "dpo",
+        {"credential": "$credential", "since": "2020-01-01T00:00:00Z", "until": "2120-01-01T00:00:00Z"},
+    ),
     "erase": ("dpo", {"user": "alice"}),
     "receipts/list": ("dpo auditor", {}),
-    "receipts/get": ("dpo auditor", {"receipt_id": None}),
+    "receipts/get": ("dpo auditor", {"receipt_id": "$receipt"}),
     "audit/key": ("dpo auditor operator", {}),
     "audit/checkpoint": ("auditor", {}),
     "audit/inclusion_proof": ("auditor", {"event": 0, "size": 2}),
@@ -43,7 +83,7 @@ ACCESS = {f"memory/{name}": ("agent", body | {"user": "alice"}) for name, body i
     "keys/rotate": ("operator", {}),
     "keys/retire": ("operator", {"without_backup": True}),
     "credentials/list": ("operator", {}),
-    "credentials/revoke": ("operator", {"credential_id": None}),
+    "credentials/revoke": ("operator", {"credential_id": "$credential"}),
 }
 
 
@@ -56,13 +96,13 @@ def document(url, token):
 def walk(vault, url, document):
     """Call every route of the OpenAPI document with a token, and give each one's status and error code."""
     assert set(document["paths"]) == {"/v1/health", "/v1/openapi.json", *(TENANT_ROUTES + route for route in ACCESS)}
-    ids = {"receipt_id": vault.erase("acme", "bob").id, "credential_id": vault.credentials.create("acme", "dpo").id}
+    ids = seed(vault)
 
     def statuses(token):
         found = {}
         for route, (_, body) in ACCESS.items():
             assert list(document["paths"][TENANT_ROUTES + route]) == ["post"]
-            answer = call(url, route, token, {name: ids.get(name, value) for name, value in body.items()})
+            answer = call(url, route, token, filled(body, ids))
             found[route] = (answer.status, answer.code)
         for path in ("/v1/health", "/v1/openapi.json"):
             answer = call(url, path, token, method="GET")
@@ -160,7 +200,7 @@ def test_the_document_types_every_route_and_puts_only_the_tenant_in_a_url(docume
         assert [parameter["name"] for parameter in operation["parameters"]] == ["tenant"]
         assert operation["security"] == [{"credential": []}]
         assert list(fields(operation["responses"]["4XX"])) == ["code", "message", "hint"]
-        answer = {} if route == "audit/export" else fields(operation["responses"]["200"])
+        answer = {} if route.endswith("export") else fields(operation["responses"]["200"])
         for name, schema in (fields(operation["requestBody"]) | answer).items():
             assert schema.keys() & {"type", "anyOf", "$ref"}, (route, name)
     assert schemas["MemoryRecallRequest"]["required"] == ["user", "query"]
