@@ -59,10 +59,15 @@ class Added:
 
 @dataclass(frozen=True, slots=True)
 class Imported:
-    """`messages` counts those newly stored, `skipped` those already there."""
+    """`messages` counts all that was newly stored, `entries` included; `skipped` what was already there.
+
+    `notices` say what was left out or changed, and hold no content.
+    """
 
     messages: int
     skipped: int
+    entries: int
+    notices: list[str]
 
 
 @dataclass(frozen=True, slots=True)

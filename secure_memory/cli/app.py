@@ -10,14 +10,20 @@ from typer.core import TyperCommand, TyperGroup
 from secure_memory.cli import (
     audit,
     backups,
+    case_review,
     credentials,
     demo,
     doctor,
+    entries,
     erasure,
+    exports,
+    holds,
     keys,
     memory,
+    notes,
     options,
     output,
+    policies,
     serve,
     tenants,
 )
@@ -33,7 +39,24 @@ app = typer.Typer(
     rich_markup_mode="markdown",
     context_settings={"help_option_names": ["--help", "-h"]},
 )
-for module in (demo, doctor, tenants, memory, erasure, audit, keys, backups, credentials, serve):
+for module in (
+    demo,
+    doctor,
+    tenants,
+    memory,
+    notes,
+    entries,
+    exports,
+    erasure,
+    case_review,
+    holds,
+    policies,
+    audit,
+    keys,
+    backups,
+    credentials,
+    serve,
+):
     app.add_typer(module.commands)
 
 

@@ -1,6 +1,5 @@
 """Storing, reading and forgetting what one person said."""
 
-import sys
 from datetime import datetime
 from pathlib import Path
 from typing import Annotated, get_args
@@ -13,29 +12,29 @@ from secure_memory.cli import output
 from secure_memory.cli.opening import open_memory
 from secure_memory.cli.options import Purpose, Tenant, User, time_option
 from secure_memory.errors import InvalidInput
-from secure_memory.inputs import MAX_TEXT_CHARS
 from secure_memory.memory.text import role_of, speaker_of, text_of
-from secure_memory.records import EntryKind, Layer
+from secure_memory.records import Layer
 
 commands = typer.Typer()
 
 
 @commands.command("import")
 def import_files(
-    files: Annotated[list[Path], typer.Argument(help="Chat messages as JSON or JSON Lines.", metavar="FILE...")],
+    files: Annotated[list[Path], typer.Argument(help="Files, zip archives or folders.", metavar="FILE...")],
     tenant: Tenant,
     user: User,
     purpose: Purpose = None,
 ) -> None:
-    """Import a person's chat files.
+    """Import a person's chats, transcripts, notes or exports, in formats told from their content.
 
     Nothing is stored unless every file can be read, and importing again adds only what is new.
     """
     with open_memory(tenant, user, purpose) as memory, output.progress("Importing") as progress:
         done = memory.import_files(*files, progress=progress)
-    output.report(
-        done, f"Imported {output.counted(done.messages, 'message')}; skipped {done.skipped:,} already stored."
-    )
+    stored = output.counted(done.messages - done.entries, "message")
+    if done.entries:
+        stored += f" and {done.entries:,} {'entry' if done.entries == 1 else 'entries'}"
+    output.report(done, f"Imported {stored}; skipped {done.skipped:,} already stored.", done.notices)
 
 
 @commands.command()
@@ -77,10 +76,10 @@ def messages(
         for each in [known.id for known in memory.sessions()] if session is None else [session]:
             if len(found) != limit:
                 found += memory.messages(each, after=after, limit=limit and limit - len(found))
-    output.report({"messages": found}, map(_quoted, found) if found else "There are none.")
+    output.report({"messages": found}, map(quoted_message, found) if found else "There are none.")
 
 
-def _quoted(message: Message) -> Text:
+def quoted_message(message: Message) -> Text:
     heading = [message.at, message.session, message.id, speaker_of(message.raw) or role_of(message.raw)]
     return output.quoted(heading, text_of(message.raw))
 
@@ -91,25 +90,6 @@ def sessions(tenant: Tenant, user: User, purpose: Purpose = None) -> None:
     with open_memory(tenant, user, purpose) as memory:
         found = memory.sessions()
     output.report({"sessions": found}, output.table(found, "id", "messages", "first_at", "last_at"))
-
-
-@commands.command()
-def remember(
-    text: Annotated[str, typer.Argument(help="What to remember, or `-` to read it from stdin.", metavar="TEXT")],
-    tenant: Tenant,
-    user: User,
-    purpose: Purpose = None,
-    kind: Annotated[EntryKind, typer.Option(help="What kind of entry it is.")] = "fact",
-    key: Annotated[str | None, typer.Option(help="Supersede earlier entries with this key.", metavar="NAME")] = None,
-    valid_from: Annotated[datetime | None, time_option("When it became true, if not now.")] = None,
-    valid_until: Annotated[datetime | None, time_option("When it stops being true.")] = None,
-) -> None:
-    """Store an entry about a person."""
-    if text == "-":
-        text = sys.stdin.read(MAX_TEXT_CHARS + 2).removesuffix("\n")
-    with open_memory(tenant, user, purpose) as memory:
-        entry = memory.remember(text, kind=kind, key=key, valid_from=valid_from, valid_until=valid_until)
-    output.report(entry, f"Remembered as entry {entry.id}.")
 
 
 @commands.command()

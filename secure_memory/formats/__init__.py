@@ -1,25 +1,118 @@
 """Readers for the files that `import` takes. They know nothing of the vault."""
 
-from collections.abc import Callable, Iterator
+import re
+import stat
+import zipfile
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from secure_memory.errors import UnreadableFile
-from secure_memory.formats.chat import read_chat
-from secure_memory.formats.naming import Found, Namer
+from secure_memory.formats import blobs, folders, markdown, transcripts
+from secure_memory.formats.json_file import Item, read_json
+from secure_memory.formats.naming import Found, FoundEntry, Namer
+from secure_memory.formats.notices import Notice, Reading
 from secure_memory.formats.text import TextFile
 
-__all__ = ["Found", "read_file"]
+__all__ = ["Found", "FoundEntry", "Notice", "Reading", "read_file", "size_of"]
+
+_ZIP_STARTS, _SQLITE_START = (b"PK\x03\x04", b"PK\x05\x06"), b"SQLite format 3\0"
+_JSON_START = re.compile(r'\s*+(\[\s*+)?\{\s*+"')
+# The readers return whether they knew the format.
+_Read = Generator[Item, None, bool]
 
 
-def read_file(path: Path, *, progress: Callable[[int], None] | None = None) -> Iterator[Found]:
-    """Stream a file's messages in order. The same content always gives the same result.
+def size_of(path: Path) -> int:
+    """The number that `read_file`'s progress ends at."""
+    with blobs.readable(path.name):
+        return sum(folders.files_in(path)[0].values()) if path.is_dir() else path.stat().st_size
 
-    `progress` is told now and then how many bytes have been read; the number never falls.
-    Raises UnreadableFile or LimitExceeded, with the file's name and the line, possibly after some messages.
+
+def read_file(
+    path: Path, *, progress: Callable[[int], None] | None = None, reading: Reading | None = None
+) -> Iterator[Item]:
+    """Stream the messages and entries of a file, zip or folder in order. The same content gives the same result.
+
+    `progress` is told now and then how many bytes have been read; the number never falls. What is left out is counted
+    in `reading`. Raises UnreadableFile or LimitExceeded, with the file's name and the line, possibly after some items.
     """
-    with TextFile(path, progress) as file:
-        namer = Namer(path)
-        yield from read_chat(file, namer)
-        if not namer.positions:
-            raise UnreadableFile(f"{file.name}, line 1: The file holds no messages.")
-        file.report_end()
+    walk, name, size = _Walk(reading or Reading(), progress), path.name or str(path), size_of(path)
+    is_known = yield from walk.folder(path, name) if path.is_dir() else walk.file(path, name, is_member=False)
+    if not is_known:
+        raise UnreadableFile(f"{name}: This holds no chat, transcript, note or listing of a known format.")
+    walk.report(size)
+
+
+class _Walk:
+    def __init__(self, reading: Reading, progress: Callable[[int], None] | None) -> None:
+        self._reading, self._progress = reading, progress
+        self._done_bytes = self._reported_bytes = 0
+
+    def report(self, total_bytes: int) -> None:
+        if self._progress and total_bytes > self._reported_bytes:
+            self._reported_bytes = total_bytes
+            self._progress(total_bytes)
+
+    def folder(self, folder: Path, name: str) -> _Read:
+        sizes, passed_over = folders.files_in(folder)
+        self._reading.counts[Notice.OTHER_FILES] += passed_over
+        is_known = False
+        for path in folders.choose(list(sizes), name, self._reading):
+            is_known |= yield from self._member(self.file(folder / path, path, is_member=True), path, sizes[path])
+        return is_known
+
+    def file(self, path: Path, name: str, *, is_member: bool) -> _Read:
+        namer = Namer(name, name)
+        with blobs.open_file(path, name) as (blob, stream):
+            start = blob.head(len(_SQLITE_START))
+            if start.startswith(_ZIP_STARTS) and not is_member:
+                return (yield from self._zip(stream, blob))
+            if start != _SQLITE_START:
+                return (yield from self._text(blobs.decompressed(blob), namer, is_member=is_member))
+        # Only now, since closing any descriptor of a file drops the locks that SQLite holds on it.
+        return (yield from transcripts.read_database(path, blob.size, namer, self._reading, self._report_here))
+
+    def _zip(self, stream: BinaryIO, blob: blobs.Blob) -> _Read:
+        with blobs.intact_zip(blob.name):
+            archive = zipfile.ZipFile(stream)
+        with archive:
+            files = [info for info in archive.infolist() if not info.filename.endswith(("/", "\\"))]
+            # Windows has written backslashes. A name is never used as a path on disk.
+            plain = [info for info in files if not stat.S_ISLNK(info.external_attr >> 16)]
+            members = {info.filename.replace("\\", "/").removeprefix("./"): info for info in plain}
+            if len(members) < len(plain):
+                raise UnreadableFile(f"{blob.name}: The zip archive holds two files of the same name.")
+            self._reading.counts[Notice.OTHER_FILES] += len(files) - len(plain)
+            chosen = folders.choose(list(members), blob.name, self._reading)
+            # zipfile reads no more than a member declares.
+            blobs.check_expansion(blob.name, blob.size, sum(members[path].file_size for path in chosen))
+            is_known = False
+            for path in chosen:
+                member = blobs.member(archive, members[path], f"{blob.name}/{path}")
+                read = self._text(member, Namer(member.name, path), is_member=True)
+                # Archives in an archive would multiply the bound.
+                if path.lower().endswith((".zst", ".sqlite")):
+                    self._reading.counts[Notice.OTHER_FILES] += 1
+                else:
+                    is_known |= yield from self._member(read, path, member.size)
+            return is_known
+
+    def _member(self, read: _Read, path: str, size: int) -> _Read:
+        is_known = (yield from read) or folders.is_ours(path)
+        self._reading.counts[Notice.OTHER_FILES] += not is_known
+        self._done_bytes += size
+        self.report(self._done_bytes)
+        return is_known
+
+    def _text(self, blob: blobs.Blob, namer: Namer, *, is_member: bool) -> _Read:
+        file, path = TextFile(blob, self._report_here), namer.path.lower()
+        is_note = path.endswith(markdown.SUFFIXES) or (".json" not in path and markdown.looks_like_note(file.start))
+        if not is_note or _JSON_START.match(file.start):
+            is_known = yield from read_json(file, namer, self._reading, is_optional=is_member or is_note)
+            if is_known or not is_note:
+                return is_known
+        yield from markdown.read_note(file, namer, self._reading)
+        return True
+
+    def _report_here(self, bytes_read: int) -> None:
+        self.report(self._done_bytes + bytes_read)

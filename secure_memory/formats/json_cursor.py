@@ -34,8 +34,10 @@ class JsonCursor:
         self.bytes_read = 0
         self.record_line = 1
         """Where the current document or array item starts."""
+        self.is_unfinished = False
+        """Whether the error raised is about a last line that has no line break yet."""
         self._file = file
-        self._chunks = file.chunks()
+        self._chunks = file.chunks(may_be_cut=True)
         self._at_end = False
         self._window = ""
         self._window_offset = self._index = self._counted_index = 0
@@ -45,6 +47,12 @@ class JsonCursor:
     def offset(self) -> int:
         """How many characters lie behind the cursor."""
         return self._window_offset + self._index
+
+    @property
+    def line(self) -> int:
+        """Where the next value starts."""
+        self.peek()
+        return self._current_line()
 
     def skip_to(self, offset: int) -> None:
         while offset > self._window_offset + len(self._window) and not self._at_end:
@@ -91,8 +99,8 @@ class JsonCursor:
             self._slide()
         return decoded[0]
 
-    def outline(self, long_lists: Collection[str]) -> Any:
-        """Consume a value. In an object, the lists under these keys may be of any size and may come back empty."""
+    def outline(self, long_keys: Collection[str]) -> Any:
+        """Consume a value. Lists and objects under these of its keys may be of any size, and may come back empty."""
         if self.peek() != "{":
             return self.value()
         try:
@@ -104,12 +112,12 @@ class JsonCursor:
         pairs: list[tuple[str, Any]] = []
         most_offset = self.offset + _CHARS_PER_BYTE * inputs.MAX_MESSAGE_BYTES
         for key in self.members():
-            if key in long_lists and self.peek() == "[":
-                list_offset = self.offset
-                for _ in self.items():
+            if key in long_keys and (opening := self.peek()) in ("[", "{"):
+                long_offset = self.offset
+                for _ in self.items() if opening == "[" else self.members():
                     self.value()
-                most_offset += self.offset - list_offset
-                pairs.append((key, []))
+                most_offset += self.offset - long_offset
+                pairs.append((key, [] if opening == "[" else {}))
             else:
                 pairs.append((key, self.value()))
             if self.offset > most_offset or len(pairs) > inputs.MAX_VALUES:
@@ -200,6 +208,8 @@ class JsonCursor:
         return self._line
 
     def _broken(self, index: int) -> VaultError:
+        last_line = self._line + self._window.count("\n", self._counted_index)
+        self.is_unfinished = self._at_end and last_line == self.record_line
         if self._at_end and index >= len(self._window):
             return self.error("The JSON that starts here is cut off by the end of the file.")
         line = self._line + self._window.count("\n", self._counted_index, index)

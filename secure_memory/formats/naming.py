@@ -1,13 +1,15 @@
-"""The session and id of an imported message, which must come out the same each time its file is read."""
+"""What readers find. Its sessions, ids and keys must come out the same each time a file is read."""
 
 import hashlib
+import json
 from dataclasses import dataclass
-from datetime import datetime
-from pathlib import Path
+from pathlib import PurePosixPath
 from typing import Any
 
 from secure_memory import inputs
 from secure_memory.errors import InvalidInput
+from secure_memory.formats.text import error_at, located
+from secure_memory.formats.times import read_time
 from secure_memory.records import NewMessage, Source
 
 
@@ -19,26 +21,48 @@ class Found:
     message: NewMessage
 
 
+@dataclass(frozen=True, slots=True)
+class FoundEntry:
+    """An entry read from a file: unchecked values by the names of Entry's fields. It has an `id`, a `key` or both."""
+
+    fields: dict[str, Any]
+    source: Source
+
+
 class Namer:
-    """Checks and names the messages of one file, whatever its format."""
+    """Checks and names what one file holds, whatever its format. `path` leads to it from the folder or zip given."""
 
-    def __init__(self, path: Path) -> None:
-        self.positions: dict[str, int] = {}
-        self._name, self._stem = path.name, path.stem
+    def __init__(self, name: str, path: str) -> None:
+        self.name, self.path = name, path.removesuffix(".zst")
+        self._stem = self.path.removesuffix(PurePosixPath(self.path).suffix)
+        self._positions: dict[str, int] = {}
 
-    def found(self, raw: dict[str, Any], *, session: object, id: object, at: datetime | None, line: int) -> Found:
-        """Raises InvalidInput for anything that the vault would refuse."""
-        if not _is_short_text(raw):
-            inputs.encode_object(raw, "message")
-        session_id = self._stem if session is None else _as_text(session, "session")
-        position = self.positions[session_id] = self.positions.get(session_id, 0) + 1
-        if position == 1:
-            inputs.check_id(
-                session_id, "file's name, which stands in for the session," if session is None else "session"
-            )
-        own_id = f"#{position}" if id is None else _as_text(id, "message id")
-        message_id = _fit(f"{session_id}/{own_id}")
-        return Found(session_id, NewMessage(raw, message_id, at, Source(self._name, line)))
+    def found(self, raw: dict[str, Any], *, session: object, id: object, at: object, line: int) -> Found:
+        """Raises, with the place, for anything that the vault would refuse."""
+        # Not `located`, which would cost a tenth of the time of a short message.
+        try:
+            if not _is_short_text(raw):
+                inputs.encode_object(raw, "message")
+            session_id = self._stem if session is None else _as_text(session, "session")
+            position = self._positions[session_id] = self._positions.get(session_id, 0) + 1
+            if position == 1:
+                what = "file's name, which stands in for the session," if session is None else "session"
+                inputs.check_id(session_id, what)
+            own_id = f"#{position}" if id is None else _as_text(id, "message id")
+            message_id = _fit(f"{session_id}/{own_id}", "message id")
+            moment = None if at is None else read_time(at)
+        except InvalidInput as error:
+            raise error_at(self.name, line, error) from None
+        return Found(session_id, NewMessage(raw, message_id, moment, Source(self.name, line)))
+
+    def key(self, prefix: str, name: object, line: int) -> str:
+        with located(self.name, line):
+            return _fit(f"{prefix}:{_as_text(name, 'name or id')}", "name or id")
+
+
+def digest(*values: object) -> str:
+    """An id that follows from JSON values."""
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:32]
 
 
 def _is_short_text(raw: dict[str, Any]) -> bool:
@@ -63,11 +87,11 @@ def _as_text(value: object, what: str) -> str:
     return str(value)
 
 
-def _fit(message_id: str) -> str:
+def _fit(name: str, what: str) -> str:
     most = inputs.MAX_ID_CHARS
-    if len(message_id) <= most:
-        return inputs.check_id(message_id, "message id")
-    for start in range(0, len(message_id), most):
-        inputs.check_id(message_id[start : start + most], "message id")
-    suffix = "~" + hashlib.sha256(message_id.encode()).hexdigest()
-    return message_id[: most - len(suffix)] + suffix
+    if len(name) <= most:
+        return inputs.check_id(name, what)
+    for start in range(0, len(name), most):
+        inputs.check_id(name[start : start + most], what)
+    suffix = "~" + hashlib.sha256(name.encode()).hexdigest()
+    return name[: most - len(suffix)] + suffix

@@ -3,80 +3,65 @@
 import codecs
 import io
 import json
-import os
-import stat
 from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Self
+from contextlib import contextmanager
+from itertools import chain
 
-from secure_memory.errors import LimitExceeded, UnreadableFile, VaultError
+from secure_memory.errors import InvalidInput, LimitExceeded, UnreadableFile, VaultError
+from secure_memory.formats.blobs import Blob
 
-CHUNK_BYTES = 2**18
+_START_BYTES = 4096
+
+
+def error_at(name: str, line: int, cause: str | VaultError) -> VaultError:
+    kind = LimitExceeded if isinstance(cause, LimitExceeded) else UnreadableFile
+    return kind(f"{name}, line {line}: {cause}")
+
+
+@contextmanager
+def located(name: str, line: int) -> Iterator[None]:
+    """Give a place to whatever the vault's checks refuse."""
+    try:
+        yield
+    except InvalidInput as error:
+        raise error_at(name, line, error) from None
 
 
 class TextFile:
-    """An open file that can be read from the start by several readers at once."""
+    """Text that can be read from the start by several readers at once."""
 
-    def __init__(self, path: Path, progress: Callable[[int], None] | None) -> None:
-        self.name = path.name or str(path)
-        self._progress = progress
-        self._reported_bytes = self._seen_bytes = 0
-        try:
-            # Opening a pipe would otherwise wait for a writer.
-            self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-        except OSError as error:
-            raise self._refused(error) from None
-        if not stat.S_ISREG(os.fstat(self._descriptor).st_mode):
-            os.close(self._descriptor)
-            raise UnreadableFile(f"{self.name}: This is a directory, pipe or device, not a file.")
+    def __init__(self, blob: Blob, report: Callable[[int], None]) -> None:
+        self.name, self.report, self._blob = blob.name, report, blob
+        head = blob.head(_START_BYTES)
+        self._encoding = _detect_encoding(head[:4])
+        self.start = head.decode(self._encoding, "replace").removeprefix("\ufeff")
+        """Enough of the text to tell its format."""
 
-    def __enter__(self) -> Self:
-        return self
+    def chunks(self, *, may_be_cut: bool = False) -> Iterator[tuple[str, int]]:
+        """Yield text whose line breaks are all LF, each piece with the number of bytes read so far.
 
-    def __exit__(self, *_: object) -> None:
-        os.close(self._descriptor)
-
-    def chunks(self) -> Iterator[tuple[str, int]]:
-        """Yield text whose line breaks are all LF, each piece with the number of bytes read so far."""
-        encoding = _detect_encoding(self._read(0, 4))
+        With `may_be_cut`, part of a character at the very end becomes U+FFFD, with which no JSON ends.
+        """
+        encoding = self._encoding
         decoder = codecs.getincrementaldecoder(encoding)()
         newlines = io.IncrementalNewlineDecoder(None, translate=True)
-        offset, line, at_end, at_start = 0, 1, False, True
-        while not at_end:
-            data = self._read(offset, CHUNK_BYTES)
-            offset += len(data)
-            at_end = not data
+        offset, line, at_start = 0, 1, True
+        for piece in chain(self._blob.pieces(), [None]):
+            data, offset = piece or (b"", offset)
+            if not piece and may_be_cut:
+                decoder.errors = "replace"
             try:
-                text = newlines.decode(decoder.decode(data, at_end), at_end)
+                text = newlines.decode(decoder.decode(data, not piece), not piece)
             except UnicodeDecodeError as error:
                 line += newlines.decode(error.object[: error.start].decode(encoding), True).count("\n")
                 raise self.error(line, f"The text is not valid {encoding.upper()}. Save it as UTF-8.") from None
             if at_start and text:
                 text, at_start = text.removeprefix("\ufeff"), False
             line += text.count("\n")
-            self._seen_bytes = max(self._seen_bytes, offset)
             yield text, offset
 
-    def report(self, bytes_read: int) -> None:
-        if self._progress and bytes_read > self._reported_bytes:
-            self._reported_bytes = bytes_read
-            self._progress(bytes_read)
-
-    def report_end(self) -> None:
-        self.report(self._seen_bytes)
-
     def error(self, line: int, cause: str | VaultError) -> VaultError:
-        kind = LimitExceeded if isinstance(cause, LimitExceeded) else UnreadableFile
-        return kind(f"{self.name}, line {line}: {cause}")
-
-    def _read(self, offset: int, count: int) -> bytes:
-        try:
-            return os.pread(self._descriptor, count, offset)
-        except OSError as error:
-            raise self._refused(error) from None
-
-    def _refused(self, error: OSError) -> UnreadableFile:
-        return UnreadableFile(f"{self.name}: The file cannot be read: {error.strerror}.")
+        return error_at(self.name, line, cause)
 
 
 def _detect_encoding(start: bytes) -> str:

@@ -42,7 +42,7 @@ def read_time(value: object) -> datetime:
     except InvalidInput:
         raise
     except ValueError:
-        raise InvalidInput(f"The message's time cannot be read. {_ADVICE}") from None
+        raise InvalidInput(f"The time cannot be read. {_ADVICE}") from None
     return inputs.check_time(moment if moment.tzinfo else moment.replace(tzinfo=UTC), "at")
 
 
@@ -91,7 +91,7 @@ def _date(text: str) -> tuple[int, int, int]:
     elif second in _MONTHS or int(first) > 12 or int(first) == int(second):
         day, month, year = parts
     else:
-        raise InvalidInput(f"The message's date is ambiguous: day and month could be either way round. {_ADVICE}")
+        raise InvalidInput(f"The date is ambiguous: day and month could be either way round. {_ADVICE}")
     if len(day) > 2 or (month not in _MONTHS and len(month) > 2):
         raise ValueError
     return int(year), _MONTHS.get(month) or int(month), int(day)

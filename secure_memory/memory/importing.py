@@ -1,57 +1,113 @@
-"""Importing files of messages."""
+"""Importing files of messages and entries."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import groupby
 from pathlib import Path
+from typing import Any, TypeVar
 
-from secure_memory import formats, inputs
-from secure_memory.errors import InvalidInput, UnreadableFile
+from secure_memory import formats
+from secure_memory.errors import SpecialCategoryRefused, UnreadableFile
+from secure_memory.formats import Found, FoundEntry, Notice, Reading
+from secure_memory.formats.naming import digest
 from secure_memory.gate.gate import Gate, Handle
-from secure_memory.memory import archive
+from secure_memory.memory import archive, notes
 from secure_memory.records import Imported, Progress
+from secure_memory.store.work import Work
 
-_BATCH_MESSAGES, _BATCH_BYTES = 1000, 8 * 2**20
+_BATCH_ITEMS, _BATCH_BYTES = 1000, 8 * 2**20
+
+T = TypeVar("T")
+# What became of the items of a batch: "messages", "entries", "skipped" or a notice.
+_Counts = Counter[Any]
 
 
 def import_files(gate: Gate, handle: Handle, paths: list[Path], progress: Progress | None) -> Imported:
-    sizes = [path.stat().st_size if path.is_file() else 0 for path in paths]
+    sizes = [formats.size_of(path) for path in paths]
 
-    def read(rounds_done: int) -> Iterator[formats.Found]:
+    def read(rounds_done: int, reading: Reading) -> Iterator[Found | FoundEntry]:
         done = rounds_done * sum(sizes)
         for path, size in zip(paths, sizes, strict=True):
-            report = progress and partial(_report, progress, done, 2 * sum(sizes))
-            yield from formats.read_file(path, progress=report)
+            report = progress and partial(_report, progress, done, size, 2 * sum(sizes))
+            yield from formats.read_file(path, progress=report, reading=reading)
             done += size
 
     # Every file is read to its end first, so that a broken line leaves nothing half imported.
-    for found in read(0):
-        _check(found)
-    stored = skipped = 0
-    for batch in _batches(read(1)):
-        added = gate.access(handle, "message.import", partial(archive.add, batch=batch, keep_conflicts=True))
-        stored, skipped = stored + added.stored, skipped + added.skipped
-    return Imported(stored, skipped)
+    _check(read(0, Reading(handle.purpose)))
+    reading = Reading(handle.purpose)
+    counts: _Counts = reading.counts
+    renamed: dict[str, str] = {}
+    for _, run in groupby(read(1, reading), type):
+        for batch in _batches(run):
+            if isinstance(batch[0], notes.Incoming):
+                counts.update(gate.access(handle, "entry.add", partial(_store_entries, batch, renamed)))
+            else:
+                stored, new_ids = gate.access(handle, "message.import", partial(_store_messages, batch))
+                counts.update(stored)
+                renamed |= new_ids
+    return Imported(counts["messages"] + counts["entries"], counts["skipped"], counts["entries"], reading.notices())
 
 
-def _report(progress: Progress, before: int, total: int, bytes_read: int) -> None:
-    progress(min(before + bytes_read, total), total)
+def _report(progress: Progress, before: int, size: int, total: int, bytes_read: int) -> None:
+    progress(before + min(bytes_read, size), total)
 
 
-def _check(found: formats.Found) -> None:
-    try:
-        inputs.encode_object(found.message.raw, "message")
-    except InvalidInput as error:
-        source = found.message.source
-        raise UnreadableFile(f"{source.file}, line {source.line}: {error}" if source else str(error)) from None
+def _check(items: Iterator[Found | FoundEntry]) -> None:
+    """The readers have checked the messages."""
+    contents: dict[str, str] = {}
+    for item in items:
+        if isinstance(item, FoundEntry) and notes.prepare(item).id is None:
+            content = digest(item.fields)
+            # One would supersede the other, at each import again.
+            if contents.setdefault(item.fields["key"], content) != content:
+                cause = "Two different notes have this name. Give the folder that holds both instead."
+                raise UnreadableFile(f"{item.source.file}: {cause}")
 
 
-def _batches(found: Iterator[formats.Found]) -> Iterator[list[archive.Prepared]]:
-    batch, size = [], 0
-    for item in found:
-        batch.append(archive.prepare(item.session, item.message))
-        size += len(batch[-1].row["raw"])
-        if len(batch) == _BATCH_MESSAGES or size >= _BATCH_BYTES:
+def _batches(run: Iterator[Found | FoundEntry]) -> Iterator[list[Any]]:
+    batch: list[archive.Prepared | notes.Incoming] = []
+    size = 0
+    for item in run:
+        if isinstance(item, Found):
+            batch.append(message := archive.prepare(item.session, item.message))
+            size += len(message.row["raw"])
+        else:
+            batch.append(entry := notes.prepare(item))
+            size += len(entry.prepared.row["body"])
+        if len(batch) == _BATCH_ITEMS or size >= _BATCH_BYTES:
             yield batch
             batch, size = [], 0
     if batch:
         yield batch
+
+
+def _store_messages(batch: list[archive.Prepared], work: Work) -> tuple[_Counts, dict[str, str]]:
+    """Also returns the ids of those that are kept under a suffix."""
+    counts: _Counts = Counter()
+    renamed: dict[str, str] = {}
+    # A refusal takes its whole batch with it, so where one may come the messages go one by one.
+    for part in [[message] for message in batch] if work.rules.hides_special else [batch]:
+        if added := _unless_refused(partial(archive.add, work, part, keep_conflicts=True), counts):
+            counts.update(messages=added.stored, skipped=added.skipped)
+            ids = zip((message.row["message_id"] for message in part), added.ids, strict=True)
+            renamed |= {old: new for old, new in ids if old != new}
+    return counts, renamed
+
+
+def _store_entries(batch: list[notes.Incoming], renamed: dict[str, str], work: Work) -> _Counts:
+    counts: _Counts = Counter()
+    for incoming in batch:
+        is_stored = _unless_refused(partial(notes.store, work, incoming, renamed, counts), counts)
+        if is_stored is not None:
+            counts["entries" if is_stored else "skipped"] += 1
+    return counts
+
+
+def _unless_refused(store: Callable[[], T], counts: _Counts) -> T | None:
+    """Stopping would leave the files half imported, at every attempt."""
+    try:
+        return store()
+    except SpecialCategoryRefused:
+        counts[Notice.REFUSED] += 1
+        return None

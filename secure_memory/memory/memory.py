@@ -10,7 +10,7 @@ from secure_memory import clock, inputs
 from secure_memory.errors import InvalidInput
 from secure_memory.files import StrPath
 from secure_memory.gate.gate import Gate, Handle
-from secure_memory.memory import anchors, archive, entries, forgetting, importing
+from secure_memory.memory import anchors, archive, entries, forgetting, importing, notes
 from secure_memory.memory.search import recall
 from secure_memory.records import (
     Added,
@@ -68,10 +68,16 @@ class Memory:
         return self._gate.access(self._handle, "message.add", lambda work: archive.add(work, batch))
 
     def import_files(self, *paths: StrPath, progress: Progress | None = None) -> Imported:
-        """Import chat files. Nothing is stored unless all can be read, and importing again adds only what is new."""
+        """Import files, zips or folders. Nothing is stored unless all can be read; a repeat adds only what is new."""
         if not all(isinstance(path, str | os.PathLike) for path in paths):
             raise InvalidInput("Each file must be a path.")
         return importing.import_files(self._gate, self._handle, [Path(path) for path in paths], progress)
+
+    def export_notes(self, directory: StrPath) -> int:
+        """Write the current entries as Markdown, unencrypted, into a new or empty directory, and return how many."""
+        if not isinstance(directory, str | os.PathLike):
+            raise InvalidInput("The directory must be a path.")
+        return notes.export(self._gate, self._handle, Path(directory))
 
     def messages(self, session: str, *, after: str | None = None, limit: int | None = None) -> list[Message]:
         """A session's messages in the order stored, from the one following the id `after`."""

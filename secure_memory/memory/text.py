@@ -13,7 +13,8 @@ _OWN_BLOCK = re.compile(f"{OPENING}.*?(?:{CLOSING}|\\Z)", re.DOTALL)
 _SENTENCE_BREAK = re.compile(r"(?<=[.!?])(?<!\b[A-Z]\.)(?<!\b[DM]r\.)(?<!\bM[rs]s\.)\s+(?![a-z])|(?<=[。！？])|\n")
 _TEXT_KEYS = frozenset(
     """content text parts refusal output result summary thinking transcript attachments extracted_content
-    message tool_calls function function_call code title""".split()
+    message tool_calls function function_call code title thoughts user_profile user_instructions
+    model_set_context""".split()
 )
 _ARGUMENT_KEYS = frozenset({"arguments", "input"})
 _TOOL_TYPES = frozenset({"tool_result", "function_call_output", "toolResult"})
@@ -54,8 +55,10 @@ def text_of(message: dict[str, Any]) -> str:
 
 def role_of(message: dict[str, Any]) -> str:
     """`user`, `assistant`, `system` or `tool`. Whatever is not clearly one of the others has a tool's authority."""
-    if isinstance(inner := message.get("message"), dict):
-        message = inner
+    if isinstance(inner := message.get("message"), dict) and not message.get("role"):
+        role = role_of({"role": message.get("type")} | inner)
+        # In a subagent's transcript, the user's part is written by the main agent.
+        return "assistant" if role == "user" and message.get("isSidechain") else role
     content, author = message.get("content"), message.get("author")
     blocks = [block for block in content if isinstance(block, dict)] if isinstance(content, list) else []
     if any(str(part.get("type")) in _TOOL_TYPES for part in (message, *blocks)):
@@ -69,7 +72,8 @@ def role_of(message: dict[str, Any]) -> str:
 
 
 def speaker_of(message: dict[str, Any]) -> str | None:
-    name = message.get("name")
+    holders = (message, message.get("author"), message.get("message"))
+    name = next((holder["name"] for holder in holders if isinstance(holder, dict) and holder.get("name")), None)
     return name if isinstance(name, str) and "arguments" not in message else None
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from secure_memory import inputs
 from secure_memory.errors import LimitExceeded, UnreadableFile
-from secure_memory.formats import json_cursor, read_file, text
+from secure_memory.formats import blobs, json_cursor, read_file
 from secure_memory.records import Source
 
 DATA = Path(__file__).parents[3] / "shared" / "data"
@@ -36,9 +36,9 @@ def read(tmp_path):
     return read
 
 
-@pytest.fixture(params=[1, 7, text.CHUNK_BYTES])
+@pytest.fixture(params=[1, 7, blobs.CHUNK_BYTES])
 def any_chunk_size(request, monkeypatch):
-    monkeypatch.setattr(text, "CHUNK_BYTES", request.param)
+    monkeypatch.setattr(blobs, "CHUNK_BYTES", request.param)
 
 
 def ids(found):
@@ -80,16 +80,6 @@ def test_recorded_requests_read_back_whole(name, count):
     found = list(read_file(path))
     assert len(set(ids(found))) == count
     assert raws(found) == request.get("messages", request.get("input"))
-
-
-@needs_data
-@pytest.mark.parametrize("folder", ["chatgpt-export", "claude-ai-export", "claude-code", "openclaw", "markdown"])
-def test_other_formats_are_refused_rather_than_misread(folder):
-    paths = list((DATA / "transcripts" / folder).iterdir())
-    assert paths
-    for path in paths:
-        with pytest.raises(UnreadableFile, match=r"line \d"):
-            next(read_file(path))
 
 
 @pytest.mark.parametrize(
@@ -189,7 +179,7 @@ def test_a_fault_is_named_by_file_and_line_without_content(read, any_chunk_size,
     assert "SECRET" not in "".join(traceback.format_exception(caught.value))
 
 
-@pytest.mark.parametrize("content", ["", "\ufeff\n", "[]", "{}", '{"messages": []}', '{"input": "Hello"}', "PK\3\4"])
+@pytest.mark.parametrize("content", ["", "\ufeff\n", "[]", "{}", '{"messages": []}', '{"input": "Hello"}'])
 def test_a_file_without_messages_is_an_error(read, content):
     with pytest.raises(UnreadableFile, match=r"chat\.txt, line 1"):
         read(content)
@@ -230,7 +220,7 @@ def test_what_is_not_a_file_is_refused(tmp_path):
 def small_limits(monkeypatch):
     monkeypatch.setattr(inputs, "MAX_MESSAGE_BYTES", 20_000)
     monkeypatch.setattr(inputs, "MAX_VALUES", 1000)
-    monkeypatch.setattr(text, "CHUNK_BYTES", 1024)
+    monkeypatch.setattr(blobs, "CHUNK_BYTES", 1024)
 
 
 @pytest.mark.parametrize("character", ["x", "я", "😀"])
@@ -279,7 +269,7 @@ def test_a_long_file_streams_with_progress(tmp_path, small_limits, peak_bytes, s
 def test_a_long_message_is_not_parsed_again_for_each_chunk(read, monkeypatch):
     decode, scanned = json_cursor._raw_decode, []
     monkeypatch.setattr(json_cursor, "_raw_decode", lambda s, at: scanned.append(len(s) - at) or decode(s, at))
-    monkeypatch.setattr(text, "CHUNK_BYTES", 1024)
+    monkeypatch.setattr(blobs, "CHUNK_BYTES", 1024)
     found = read(lines({"role": "user", "content": "x" * 2**21}, {"messages": [ASK]}))
     assert [each.message.source.line for each in found] == [1, 2]
     assert sum(scanned) < 10 * 2**21
@@ -295,7 +285,7 @@ json_values = st.recursive(
 @settings(derandomize=True, deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(json_values, min_size=1, max_size=4), st.integers(1, 60), st.sampled_from([None, 1]), st.booleans())
 def test_chunk_edges_never_change_a_value(read, monkeypatch, contents, chunk_bytes, indent, escaped):
-    monkeypatch.setattr(text, "CHUNK_BYTES", chunk_bytes)
+    monkeypatch.setattr(blobs, "CHUNK_BYTES", chunk_bytes)
     messages = [{"content": content, "role": "user"} for content in contents]
     content = "\n".join(json.dumps(v, indent=indent, ensure_ascii=escaped) for v in [{"messages": messages}, *messages])
     assert raws(read(content)) == messages * 2

@@ -21,7 +21,7 @@ NOW = datetime(2026, 7, 1, tzinfo=UTC)
 MARCH = datetime(2026, 3, 1, 0, 30, 0, 7, tzinfo=timezone(timedelta(hours=2)))
 ODD_TEXTS = ["cut \ud83d here", "before\x00afterword", "\\\ud83d \udc00 \u2028 \U0001f600"]
 # These take a path on the server.
-LIBRARY_ONLY = {"import_files"}
+LIBRARY_ONLY = {"import_files", "export_notes"}
 
 
 async def settled(result):

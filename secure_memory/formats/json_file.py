@@ -1,0 +1,110 @@
+"""A file of JSON values. Each is a record or an array of records, and a record's shape tells its format."""
+
+from collections.abc import Callable, Generator, Iterable, Iterator
+
+from secure_memory.errors import UnreadableFile
+from secure_memory.formats import accounts, chat, listings
+from secure_memory.formats.chat import Record
+from secure_memory.formats.json_cursor import JsonCursor
+from secure_memory.formats.naming import Found, FoundEntry, Namer
+from secure_memory.formats.notices import Notice, Reading
+from secure_memory.formats.text import TextFile
+from secure_memory.formats.transcripts import Transcript, shows_transcript
+
+Item = Found | FoundEntry
+_ReadMany = Callable[[Record, JsonCursor, Namer, Reading], Iterator[Item]]
+
+# Records that hold any number of others: under which key, as what, and who reads them.
+_HOLDERS: dict[str, tuple[type, _ReadMany]] = {
+    "mapping": (dict, accounts.read_chatgpt),
+    "chat_messages": (list, accounts.read_claude),
+    **dict.fromkeys(chat.LIST_KEYS, (list, chat.read_conversation)),
+    "results": (list, listings.read_mem0_page),
+}
+_UNKNOWN = "This is neither a message with a `role`, nor a conversation, transcript or listing of a known format."
+
+
+def read_json(file: TextFile, namer: Namer, reading: Reading, *, is_optional: bool) -> Generator[Item, None, bool]:
+    """Return whether the file has a known format. One that has not is an error, unless it is optional."""
+    reader = _Reader(file, namer, reading)
+    yield from reader.read()
+    if reader.unknown_line and (reader.is_known or not is_optional):
+        raise file.error(reader.unknown_line, _UNKNOWN)
+    if not reader.is_known and not is_optional:
+        raise file.error(1, "The file holds no messages.")
+    return reader.is_known
+
+
+class _Reader:
+    def __init__(self, file: TextFile, namer: Namer, reading: Reading) -> None:
+        self.is_known = False
+        self.unknown_line = 0
+        self._file, self._namer, self._reading = file, namer, reading
+        # A conversation may name its session after its messages. So one cursor reads each record's outline,
+        # and a second follows it into the conversations.
+        self._leader, self._follower = JsonCursor(file), JsonCursor(file)
+        self._transcript: Transcript | None = None
+        self._early_events = 0
+
+    def read(self) -> Iterator[Item]:
+        leader = self._leader
+        for _ in leader.documents():
+            is_array = leader.peek() == "["
+            for _ in leader.items() if is_array else [None]:
+                offset = leader.offset
+                try:
+                    record = leader.outline(_HOLDERS)
+                except UnreadableFile:
+                    if is_array or not (self._transcript and leader.is_unfinished):
+                        raise
+                    self._reading.counts[Notice.UNFINISHED] += 1
+                    return
+                items = self._items(record, offset) if isinstance(record, dict) else None
+                if items is None:
+                    self.unknown_line = self.unknown_line or leader.record_line
+                    return
+                yield from items
+
+    def _items(self, record: Record, offset: int) -> Iterable[Item] | None:
+        """What the record holds, or None if it has no known shape."""
+        line, namer, reading = self._leader.record_line, self._namer, self._reading
+        is_event = not chat.word(record, "role") and bool(chat.word(record, "type"))
+        if is_event and not self._transcript and shows_transcript(record):
+            self._transcript, self.unknown_line = Transcript(namer, reading), 0
+            reading.counts[Notice.EVENTS] += self._early_events
+        items: Iterable[Item]
+        if is_event and self._transcript:
+            found = self._transcript.read(self._whole(record, offset), line)
+            items = [found] if found else []
+        elif listings.is_mem0(record):
+            items = listings.read_mem0(self._whole(record, offset), namer, reading, line)
+        elif listings.is_ours(record):
+            items = listings.read_ours(self._whole(record, offset), namer, reading, line)
+        elif chat.is_message(record):
+            items = [chat.read_message(self._whole(record, offset), namer, line)]
+        elif read_many := next((read for k, (kind, read) in _HOLDERS.items() if isinstance(record.get(k), kind)), None):
+            return self._held(read_many, record, offset)
+        elif is_event and not self.is_known:
+            # A later line may yet show that this was a transcript's.
+            self.unknown_line = self.unknown_line or line
+            self._early_events += 1
+            return []
+        else:
+            return None
+        self.is_known = True
+        self._file.report(self._leader.bytes_read)
+        return items
+
+    def _held(self, read_many: _ReadMany, outline: Record, offset: int) -> Iterator[Item]:
+        self._follower.skip_to(offset)
+        for item in read_many(outline, self._follower, self._namer, self._reading):
+            self.is_known = True
+            self._file.report(self._follower.bytes_read)
+            yield item
+
+    def _whole(self, outline: Record, offset: int) -> Record:
+        if _HOLDERS.keys().isdisjoint(outline):
+            return outline
+        self._follower.skip_to(offset)
+        record: Record = self._follower.value()
+        return record
