@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from import_support import lines
 
 from secure_memory import inputs
 from secure_memory.errors import LimitExceeded, UnreadableFile
@@ -20,10 +21,6 @@ needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="../shared/data is abs
 ASK = {"role": "user", "content": "Grüße 😀\u2028账\x85"}
 REPLY = {"role": "Assistant", "content": None, "n": [1.5e10, -12345, True]}
 GOOD = json.dumps(ASK)
-
-
-def lines(*values):
-    return "".join(json.dumps(value, ensure_ascii=False) + "\n" for value in values)
 
 
 @pytest.fixture
