@@ -309,6 +309,13 @@ class BackendUnavailable(Unavailable):
     hint = "Install cryptography's wheel or liboqs, and check SECURE_MEMORY_MLKEM."
 
 
+class ModelUnavailable(Unavailable):
+    """A local model cannot be fetched, loaded or run."""
+
+    code = "model_unavailable"
+    hint = "Run `secure-memory model install` again, with --from DIR if offline; `model remove` leaves keyword recall."
+
+
 class KeyringMissing(Unavailable):
     """There is no keyring in this directory."""
 

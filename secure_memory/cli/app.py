@@ -20,6 +20,7 @@ from secure_memory.cli import (
     holds,
     keys,
     memory,
+    models,
     notes,
     options,
     output,
@@ -55,6 +56,7 @@ for module in (
     keys,
     backups,
     credentials,
+    models,
     serve,
 ):
     app.add_typer(module.commands)
