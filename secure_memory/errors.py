@@ -138,6 +138,14 @@ class AnchorClosed(Refused):
     hint = "Read the anchors again."
 
 
+class BudgetTooSmall(Refused):
+    """The pinned rules alone are larger than the budget, and a rule is never dropped."""
+
+    code = "budget_too_small"
+    hint = "Allow a larger context, or finish rules that no longer apply."
+    http_status = 422
+
+
 class Erased(Refused):
     """The person behind this handle has been erased."""
 

@@ -131,8 +131,22 @@ class Summary:
 
 
 @dataclass(frozen=True, slots=True)
+class Passage:
+    """A message near a hit. `offset` is -1 for the one just before."""
+
+    message_id: str
+    offset: int
+    role: str
+    speaker: str | None
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
 class Hit:
-    """A recalled message or entry. `message_ids` are the caller's ids of its source messages."""
+    """A recalled message or entry. `message_ids` are the caller's ids of its source messages.
+
+    `hash` is the SHA-256 of the stored JSON. `reasons` gives, on request, each feature's share of the score.
+    """
 
     id: str
     layer: Layer
@@ -141,7 +155,44 @@ class Hit:
     message_ids: list[str]
     session: str | None
     at: datetime
+    age_seconds: float
     source: Source | None
+    hash: str
+    role: str | None
+    speaker: str | None
+    importance: Importance
+    kind: str
+    is_unconfirmed: bool
+    reasons: dict[str, float] | None
+    surrounding: list[Passage]
+
+
+@dataclass(frozen=True, slots=True)
+class Trace:
+    outcome: Literal[
+        "recalled",
+        "ranked_too_low",
+        "no_match",
+        "never_stored",
+        "forgotten",
+        "expired",
+        "superseded",
+        "not_yet_valid",
+        "quarantined",
+        "restricted",
+    ]
+    rank: int | None = None
+    reasons: dict[str, float] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class IndexStatus:
+    """`mismatch` says that the store's vectors are another model's. Until they are made again, words alone rank."""
+
+    model: str | None
+    items: int
+    embedded: int
+    mismatch: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -150,3 +201,27 @@ class Forgotten:
 
     counts: dict[str, int]
     receipt_id: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Context:
+    """One context in two forms. `messages` is a system message, then the latest turns as they were sent.
+
+    `left_out` counts anchors, messages and entries. `degraded` says that the configured language model failed, so
+    that sentences were picked instead of written.
+    """
+
+    text: str
+    messages: list[dict[str, Any]]
+    left_out: dict[str, int]
+    degraded: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Upkeep:
+    """What upkeep did, and what it leaves to a person: `confirm`, `correct` or `forget`."""
+
+    demoted: int
+    merged: int
+    proposed_for_core: list[Entry]
+    contradictions: list[list[Entry]]

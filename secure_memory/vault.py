@@ -8,7 +8,7 @@ from secure_memory import clock, inputs
 from secure_memory.audit.receipts import Receipt
 from secure_memory.files import StrPath
 from secure_memory.gate.authority import Authority
-from secure_memory.gate.credentials import Credentials, authenticate
+from secure_memory.gate.credentials import Credentials, authenticate, require_known
 from secure_memory.gate.gate import Gate
 from secure_memory.gate.roles import LOCAL, Caller, Request, check_credential, require_local
 from secure_memory.keys.hsm import Hsm
@@ -17,6 +17,7 @@ from secure_memory.keys.providers import Custody
 from secure_memory.lifecycle import opening, restore, schedule, tenants
 from secure_memory.lifecycle.backups import Backups
 from secure_memory.lifecycle.rotation import Keys
+from secure_memory.memory.derive.background import Background
 from secure_memory.memory.memory import Memory
 from secure_memory.privacy import breach, erasure, retention
 from secure_memory.privacy.audit import Audit
@@ -34,9 +35,10 @@ _OPEN_STORES = 128
 class Vault:
     """Encrypted, audited memory. Threads may share one Vault, and processes may each open the same directory."""
 
-    def __init__(self, gate: Gate, caller: Caller) -> None:
+    def __init__(self, gate: Gate, background: Background, caller: Caller) -> None:
         """Use `Vault.create` or `Vault.open`."""
         self._gate, self._authority, self._caller = gate, gate.authority, caller
+        self._background = background
         self.audit = Audit(gate, caller)
         self.backups = Backups(gate, caller)
         self.cases = Cases(gate, caller)
@@ -111,7 +113,8 @@ class Vault:
 
     @classmethod
     def _over(cls, authority: Authority, max_open_stores: int) -> Self:
-        return cls(Gate(authority, max_open_stores), LOCAL)
+        gate = Gate(authority, max_open_stores)
+        return cls(gate, Background(gate), LOCAL)
 
     @property
     def path(self) -> Path:
@@ -119,7 +122,7 @@ class Vault:
 
     def acting_as(self, token: str) -> Self:
         """This vault as the holder of a credential sees it. Raises Unauthenticated."""
-        return type(self)(self._gate, authenticate(self._authority, token))
+        return type(self)(self._gate, self._background, authenticate(self._authority, token))
 
     def create_tenant(self, name: str, *, policy: StrPath = "starter") -> None:
         """`policy` is a preset's name or a file's path."""
@@ -147,7 +150,7 @@ class Vault:
         """
         request = self._about(tenant, "memory", purpose, user)
         binding = None if binding is None else inputs.check_name(binding, "binding")
-        return Memory(self._gate, self._gate.handle(request, binding, is_temporary=bool(temporary)))
+        return Memory(self._gate, self._background, self._gate.handle(request, binding, is_temporary=bool(temporary)))
 
     def erase(self, tenant: str, user: str, *, purpose: str | None = None) -> Receipt:
         """Destroy a person's keys and files, for all purposes or one. Someone unknown gets zero counts.
@@ -175,7 +178,7 @@ class Vault:
         """Whose data the credential with this id read, from `since` up to `until`."""
         span = [clock.to_text(inputs.check_time(*time)) for time in ((since, "since"), (until, "until"))]
         inputs.check_name(credential, "credential id")
-        self._authority.permit(self._caller, tenant, "breach")
+        self._authority.run(self._caller, tenant, "breach", lambda transaction: require_known(transaction, credential))
         return breach.scope(self._authority, Request(self._caller, tenant, "breach"), credential, *span)
 
     def apply_retention(self, tenant: str, *, progress: Progress | None = None) -> retention.Expired:
@@ -197,6 +200,7 @@ class Vault:
     def close(self) -> None:
         """Close the vault. On a view from `acting_as` this does nothing."""
         if self._caller == LOCAL:
+            self._background.close()
             self._gate.close()
 
     def __enter__(self) -> Self:

@@ -4,9 +4,18 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from secure_memory import Vault, clock
+from secure_memory.memory.derive import background
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _only_what_a_test_asks_for(tmp_path_factory, monkeypatch):
+    """No model from the developer's cache, and background work only on `flush`, so that results do not vary."""
+    monkeypatch.setenv("SECURE_MEMORY_MODELS", str(tmp_path_factory.getbasetemp() / "no-models"))
+    monkeypatch.setattr(background, "_QUIET_SECONDS", 3600)
+    monkeypatch.setattr(background, "_LONGEST_WAIT_SECONDS", 3600)
 
 
 @pytest.fixture

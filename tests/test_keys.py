@@ -100,7 +100,11 @@ def test_a_retired_seed_is_overwritten_in_the_keyring(vault, tmp_path):
 
 def test_the_schedule_signs_rotates_and_retires_when_it_is_safe(vault, memory, tmp_path, travel):
     def run():
-        return [(done.task, done.outcome) for done in vault.run_scheduled() if done.task not in ("retention", "cases")]
+        return [
+            (done.task, done.outcome)
+            for done in vault.run_scheduled()
+            if done.task not in ("retention", "cases", "upkeep")
+        ]
 
     memory.add("s1", said("hello"))
     use_policy(vault, SCHEDULE)

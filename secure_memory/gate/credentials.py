@@ -84,8 +84,7 @@ class Credentials:
         check_id(credential_id, "credential id")
 
         def decide(transaction: Transaction) -> None:
-            if not transaction.rows(_KIND).get(credential_id):
-                raise NotFound("The tenant has no credential with this id.")
+            require_known(transaction, credential_id)
             transaction.decide("credential.revoke", {"credential": credential_id})
 
         self._authority.run(self._caller, tenant, "credential.revoke", decide)
@@ -129,3 +128,8 @@ def authenticate(authority: Authority, token: str) -> Caller:
 
 def labels(transaction: Transaction) -> dict[str, str]:
     return {key: fields["label"] for key, fields in transaction.rows(_KIND).all().items() if fields["label"]}
+
+
+def require_known(transaction: Transaction, credential_id: str) -> None:
+    if not transaction.rows(_KIND).get(credential_id):
+        raise NotFound("The tenant has no credential with this id.")

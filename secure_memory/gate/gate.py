@@ -12,7 +12,7 @@ from secure_memory.gate import marks
 from secure_memory.gate.authority import Transaction
 from secure_memory.gate.catalog import EVERY_GENERATION, StoreRow
 from secure_memory.gate.dossiers import Dossiers, has_expired
-from secure_memory.gate.opened import OpenedStore, Stale
+from secure_memory.gate.opened import Stale
 from secure_memory.gate.roles import Caller, Request
 from secure_memory.gate.stores import Decide, Stores, retrying
 from secure_memory.keys.decisions import Tenant
@@ -63,12 +63,6 @@ class Gate(Stores):
         request = handle.request(action)
         with self.authority.logging_refusals(request):
             return retrying(lambda: self._attempt(handle, request, operation, decide))
-
-    def flush(self, handle: Handle) -> None:
-        self.access(handle, "store.flush", lambda _: None)
-        if handle.store_id:
-            self.visit(handle.store_id, OpenedStore.make_durable)
-            self.authority.refresh()
 
     def _attempt(self, handle: Handle, request: Request, operation: Callable[[Work], T], decide: Decide[T] | None) -> T:
         self.authority.control.require_open()

@@ -98,7 +98,7 @@ class OpenedStore:
         if self._forgets < len(forgets):
             with self.work() as work:
                 items = [item for forget in forgets[work.forgets :] for item in from_ranges(forget.details["items"])]
-                work.delete(work.with_derived(items))
+                work.delete(work.with_derived(items), "forgotten")
                 self._forgets = work.forgets = len(forgets)
                 if work.has_changes:
                     self.commit(self.own_request("store.purge"), work)

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from secure_memory.gate.catalog import StoreRow
 from secure_memory.gate.opened import OpenedStore
 
+_MOST_CACHED_BYTES = 200 * 2**20
 # A tenant's id, a user id and a purpose.
 Address = tuple[str, str, str]
 
@@ -15,6 +16,7 @@ class Pool:
         self._most_stores = most_stores
         self._mutex = threading.Lock()
         self._idle: dict[str, OpenedStore] = {}
+        self._cached: dict[str, int] = {}
         self._rows: dict[Address, StoreRow] = {}
 
     def known_row(self, address: Address) -> StoreRow | None:
@@ -37,6 +39,7 @@ class Pool:
             while len(self._idle) > self._most_stores:
                 evicted.append(self._idle[oldest := next(iter(self._idle))])
                 self._remove(oldest)
+            self._bound_caches(opened)
         for store in evicted:
             store.close()
 
@@ -52,7 +55,19 @@ class Pool:
             if opened := self.take(store_id):
                 opened.close()
 
+    def _bound_caches(self, newest: OpenedStore) -> None:
+        """The store last used keeps its caches whatever their size, or it could never answer quickly."""
+        if newest.row.id in self._idle:
+            self._cached[newest.row.id] = sum(cached.nbytes for cached in newest.file.cache.values())
+        if sum(self._cached.values()) > _MOST_CACHED_BYTES:
+            for store_id in list(self._cached)[:-1]:
+                self._idle[store_id].file.cache.clear()
+                del self._cached[store_id]
+                if sum(self._cached.values()) <= _MOST_CACHED_BYTES:
+                    break
+
     def _remove(self, store_id: str) -> OpenedStore | None:
+        self._cached.pop(store_id, None)
         if (opened := self._idle.pop(store_id, None)) and not opened.row.expires_at:
             self._rows.pop(_address(opened), None)
         return opened

@@ -14,7 +14,18 @@ Role = Literal["agent", "dpo", "auditor", "operator"]
 # whoever could issue credentials could issue an agent's, and read content.
 _ALLOWED: dict[Role, set[str]] = {
     "agent": {"memory", "message", "entry", "anchor", "recall", "context", "forget", "store.flush", "store.discard"},
-    "dpo": {"erase", "export", "case", "hold", "restriction", "breach", "receipt", "audit.key", "policy.read"},
+    "dpo": {
+        "credential.list",
+        "erase",
+        "export",
+        "case",
+        "hold",
+        "restriction",
+        "breach",
+        "receipt",
+        "audit.key",
+        "policy.read",
+    },
     "auditor": {"audit", "receipt", "check", "policy.read"},
     "operator": {"keys", "check", "audit.key", "credential.list", "credential.revoke", "policy.read"},
 }
@@ -42,6 +53,8 @@ class Caller:
 
 # Whoever opened the vault holds its keyring, so no role could bind them.
 LOCAL = Caller("local")
+# The vault's own deriving of entries, summaries and vectors.
+BACKGROUND = Caller("background")
 
 
 @dataclass(frozen=True, slots=True)

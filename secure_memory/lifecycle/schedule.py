@@ -2,21 +2,27 @@
 
 import json
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from datetime import datetime, timedelta
+from functools import partial
 
 from secure_memory import clock
 from secure_memory.control.database import Sql
 from secure_memory.control.sealed_rows import SealedRows
-from secure_memory.errors import VaultError
+from secure_memory.errors import Damaged, Refused, VaultError
 from secure_memory.gate.gate import Gate
-from secure_memory.gate.roles import LOCAL
+from secure_memory.gate.opened import OpenedStore
+from secure_memory.gate.roles import BACKGROUND, LOCAL, Request
 from secure_memory.keys.decisions import Tenant
 from secure_memory.lifecycle.rotation import Keys
+from secure_memory.memory import upkeep
 from secure_memory.privacy import retention
 from secure_memory.privacy.audit import Audit
 from secure_memory.privacy.cases.execution import resume_unfinished
+from secure_memory.records import Upkeep
 
+_UPKEEP_EVERY = timedelta(days=1)
 _RETENTION_EVERY = timedelta(hours=6)
 _RETRY_AFTER = timedelta(minutes=10)
 
@@ -62,6 +68,7 @@ class _Tasks:
                 lambda: f"Began epoch {keys.rotate(name).epoch}.",
             ),
             "retention": (last["retention"][0] + _RETENTION_EVERY if "retention" in last else now, self._retention),
+            "upkeep": (last["upkeep"][0] + _UPKEEP_EVERY if "upkeep" in last else now, self._upkeep),
             "cases": (last["cases"][0] + _RETRY_AFTER if "cases" in last else now, self._cases),
             "checkpoint": (
                 policy.audit.checkpoint_every.after(last["checkpoint"][0]) if "checkpoint" in last else now,
@@ -75,6 +82,22 @@ class _Tasks:
 
     def _retention(self) -> str:
         return json.dumps(asdict(retention.apply(self._gate, self._tenant.name)))
+
+    def _upkeep(self) -> str:
+        request = Request(BACKGROUND, self._tenant.name, "entry.upkeep")
+        done: list[Upkeep] = []
+
+        def tidy(opened: OpenedStore) -> Upkeep:
+            run = partial(upkeep.run, uses=upkeep.recent_uses(self._authority, opened.row), is_for_a_caller=False)
+            # Tried first without the gate, so that a tidy store gets no event each day.
+            with opened.work() as work:
+                outcome, is_needed = run(work), work.has_changes
+            return self._gate.perform(opened, request, run, None) if is_needed else outcome
+
+        for store_id in self._gate.ids(self._tenant.id):
+            with suppress(Damaged, Refused):
+                done += filter(None, [self._gate.visit(store_id, tidy)])
+        return f"{sum(run.demoted for run in done)} entries were demoted and {sum(run.merged for run in done)} merged."
 
     def _cases(self) -> str:
         return f"{resume_unfinished(self._gate, self._tenant.name)} unfinished cases were tried again."

@@ -10,8 +10,6 @@ from secure_memory.policy.periods import Period
 from secure_memory.store.schema import ITEM_TABLES
 from secure_memory.store.work import AMONG, Work
 
-_DAY_MICROS = 86_400 * 10**6
-
 
 @dataclass(frozen=True, slots=True)
 class Protection:
@@ -25,7 +23,7 @@ class Protection:
 def _ended(work: Work, layer: str, period: Period, *, has_ended: bool) -> list[int]:
     """Months differ in length, so SQL decides the clear cases and the calendar those near the edge."""
     now = clock.now()
-    edge, margin = clock.to_micros(now) - int(period.mean_days * _DAY_MICROS), 7 * _DAY_MICROS
+    edge, margin = clock.to_micros(now) - int(period.mean_days * clock.DAY_MICROS), 7 * clock.DAY_MICROS
     condition = f"stored_at < {edge + margin}" if has_ended else f"stored_at > {edge - margin}"
     rows = work.execute(f"SELECT id, stored_at FROM {ITEM_TABLES[layer]} WHERE {condition}")
     return [

@@ -114,6 +114,10 @@ def listed(work: Work, key: str | None, kind: str | None, entity: str | None, mo
     return released(work, [row for row in rows if entity is None or involves(row, entity)])
 
 
+def keyed(work: Work) -> list[Entry]:
+    return released(work, shown(work, f"key IS NOT NULL AND {VALID}"))
+
+
 def involves(row: Row, entity: str) -> bool:
     """Whether an entry names something, be it as the first word of its text or as part of a longer name."""
     body, wanted = inputs.decode_object(row["body"]), f" {names.key_of(entity)} "
@@ -129,6 +133,12 @@ def current(work: Work, entry_id: str) -> Row:
     """An entry that has not been superseded, quarantined or not."""
     query = f"{_WITH_END} WHERE entry_id = ? AND (ends IS NULL OR ends > ?)"
     for row in work.select(query, (entry_id, clock.to_micros(clock.now()))):
+        return row
+    raise NotFound("No current entry has this id.")
+
+
+def visible_by_id(work: Work, entry_id: str) -> Row:
+    for row in shown(work, "entry_id = :wanted AND (ends IS NULL OR ends > :now)", wanted=entry_id):
         return row
     raise NotFound("No current entry has this id.")
 

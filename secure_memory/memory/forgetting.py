@@ -12,7 +12,7 @@ from secure_memory.gate.receipts import receipt_facts
 from secure_memory.inputs import check_id
 from secure_memory.memory import ages
 from secure_memory.records import Forgotten
-from secure_memory.store.work import Work
+from secure_memory.store.work import AMONG, Work
 
 _QUERIES = {
     "message_id": "SELECT id FROM messages WHERE message_id = :wanted",
@@ -29,30 +29,40 @@ def forget(gate: Gate, handle: Handle, selectors: dict[str, str | None], *, reke
         raise InvalidInput(f"Give exactly one of: {', '.join(_QUERIES)}.")
     [(selector, wanted)] = given.items()
     outcome: list[Forgotten] = []
+    # After a restore from before they were mined, the messages of a deleted entry must not yield it again.
+    sources: list[int] = []
 
     def find(work: Work) -> dict[str, list[int]]:
         items = [item for (item,) in work.execute(_QUERIES[selector], {"wanted": wanted})]
         if not items:
             raise NotFound(f"Nothing has this {selector}.")
         found = work.with_derived(items)
+        query = f"SELECT s.value FROM entries e, json_each(e.sources) s WHERE e.id {AMONG}"
+        sources[:] = [item for (item,) in work.execute(query, (str(items),))]
         if ages.protection(work, work.rules).items.intersection(item for items in found.values() for item in items):
             raise MustRetain
         return found
 
     def decide(transaction: Transaction, store: StoreRow, found: dict[str, list[int]]) -> None:
-        outcome.append(decide_to_forget(transaction, store, found, rekey=rekey))
+        outcome.append(decide_to_forget(transaction, store, found, rekey=rekey, unmined=sources))
 
     gate.access(handle, "forget", find, decide)
     return outcome[-1]
 
 
 def decide_to_forget(
-    transaction: Transaction, store: StoreRow, found: dict[str, list[int]], *, rekey: bool, kept: Iterable[str] = ()
+    transaction: Transaction,
+    store: StoreRow,
+    found: dict[str, list[int]],
+    *,
+    rekey: bool,
+    kept: Iterable[str] = (),
+    unmined: Iterable[int] = (),
 ) -> Forgotten:
     marks.check_deletion(transaction.authority.standing, store)
     counts = {layer: len(items) for layer, items in found.items()}
     ranges = to_ranges(item for items in found.values() for item in items)
-    details = {"store": store.id, "generation": store.generation, "items": ranges}
+    details = {"store": store.id, "generation": store.generation, "items": ranges, "unmined": to_ranges(unmined)}
     facts = receipt_facts(transaction, "items", counts, stores=1, kept=kept) if rekey else None
     transaction.decide("forget", details | ({"receipt": facts} if facts else {}))
     return Forgotten(counts, facts["id"] if facts else None)

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from secure_memory.inputs import decode_object
 from secure_memory.memory import masking
 
 OPENING, CLOSING = "<secure-memory>", "</secure-memory>"
-_OWN_BLOCK = re.compile(f"{OPENING}.*?(?:{CLOSING}|\\Z)", re.DOTALL)
 _SENTENCE_BREAK = re.compile(r"(?<=[.!?])(?<!\b[A-Z]\.)(?<!\b[DM]r\.)(?<!\bM[rs]s\.)\s+(?![a-z])|(?<=[。！？])|\n")
 _TEXT_KEYS = frozenset(
     """content text parts refusal output result summary thinking transcript attachments extracted_content
@@ -34,9 +34,16 @@ class Reading:
 def read(message: dict[str, Any]) -> Reading:
     """Memory flows into context and never back, be it in our own block or in a host's summary."""
     said = "" if _is_host_summary(message) else text_of(message)
-    if OPENING in said:
-        said = _OWN_BLOCK.sub("", said).strip()
-    return Reading(masking.mask(said), role_of(message), speaker_of(message))
+    return Reading(masking.mask(without_own_blocks(said)), role_of(message), speaker_of(message))
+
+
+def without_own_blocks(text: str) -> str:
+    if OPENING not in text:
+        return text
+    *closed, rest = text.split(CLOSING)
+    return "".join(
+        [*(part.partition(OPENING)[0] if OPENING in part else part + CLOSING for part in closed), rest]
+    ).strip()
 
 
 def sentences(text: str) -> list[str]:
@@ -105,3 +112,17 @@ def _unescaped(arguments: Any) -> Any:
         except (ValueError, RecursionError):
             pass
     return arguments
+
+
+def decoded(row: dict[str, Any]) -> dict[str, Any]:
+    return decode_object(row["raw"] if "raw" in row else row["body"])
+
+
+def of_row(row: dict[str, Any]) -> str:
+    """The searchable text of a stored message or entry."""
+    return read(decoded(row)).text if "raw" in row else of_entry(row, decoded(row))
+
+
+def of_entry(row: dict[str, Any], body: dict[str, Any]) -> str:
+    extras = [row["key"], body.get("rationale"), body.get("evidence"), *body["entities"]]
+    return "\n".join([body["text"], *(extra for extra in extras if extra and extra not in body["text"])])

@@ -120,6 +120,14 @@ class Audit(Section):
     witnesses: list[Witness] = []
 
 
+class LanguageModel(Section):
+    """An OpenAI-compatible endpoint that writes summaries and entries. `url` ends before `/chat/completions`."""
+
+    url: str
+    name: str
+    timeout: Span = Period(60, "second")
+
+
 class Policy(Section):
     version: Literal[1]
     name: Name
@@ -134,6 +142,7 @@ class Policy(Section):
     keys: Keys = Keys()
     outbound_hosts: list[str] = []
     audit: Audit = Audit()
+    language_model: LanguageModel | None = None
 
     def rules_for(self, purpose: str) -> Purpose:
         return self.purposes.get(purpose, UNDECLARED)
@@ -151,6 +160,12 @@ class Policy(Section):
         for witness in audit.witnesses:
             _require_allowed(witness.url, info)
         return audit
+
+    @field_validator("language_model")
+    @classmethod
+    def _model_is_allowed(cls, model: LanguageModel, info: ValidationInfo) -> LanguageModel:
+        _require_allowed(model.url, info)
+        return model
 
 
 def _require_allowed(url: str, info: ValidationInfo) -> None:

@@ -43,6 +43,7 @@ def _safeguards(policy: Policy) -> list[str]:
         f"Keys rotate {rotation} and old ones are retired {retirement}. Only then does an erasure reach backups.",
         f"The log is signed every {policy.audit.checkpoint_every}, and shown to {witnesses or 'no'} witnesses.",
         f"The vault may call these hosts: {', '.join(policy.outbound_hosts) or 'none'}.",
+        *([f"Messages are sent to the language model at {model.url}."] if (model := policy.language_model) else []),
     ]
 
 

@@ -28,6 +28,7 @@ class EventPage:
 
     events: list[dict[str, Any]]
     next: int | None
+    log_size: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,7 +117,7 @@ class Audit:
                 found.append(event)
                 if len(found) == limit:
                     break
-        return EventPage(found, seq if seq < size else None)
+        return EventPage(found, seq if seq < size else None, size)
 
     def stream(self, tenant: str, *, first: int = 0) -> Export:
         """What `export` writes, for sending elsewhere."""

@@ -85,7 +85,7 @@ class _Run:
             with opened.work() as work:
                 found = ages.expired(work, work.rules)
             if any(found.values()):
-                self._gate.perform(opened, self._request, lambda work: work.delete(found), self._check_marks)
+                self._gate.perform(opened, self._request, lambda work: work.delete(found, "expired"), self._check_marks)
                 opened.make_durable(scrub=True)
                 self.deleted.update({layer: len(items) for layer, items in found.items()})
         except OnHold:

@@ -8,7 +8,9 @@ ITEM_TABLES = {"archive": "messages", "entries": "entries", "anchors": "anchors"
 DERIVED_TABLES = ("entries", "summaries")
 SEARCHED_TABLES = ("messages", "entries")
 # Tables that can be rebuilt. A row has the id of its item, and goes with it.
-CACHE_TABLES = ("search",)
+CACHE_TABLES = ("search", "vectors")
+# A derived entry only repeats a sentence that the summaries have, until someone confirms it.
+IN_CONTEXT = "tier <> 'demoted' AND (derived = 0 OR status = 'confirmed' OR kind = 'lesson')"
 
 TABLES = f"""
 CREATE TABLE state (
@@ -30,13 +32,18 @@ CREATE TABLE entries (
     status TEXT NOT NULL, tier TEXT NOT NULL, sources TEXT NOT NULL, body BLOB NOT NULL
 );
 CREATE INDEX entries_by_key ON entries (key, valid_from);
+CREATE INDEX entries_in_context ON entries (tier = 'core', score) WHERE {IN_CONTEXT};
 CREATE TABLE anchors (
     id INTEGER PRIMARY KEY, salt BLOB NOT NULL, anchor_id TEXT NOT NULL, session TEXT, kind TEXT NOT NULL,
     status TEXT NOT NULL, stored_at INTEGER NOT NULL, body BLOB NOT NULL
 );
 CREATE TABLE summaries (
-    id INTEGER PRIMARY KEY, salt BLOB NOT NULL, session TEXT NOT NULL, stored_at INTEGER NOT NULL,
-    sources TEXT NOT NULL, body BLOB NOT NULL
+    id INTEGER PRIMARY KEY, salt BLOB NOT NULL, session TEXT NOT NULL, block INTEGER NOT NULL, upto INTEGER NOT NULL,
+    degraded INTEGER NOT NULL, stored_at INTEGER NOT NULL, sources TEXT NOT NULL, body BLOB NOT NULL
 );
+CREATE INDEX summaries_by_block ON summaries (session, block, upto, degraded);
 CREATE TABLE search (id INTEGER PRIMARY KEY, facts BLOB NOT NULL, terms BLOB NOT NULL);
+CREATE TABLE vectors (id INTEGER PRIMARY KEY, model INTEGER NOT NULL, scale REAL NOT NULL, vector BLOB NOT NULL);
+CREATE TABLE gone (id INTEGER PRIMARY KEY, why TEXT NOT NULL);
+CREATE TABLE progress (task TEXT PRIMARY KEY, item INTEGER NOT NULL) WITHOUT ROWID;
 """

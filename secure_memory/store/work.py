@@ -25,6 +25,10 @@ def commitment(table: str, row: Row) -> bytes:
     return sha256(row["salt"] + msgpack.packb((table, columns))).digest()
 
 
+def gone_id(table: str, public_id: str) -> int:
+    return int.from_bytes(sha256(f"{table} {public_id}".encode()).digest()[:5])
+
+
 class Work:
     """Changes take effect inside the open transaction, so a record is known to apply before it is journalled."""
 
@@ -79,7 +83,7 @@ class Work:
         """Write whole rows that all have the same columns, in the same order."""
         if rows:
             self._step(table, list(rows[0]), [tuple(row.values()) for row in rows])
-        if table not in schema.CACHE_TABLES:
+        if table in schema.ITEM_TABLES.values():
             self._written += [(row["id"], commitment(table, row)) for row in rows]
 
     def with_derived(self, items: Collection[int]) -> dict[str, list[int]]:
@@ -97,12 +101,21 @@ class Work:
             for layer, table in schema.ITEM_TABLES.items()
         }
 
-    def delete(self, items_by_layer: dict[str, list[int]]) -> None:
+    def delete(self, items_by_layer: dict[str, list[int]], why: str | None = None) -> None:
+        """With `why`, a short hash of each message's and entry's id stays, so that a trace can tell what happened."""
         for layer, items in items_by_layer.items():
             if items:
-                for table in (schema.ITEM_TABLES[layer], *schema.CACHE_TABLES):
+                if why and (column := {"archive": "message_id", "entries": "entry_id"}.get(layer)):
+                    table = schema.ITEM_TABLES[layer]
+                    ids = self.execute(f"SELECT {column} FROM {table} WHERE id {AMONG}", (json.dumps(items),))
+                    self.put("gone", [{"id": gone_id(table, public_id), "why": why} for (public_id,) in ids])
+                is_searched = schema.ITEM_TABLES[layer] in schema.SEARCHED_TABLES
+                for table in (schema.ITEM_TABLES[layer], *schema.CACHE_TABLES * is_searched):
                     self._step(table, None, items)
                 self._deleted += items
+
+    def clear(self, table: str) -> None:
+        self._step(table, None, [item for (item,) in self.execute(f"SELECT id FROM {table}")])
 
     def counts(self) -> dict[str, int]:
         tables = schema.ITEM_TABLES.items()
@@ -138,7 +151,7 @@ class Work:
     def _apply(self, table: str, columns: list[str] | None, values: list[Any]) -> None:
         if columns is None:
             self.execute(f"DELETE FROM {table} WHERE id {AMONG}", (json.dumps(values),))
-            self.removals += 1
+            self.removals += table in schema.CACHE_TABLES
         else:
             marks = ",".join("?" * len(columns))
             self._execute_many(f"INSERT OR REPLACE INTO {table} ({','.join(columns)}) VALUES ({marks})", values)

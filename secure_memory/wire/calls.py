@@ -36,6 +36,14 @@ class MemoryCalls(Calls[Mode]):
     forget = Operation(Memory.forget)
     discard = Operation(Memory.discard)
     flush = Operation(Memory.flush)
+    trace = Operation(Memory.trace)
+    index_status = Operation(Memory.index_status)
+    context = Operation(Memory.context)
+    confirm = Operation(Memory.confirm)
+    profile = Operation(Memory.profile)
+    index = Operation(Memory.index)
+    related = Operation(Memory.related)
+    upkeep = Operation(Memory.upkeep)
 
     @property
     def binding(self) -> str | None:

@@ -34,7 +34,7 @@ R = TypeVar("R")
 Mode = TypeVar("Mode")
 
 # The tenant travels in the path, and a callback cannot travel.
-_NOT_IN_BODY = ("self", "tenant", "progress")
+_NOT_IN_BODY = ("self", "tenant", "progress", "tokenizer")
 _BARE_OR_WRAPPED = Iterable[dict[str, Any] | NewMessage]
 
 OPERATIONS: list["Operation[..., Any]"] = []

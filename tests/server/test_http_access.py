@@ -29,6 +29,14 @@ MEMORY = {
     "forget": {"message_id": "m1"},
     "discard": {"temporary": True},
     "flush": {},
+    "trace": {"query": "hello", "message_id": "m1"},
+    "index_status": {},
+    "context": {"session": "s1"},
+    "confirm": {"entry_id": "$entry"},
+    "profile": {},
+    "index": {},
+    "related": {"entity": "Linz"},
+    "upkeep": {},
 }
 CASES = {
     "open": {"user": "carol", "kind": "access"},
@@ -82,7 +90,7 @@ ACCESS = {
     "keys/status": ("operator", {}),
     "keys/rotate": ("operator", {}),
     "keys/retire": ("operator", {"without_backup": True}),
-    "credentials/list": ("operator", {}),
+    "credentials/list": ("dpo operator", {}),
     "credentials/revoke": ("operator", {"credential_id": "$credential"}),
 }
 

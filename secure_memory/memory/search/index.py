@@ -11,65 +11,51 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from secure_memory import clock
 from secure_memory.inputs import decode_object
 from secure_memory.memory import text
-from secure_memory.memory.search import terms
+from secure_memory.memory.search import languages, terms
 from secure_memory.store.schema import SEARCHED_TABLES
 from secure_memory.store.work import AMONG, Row, Work
 
+# Stored by position, so add only at the end.
 ROLES = ("user", "assistant", "system", "tool", "entry")
-ENTRY = ROLES.index("entry")
 IMPORTANCES = ("low", "medium", "high")
 KINDS = ("none", "rule", "fact", "decision", "commitment", "preference", "lesson", "person", "project")
-_FACTS = np.dtype(
-    [
-        ("analyser", "<u2"),
-        ("role", "u1"),
-        ("language", "u1"),
-        ("score", "u1"),
-        ("importance", "u1"),
-        ("kind", "u1"),
-        ("is_question", "u1"),
-        ("length", "<u4"),
-        ("session", "<u8"),
-        ("at", "<i8"),
-        ("utc_offset", "<i4"),
-        ("first_name", "<u4"),
-        ("last_name", "<u4"),
-    ]
-)
-_pack_facts = struct.Struct("<HBBBBBBIQqiII").pack
+ENTRY = ROLES.index("entry")
+_BYTES = ("role", "language", "score", "importance", "kind", "derived", "is_question", "tells_when")
+_LAYOUT = {"analyser": "H", **dict.fromkeys(_BYTES, "B"), "length": "I", "session": "Q", "at": "q", "utc_offset": "i"}
+_LAYOUT |= {"first_name": "I", "last_name": "I"}
+_FACTS = np.dtype([(name, f"<{code}") for name, code in _LAYOUT.items()])
+_pack_facts = struct.Struct("<" + "".join(_LAYOUT.values())).pack
+_MOST_YEARS, _TERMS_COMPARED = 10, 400
 
 
 def session_hash(session: str) -> int:
     return int.from_bytes(blake2b(session.encode(), digest_size=8).digest())
 
 
-def _row(row: Row, reading: text.Reading, session: int, at: int, utc_offset: int) -> Row:
-    language, found = terms.analyse(reading.text)
+def _row(row: Row, reading: text.Reading, at: int, utc_offset: int) -> Row:
+    words = terms.words_of(terms.fold(reading.text))
+    language, found = terms.analyse(words)
     names = [terms.term(name) for name in terms.words_of(terms.fold(reading.speaker or ""))] or [0]
-    rating = (round(row["score"] * 255), IMPORTANCES.index(row["importance"]), _kind_number(row["kind"]))
-    is_question = reading.text.rstrip().endswith(("?", "？"))
-    facts = (terms.ANALYSER, ROLES.index(reading.role), language, *rating, is_question, len(found), session, at)
+    facts = _pack_facts(
+        *(terms.ANALYSER, ROLES.index(reading.role), language, round(row["score"] * 255)),
+        *(IMPORTANCES.index(row["importance"]), KINDS.index(row["kind"]), row.get("derived", 0)),
+        *("?" in reading.text or "？" in reading.text, not languages.TIME_WORDS.isdisjoint(words), len(found)),
+        *(session_hash(row["session"]) if row.get("session") else 0, at, utc_offset, names[0], names[-1]),
+    )
     # The closing zero keeps a phrase from running on into the next item.
-    return {
-        "facts": _pack_facts(*facts, utc_offset, names[0], names[-1]),
-        "terms": struct.pack(f"<{len(found) + 1}I", *found, 0),
-    }
-
-
-def _kind_number(kind: str) -> int:
-    return KINDS.index(kind) if kind in KINDS else 0
+    return {"facts": facts, "terms": struct.pack(f"<{len(found) + 1}I", *found, 0)}
 
 
 def row_for_message(row: Row, reading: text.Reading) -> Row:
-    return _row(row, reading, session_hash(row["session"]), row["at"], row["utc_offset"])
+    return _row(row, reading, row["at"], row["utc_offset"])
 
 
 def row_for_entry(row: Row, body: dict[str, Any]) -> Row:
-    parts = [body["text"], row["key"], body.get("rationale"), body.get("evidence"), *body["entities"]]
-    words = "\n".join(part for part in parts if part and (part is body["text"] or part not in body["text"]))
-    return _row(row, text.Reading(words, "entry", body.get("by")), 0, row["valid_from"], 0)
+    reading = text.Reading(text.of_entry(row, body), "entry", body.get("by"))
+    return _row(row | {"session": body.get("session")}, reading, row["valid_from"], 0)
 
 
 def save(work: Work, items: list[int], rows: list[Row]) -> None:
@@ -77,32 +63,41 @@ def save(work: Work, items: list[int], rows: list[Row]) -> None:
 
 
 class Index:
-    """A store's search rows as arrays, in the order of storage."""
+    """A store's search rows as arrays, in the order of storage.
+
+    `before` and `after` give a message's neighbours in its session, or -1, which reaches the arrays' spare last row.
+    """
 
     def __init__(self, removals: int) -> None:
         self._removals = removals
         self.items: NDArray[np.int64] = np.empty(0, np.int64)
         self.facts: NDArray[Any] = np.empty(0, _FACTS)
         self._terms: NDArray[np.uint32] = np.empty(0, "<u4")
-        self._ends: NDArray[np.int64] = np.empty(0, np.int64)
-        self.languages: list[int] = []
+        self.session_of: NDArray[np.int32] = np.empty(0, np.int32)
+        self.before: NDArray[np.int32] = np.full(1, -1, np.int32)
+        self.speakers: set[int] = set()
+        # Each session's number and its last row. An entry that was not said in one is a session of its own.
+        self._sessions: dict[int, int] = {}
+        self._last_rows: dict[int, int] = {}
 
     @classmethod
     def of(cls, work: Work) -> "Index":
         """The cached index, brought up to date with whatever any process has written."""
-        index = work.cache.get("index")
+        index: Index | None = work.cache.pop("index", None)
         if index is None or index._removals != work.removals:
             index = cls(work.removals)
-        index._load_new(work)
-        if len(outdated := index.items[index.facts["analyser"] != terms.ANALYSER]):
+        if index._load_new(work) and len(outdated := index.items[index.facts["analyser"] != terms.ANALYSER]):
             _analyse_again(work, outdated.tolist())
-            # Not cached, since the transaction may yet be rolled back.
-            work.cache.pop("index", None)
             index = cls(work.removals)
             index._load_new(work)
-        else:
+        # What this transaction has changed may yet be rolled back.
+        if not work.has_changes:
             work.cache["index"] = index
         return index
+
+    @property
+    def nbytes(self) -> int:
+        return self._terms.nbytes + len(self.items) * (_FACTS.itemsize + 32)
 
     def occurrences(self, phrase: list[list[int]]) -> NDArray[np.intp]:
         """The item's row for each occurrence of a phrase, whose every word is given as its possible terms."""
@@ -115,18 +110,52 @@ class Index:
             positions = positions[np.isin(self._terms.take(positions + offset, mode="clip"), choices)]
         return np.searchsorted(self._ends, positions, side="right")
 
-    def _load_new(self, work: Work) -> None:
-        last = int(self.items[-1]) if len(self.items) else 0
-        cursor = work.execute("SELECT id, facts, terms FROM search WHERE id > ? ORDER BY id", (last,))
+    def terms_of(self, row: int) -> set[int]:
+        end = self._ends[row] - 1
+        return set(self._terms[end - min(int(self.facts["length"][row]), _TERMS_COMPARED) : end].tolist())
+
+    def _load_new(self, work: Work) -> bool:
+        known = len(self.items)
+        query = "SELECT id, facts, terms FROM search WHERE id > ? ORDER BY id"
+        cursor = work.execute(query, (int(self.items[-1]) if known else 0,))
         items, facts, found = [self.items], [self.facts], [self._terms]
         while rows := cursor.fetchmany(4096):
-            items.append(np.array([row[0] for row in rows], np.int64))
-            facts.append(np.frombuffer(b"".join([row[1] for row in rows]), _FACTS))
-            found.append(np.frombuffer(b"".join([row[2] for row in rows]), "<u4"))
+            ids, packed_facts, packed_terms = zip(*rows, strict=True)
+            items.append(np.array(ids, np.int64))
+            facts.append(np.frombuffer(b"".join(packed_facts), _FACTS))
+            found.append(np.frombuffer(b"".join(packed_terms), "<u4"))
         if len(items) > 1:
-            self.items, self.facts, self._terms = np.concatenate(items), np.concatenate(facts), np.concatenate(found)
-            self._ends = np.cumsum(self.facts["length"].astype(np.int64) + 1)
-            self.languages = np.flatnonzero(np.bincount(self.facts["language"])).tolist()
+            self.items, self._terms = np.concatenate(items), np.concatenate(found)
+            self.facts = np.frombuffer(b"".join(part.data for part in facts), _FACTS)
+            self._link_sessions(known)
+            self._sum_up()
+        return len(items) > 1
+
+    def _link_sessions(self, start: int) -> None:
+        fresh, numbers, before = self.facts[start:], [], []
+        for row, (session, role) in enumerate(
+            zip(fresh["session"].tolist(), fresh["role"].tolist(), strict=True), start
+        ):
+            numbers.append(self._sessions.setdefault(session or -row, len(self._sessions)))
+            before.append(-1 if role == ENTRY else self._last_rows.get(session, -1))
+            if role != ENTRY:
+                self._last_rows[session] = row
+        self.session_of = np.append(self.session_of, np.array(numbers, np.int32))
+        self.before = np.append(self.before[:-1], np.array([*before, -1], np.int32))
+        self.after = np.full(len(self.before), -1, np.int32)
+        self.after[self.before] = np.arange(len(self.before))
+        self.after[-1] = -1
+        self.speakers |= {*fresh["first_name"].tolist(), *fresh["last_name"].tolist()} - {0}
+
+    def _sum_up(self) -> None:
+        lengths = self.facts["length"].astype(np.int64)
+        self._ends, self.mean_length = np.cumsum(lengths + 1), float(lengths.mean())
+        self.session_lengths = np.bincount(self.session_of, lengths)
+        self.is_question = np.append(self.facts["is_question"], np.uint8(0))
+        self.languages: list[int] = np.flatnonzero(np.bincount(self.facts["language"])).tolist()
+        self.newest = int(self.facts["at"].max())
+        first, last = (clock.from_micros(at).year for at in (int(self.facts["at"].min()), self.newest))
+        self.years = range(max(first, last - _MOST_YEARS), last + 1)
 
 
 def _analyse_again(work: Work, items: list[int]) -> None:

@@ -48,3 +48,24 @@ def guess(words: Collection[str]) -> int:
     distinct = set(words)
     counts = [len(distinct & stop_words) for stop_words in STOP_WORDS]
     return counts.index(max(counts))
+
+
+# English words that a stemmer cannot bring together.
+_IRREGULAR = """become became, begin began begun, break broke broken, bring brought, build built, buy bought,
+    catch caught, child children, choose chose chosen, come came, draw drew drawn, drink drank, drive drove driven,
+    eat ate eaten, fall fell fallen, feel felt, fight fought, find found, fly flew flown, forget forgot forgotten,
+    get got gotten, give gave given, go went gone, grow grew grown, hear heard, hold held, keep kept, know knew known,
+    lead led, leave left, lend lent, lose lost, make made, man men, mean meant, meet met, pay paid, person people,
+    ride rode ridden, run ran, say said, see saw seen, sell sold, send sent, shoot shot, sing sang sung, sit sat,
+    sleep slept, speak spoke spoken, spend spent, stand stood, steal stole stolen, swim swam, take took taken,
+    teach taught, tell told, think thought, throw threw thrown, understand understood, wake woke, wear wore worn,
+    win won, withdraw withdrew withdrawn, woman women, write wrote written"""
+OTHER_FORMS = {word: forms for forms in map(str.split, _IRREGULAR.split(",")) for word in forms}
+
+# Words by which a message places something in time.
+TIME_WORDS = frozenset(
+    """yesterday today tomorrow tonight ago recently week weeks weekend month months year years monday tuesday wednesday
+    thursday friday saturday sunday january february april june july august september october november december
+    gestern heute morgen woche monat jahr hier demain semaine mois annee ayer hoy manana semana vcera dnes zitra tyden
+    mesic rok""".split()
+)

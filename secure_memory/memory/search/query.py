@@ -1,37 +1,69 @@
-"""A query as the phrases to look for. No character in it is ever syntax."""
+"""A query as the phrases, names, identifiers and dates to look for. No character in it is ever syntax."""
 
 import re
 from dataclasses import dataclass
+from datetime import date
 
-from secure_memory.memory.search import languages, terms
+from secure_memory.memory import names
+from secure_memory.memory.search import dates, languages, terms
+from secure_memory.memory.search.index import Index
 
-_MOST_PHRASES = 64
+_MOST_PHRASES, _MOST_IDENTIFIERS, _MOST_SPANS = 48, 8, 40
 _UNSPACED = re.compile(f"[{terms.UNSPACED}]")
 _UNSPACED_RUN = re.compile(f"[{terms.UNSPACED}]+")
+_ASKS_WHEN = re.compile(r"\b(?:when|how long|what (?:date|day|month|year|time)|wann|quand|cuando|quando|wanneer|kdy)\b")
+# A speaker's name or a date says whose or which messages are meant, and little about their words.
+_WEIGHT_OF_A_POINTER = 0.1
 
 
 @dataclass(frozen=True, slots=True)
 class Phrase:
-    """`terms` has, for each word, its stem in every language that the store holds."""
+    """`terms` has, for each word, its stem in every language that the store holds. `needle` finds it in folded text."""
 
-    words: tuple[str, ...]
     terms: list[list[int]]
-    stem: str
+    needle: str
+    weight: float = 1.0
 
 
-def phrase_of(words: tuple[str, ...], store_languages: list[int]) -> Phrase:
-    stems = [terms.stems(list(words), language) for language in store_languages or [languages.ENGLISH]]
-    choices = [sorted(set(map(terms.term, spellings))) for spellings in zip(*stems, strict=True)]
-    return Phrase(words, choices, "".join(words) if len(words) > 1 else min((stem[0] for stem in stems), key=len))
+@dataclass(frozen=True, slots=True)
+class Query:
+    phrases: list[Phrase]
+    identifiers: list[Phrase]
+    speakers: list[int]
+    spans: list[dates.Span]
+    asks_when: bool
+    has_names: bool
 
 
-def parse(query: str, store_languages: list[int]) -> list[Phrase]:
-    folded = terms.fold(query)
+def phrase_of(words: list[str], index: Index, weight: float = 1.0, needle: str | None = None) -> Phrase:
+    spellings = [[word, *languages.OTHER_FORMS.get(word, ())] for word in words]
+    stems = [[stem for language in index.languages for stem in terms.stems(forms, language)] for forms in spellings]
+    needle = needle or ("".join(words) if len(words) > 1 else min(words[0], stems[0][0], key=len))
+    return Phrase([sorted(set(map(terms.term, choices))) for choices in stems], needle, weight)
+
+
+def parse(text: str, index: Index, today: date) -> Query:
+    folded = terms.fold(text)
     words = [word for word in terms.words_of(folded) if not _UNSPACED.match(word)]
     language = languages.guess(words)
-    stop_words = languages.STOP_WORDS[language if language in store_languages else languages.ENGLISH]
-    phrases: list[tuple[str, ...]] = [(word,) for word in words if word not in stop_words]
+    stop_words = languages.STOP_WORDS[language if language in index.languages else languages.ENGLISH]
+    spans = dates.spans(folded, today, index.years)[:_MOST_SPANS]
+    speakers = {
+        word: terms.term(word) for word in words if terms.term(word) in index.speakers and word not in stop_words
+    }
+    pointers = {*speakers, *(word for span in spans for word in terms.words_of(span.text))}
+
+    wanted: list[tuple[str, ...]] = [(word,) for word in words if word not in stop_words]
     for run in _UNSPACED_RUN.findall(folded):
-        phrases += [tuple(run[start : start + 2]) for start in range(max(1, len(run) - 1))]
-    distinct = list(dict.fromkeys(phrases or [(word,) for word in words]))
-    return [phrase_of(words, store_languages) for words in distinct[:_MOST_PHRASES]]
+        wanted += [tuple(run[start : start + 2]) for start in range(max(1, len(run) - 1))]
+    distinct = list(dict.fromkeys(wanted or [(word,) for word in words]))[:_MOST_PHRASES]
+    phrases = [phrase_of(list(part), index, _WEIGHT_OF_A_POINTER if part[0] in pointers else 1.0) for part in distinct]
+    exact = list(dict.fromkeys(names.identifiers(folded)))[:_MOST_IDENTIFIERS]
+    return Query(
+        phrases=list({str(phrase.terms): phrase for phrase in phrases}.values()),
+        identifiers=[phrase_of(parts, index, needle=found) for found in exact if (parts := terms.words_of(found))],
+        speakers=list(speakers.values()),
+        spans=spans,
+        asks_when=bool(_ASKS_WHEN.search(folded)),
+        has_names=bool(exact or speakers or spans or names.names(text[:2000])),
+    )

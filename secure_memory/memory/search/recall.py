@@ -1,54 +1,175 @@
-"""Ranking a store's items for a query, and turning the best into hits."""
+"""From a query to hits: rank, filter, put exact identifiers first, and keep near-duplicates from crowding."""
 
-from collections.abc import Collection
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from hashlib import sha256
 
 import numpy as np
+from numpy.typing import NDArray
 
-from secure_memory.memory import archive, entries, text
+from secure_memory import clock
+from secure_memory.memory import archive, entries, rating, text
 from secure_memory.memory.search import query as queries
-from secure_memory.memory.search.excerpt import excerpt
+from secure_memory.memory.search import ranker, terms
+from secure_memory.memory.search.excerpt import WHOLE_UP_TO, excerpt
+from secure_memory.memory.search.filters import Filters
 from secure_memory.memory.search.index import ENTRY, Index
-from secure_memory.records import Hit, Layer
-from secure_memory.store.work import Work
+from secure_memory.memory.search.vectors import Vectors
+from secure_memory.models import Embedder
+from secure_memory.records import Hit, Message, Passage
+from secure_memory.store.work import Row, Work
 
-_SATURATION, _LENGTH_EFFECT = 1.2, 0.75
+_NEAR_DUPLICATE = 0.9
+_MOST_VERIFIED, _MOST_DUPLICATES = 200, 500
+_SHORTEST_EXCERPT = 80
 
 
-def recall(work: Work, query: str, limit: int, layers: Collection[Layer], as_of: int | None, now: int) -> list[Hit]:
-    index = Index.of(work)
-    if not len(index.items):
+@dataclass(frozen=True, slots=True)
+class Search:
+    """`meaning` is a model and the query's vector, which is computed before the person's lock is taken."""
+
+    text: str
+    filters: Filters
+    meaning: tuple[Embedder, NDArray[np.float32]] | None = None
+
+
+class Ranking:
+    """The store's items in order, best first."""
+
+    def __init__(self, work: Work, search: Search) -> None:
+        self._work, self._filters, self.index = work, search.filters, Index.of(work)
+        self._query = queries.parse(search.text, self.index, clock.now().date())
+        similarity, floor = None, 0.0
+        if search.meaning and self._query.phrases and (vectors := Vectors.of(work, search.meaning[0])):
+            similarity, floor = vectors.similarity(search.meaning[1], self.index.items), search.meaning[0].floor
+        self.features = ranker.features_of(self.index, self._query, similarity, floor)
+        self._scores, self._exact = ranker.score(self.features), np.zeros(len(self.features.rows), np.float32)
+        self._allowed = self._filters.allow(self.index, self.features.rows)
+        self._lift_identifiers()
+
+    def places(self) -> Iterator[int]:
+        """Positions in `features`, sorted only as far as they are read."""
+        waiting, count = np.flatnonzero(self._allowed), 64
+        scores = self._scores + self._exact
+        while len(waiting):
+            split = np.argpartition(-scores[waiting], min(count, len(waiting) - 1))
+            best, waiting, count = waiting[split[:count]], waiting[split[count:]], count * 8
+            yield from best[np.lexsort((-best, -scores[best]))].tolist()
+
+    def item(self, place: int) -> int:
+        return int(self.index.items[self.features.rows[place]])
+
+    def row(self, place: int) -> Row | None:
+        """None for what an agent may not see, or what is not valid at the moment asked about."""
+        work, item = self._work, self.item(place)
+        if self.index.facts["role"][self.features.rows[place]] == ENTRY:
+            moment = {} if self._filters.as_of is None else {"moment": self._filters.as_of}
+            rows = entries.shown(work, f"id = :item AND {entries.VALID}", "id", item=item, **moment)
+        else:
+            rows = work.select(f"SELECT * FROM messages WHERE id = ? AND {rating.visible(work)}", (item,))
+        return next(iter(rows), None)
+
+    def distinct(self) -> Iterator[tuple[int, Row]]:
+        """Near-duplicates of a better hit come after everything else. An entry that only quotes one is left out."""
+        seen: list[set[int]] = []
+        shown: set[int] = set()
+        duplicates: list[int] = []
+        for place in self.places():
+            words = self.index.terms_of(self.features.rows[place])
+            is_exact = self._exact[place] and not any(words == other for other in seen)
+            is_repeat = any(len(words & other) >= _NEAR_DUPLICATE * len(words | other) for other in seen[-50:])
+            if is_repeat and not is_exact and len(duplicates) < _MOST_DUPLICATES:
+                duplicates.append(place)
+            elif words and (row := self.row(place)) and not _only_quotes(row, shown):
+                seen.append(words)
+                shown.add(row["id"])
+                yield place, row
+        yield from ((place, row) for place in duplicates if (row := self.row(place)) and not _only_quotes(row, shown))
+
+    def hit(self, place: int, row: Row, room: int, *, explain: bool) -> Hit:
+        work, weights = self._work, ranker.weights_for(self.features)
+        shares = {name: weights[name] * float(value[place]) for name, value in self.features.values.items()}
+        shares["identifier"] = float(self._exact[place])
+        source: Message | None
+        if "raw" in row:
+            source = archive.released(work, row)
+            reading = text.read(source.raw)
+            said, role, speaker, message_ids = reading.text, reading.role, reading.speaker, [row["message_id"]]
+            at = clock.from_micros(row["at"], row["utc_offset"])
+        else:
+            [entry] = entries.released(work, [row])
+            source = next((archive.released(work, found) for found in _first_source(work, row)), None)
+            said, role, speaker, message_ids, at = entry.text, "", entry.by, entry.message_ids, entry.valid_from
+        return Hit(
+            id=row.get("message_id") or row["entry_id"],
+            layer="archive" if "raw" in row else "entries",
+            text=excerpt(said, self.features.needles, room),
+            score=float(self._scores[place] + self._exact[place]),
+            message_ids=message_ids,
+            session=source.session if source else None,
+            at=at,
+            age_seconds=(clock.now() - at).total_seconds(),
+            source=source.source if source else None,
+            hash=sha256(row.get("raw") or row["body"]).hexdigest(),
+            role=role or None,
+            speaker=speaker,
+            importance=row["importance"],
+            kind=row["kind"],
+            is_unconfirmed=row.get("status") == "unconfirmed",
+            reasons={name: round(share, 4) for name, share in shares.items() if share} if explain else None,
+            surrounding=[],
+        )
+
+    def _lift_identifiers(self) -> None:
+        """The index knows an identifier's words; only the text knows its punctuation and endings."""
+        lift = float(self._scores.max(initial=0) - self._scores.min(initial=0)) + 1
+        for phrase in self._query.identifiers:
+            self.features.needles[phrase.needle] = 100.0
+            exact = re.compile(rf"(?<![a-z0-9]){re.escape(phrase.needle)}(?![a-z0-9])")
+            places = np.flatnonzero(np.isin(self.features.rows, self.index.occurrences(phrase.terms)) & self._allowed)
+            for place in places[np.argsort(-self._scores[places])][:_MOST_VERIFIED]:
+                if (row := self.row(place)) and exact.search(terms.fold(text.of_row(row))):
+                    self._exact[place] += lift
+
+
+def recall(work: Work, search: Search, limit: int, max_chars: int | None, widen: int, *, explain: bool) -> list[Hit]:
+    if not len(Index.of(work).items):
         return []
-    lengths = index.facts["length"].astype(np.float32)
-    damping = _SATURATION * (1 - _LENGTH_EFFECT + _LENGTH_EFFECT * lengths / max(1.0, lengths.mean()))
-    scores, needles = np.zeros(len(lengths)), {}
-    for phrase in queries.parse(query, index.languages):
-        rows, counts = np.unique(index.occurrences(phrase.terms), return_counts=True)
-        needles[phrase.stem] = rarity = float(np.log(1 + (len(lengths) - len(rows) + 0.5) / (len(rows) + 0.5)))
-        scores[rows] += rarity * counts / (counts + damping[rows])
-
-    is_entry = index.facts["role"] == ENTRY
-    allowed = np.where(is_entry, "entries" in layers, "archive" in layers)
-    if as_of is not None:
-        allowed &= index.facts["at"] <= as_of
-    candidates = np.flatnonzero(allowed & (scores > 0))[::-1]
+    ranking, room = Ranking(work, search), max_chars or 2**62
     hits: list[Hit] = []
-    for row in candidates[np.argsort(-scores[candidates], kind="stable")]:
-        item, score = int(index.items[row]), float(scores[row])
-        if not is_entry[row]:
-            stored = archive.row_of(work, item)
-            if stored["special"] and work.rules.hides_special:
-                continue
-            message = archive.released(work, stored)
-            shown = excerpt(text.read(message.raw).text, needles)
-            hits.append(
-                Hit(message.id, "archive", shown, score, [message.id], message.session, message.at, message.source)
-            )
-        elif rows_found := entries.shown(
-            work, f"id = :item AND {entries.VALID}", item=item, moment=now if as_of is None else as_of
-        ):
-            [entry] = entries.released(work, rows_found)
-            shown = excerpt(entry.text, needles)
-            hits.append(Hit(entry.id, "entries", shown, score, entry.message_ids, None, entry.valid_from, None))
-        if len(hits) == limit:
+    for place, row in ranking.distinct():
+        hit = ranking.hit(place, row, min(room, WHOLE_UP_TO), explain=explain)
+        room -= len(hit.text)
+        if widen and "raw" in row:
+            hit = replace(hit, surrounding=_surrounding(work, row, widen, room, search.filters.as_of))
+            room -= sum(len(passage.text) for passage in hit.surrounding)
+        hits.append(hit)
+        if len(hits) == limit or room < _SHORTEST_EXCERPT:
             break
     return hits
+
+
+def _only_quotes(row: Row, shown: set[int]) -> bool:
+    return bool(row.get("derived")) and not shown.isdisjoint(json.loads(row["sources"]))
+
+
+def _first_source(work: Work, row: Row) -> list[Row]:
+    return work.select(
+        f"SELECT * FROM messages WHERE id = json_extract(?, '$[0]') AND {rating.visible(work)}", (row["sources"],)
+    )
+
+
+def _surrounding(work: Work, row: Row, reach: int, room: int, as_of: int | None) -> list[Passage]:
+    """The nearest messages that fit, in their order."""
+    query = f"""SELECT * FROM messages WHERE session = :session AND place BETWEEN :place - :reach AND :place + :reach
+        AND place <> :place AND at <= coalesce(:as_of, at) AND {rating.visible(work)} ORDER BY abs(place - :place)"""
+    passages = []
+    for near in work.select(query, {"session": row["session"], "place": row["place"], "reach": reach, "as_of": as_of}):
+        reading = text.read(text.decoded(near))
+        if (room := room - len(shown := excerpt(reading.text, {}, WHOLE_UP_TO))) < 0:
+            break
+        work.release([near["id"]])
+        passages.append(Passage(near["message_id"], near["place"] - row["place"], reading.role, reading.speaker, shown))
+    return sorted(passages, key=lambda passage: passage.offset)

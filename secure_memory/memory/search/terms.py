@@ -49,8 +49,7 @@ def term(word: str) -> int:
     return crc32(word.encode())
 
 
-def analyse(text: str) -> tuple[int, list[int]]:
-    """A text's language, and its terms."""
-    words = words_of(fold(text))
+def analyse(words: list[str]) -> tuple[int, list[int]]:
+    """The language of folded words, and their terms."""
     language = languages.guess(words)
     return language, list(map(crc32, map(str.encode, stems(words, language))))

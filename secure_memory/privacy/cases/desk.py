@@ -180,8 +180,11 @@ class Cases:
 
         def check(transaction: Transaction, case: Dossier) -> None:
             wants_two = case.fields["kind"] == "erasure" and transaction.tenant.policy.approvals.erasure > 1
-            if wants_two and model.describe(case).opened_by == self._caller.identity:
-                raise ApprovalRequired("Whoever opened an erasure cannot approve it.")
+            authors = {step["by"] for step in case.fields["history"] if step["step"] in ("opened", "mentions reviewed")}
+            if wants_two and self._caller.identity in authors:
+                raise ApprovalRequired("Whoever opened an erasure, or reviewed its mentions, cannot approve it.")
+            if case.fields["kind"] == "rectification" and not case.fields["corrections"]:
+                raise IllegalState("A rectification needs a correction first.")
             if "undecided" in model.describe(case).mentions:
                 raise IllegalState("Each mention must be confirmed or dismissed first.")
 
@@ -201,7 +204,9 @@ class Cases:
         quoted = mentions.passages(self._gate, self._request(tenant, "case.export"), confirmed, Terms(fields["terms"]))
         disclosed = [passage for found in quoted.values() for passage in found]
         is_portable = fields["kind"] == "portability"
-        return package.export(self._gate, request, is_portable, recipient, disclosed, fields["withheld"])
+        copy = package.export(self._gate, request, is_portable, recipient, disclosed, fields["withheld"])
+        self._step(tenant, case_id, "copy taken", "Sealed." if recipient else "Not sealed.", ["awaiting_release"])
+        return copy
 
     def list(self, tenant: str, *, include_closed: bool = True) -> list[Case]:
         """Open cases first, each group by due date."""

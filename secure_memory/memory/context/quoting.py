@@ -1,0 +1,21 @@
+"""Keeping stored text as data inside a prompt, and sizing it."""
+
+import re
+
+_DELIMITER = re.compile(r"<(?=\s*/?\s*secure-memory)", re.IGNORECASE)
+_CHEAP = re.compile(r"[A-Za-z ]+")
+
+
+def one_line(text: str) -> str:
+    """Text that can neither start a line of its own nor close our block."""
+    return _DELIMITER.sub("‹", " ".join(text.split()))
+
+
+def quoted(label: str, text: str) -> str:
+    return f"> {one_line(label)[:80]}: {one_line(text)}"
+
+
+def estimate_tokens(text: str) -> int:
+    """On the safe side for common tokenizers: three plain letters to a token, and a token for every other byte."""
+    rest = _CHEAP.sub("", text)
+    return (len(text) - len(rest) + 2) // 3 + len(rest.encode("utf-8", "surrogatepass"))

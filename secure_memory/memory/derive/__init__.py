@@ -1,0 +1,1 @@
+"""What the background makes of messages: entries, summaries and vectors."""

@@ -1,0 +1,100 @@
+"""Derived entries. Each quotes its message, and none is confirmed, pinned or always loaded until someone says so."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from secure_memory import clock, inputs
+from secure_memory.memory import entries, tools
+from secure_memory.memory.derive.said import Said
+from secure_memory.memory.search import index
+from secure_memory.store.work import AMONG, Work
+
+# A rule that was only said, and not pinned, is that speaker's wish.
+_ENTRY_KINDS = {"rule": "preference", "none": None}
+_FEWEST_WORDS, _LEAST_SCORE, _QUOTED_CHARS = 4, 0.5, 200
+_FAILURE = re.compile(
+    r"(?im)^.{0,120}?(?:(?<!\b0 )(?<!no )(?:error|failed)\b|exception|fatal|denied|not found|timed out).*"
+)
+LOOK_BACK = 12
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    prepared: entries.Prepared
+    sources: list[int]
+
+
+def candidate(
+    said: list[Said], words: str, kind: str, importance: str | None, evidence: str | None = None
+) -> Candidate:
+    last = said[-1]
+    at = clock.from_micros(last.row["at"])
+    prepared = entries.prepare(words, kind, valid_from=at, importance=importance, evidence=evidence, by=last.by)
+    body = prepared.body | {"session": last.row["session"]}
+    row = prepared.row | {"derived": 1, "status": "unconfirmed", "body": inputs.encode_object(body, "entry")}
+    row["special"] = int(any([row["special"], *(source.row["special"] for source in said)]))
+    return Candidate(entries.Prepared(row, body, index.row_for_entry(row, body), []), [s.row["id"] for s in said])
+
+
+def statements(said: Said) -> Iterator[Candidate]:
+    if said.row["importance"] == "low":
+        return
+    for sentence, rating in said.sentences:
+        kind = _ENTRY_KINDS.get(rating.kind, rating.kind)
+        # What an assistant states as fact is mostly the world's knowledge, or memory's own, and not the person's.
+        is_own = said.reading.role != "assistant" or rating.kind in ("decision", "commitment", "lesson")
+        is_statement = not sentence.endswith(("?", "？")) and (
+            len(sentence.split()) >= _FEWEST_WORDS or not sentence.isascii()
+        )
+        if kind and is_own and is_statement and rating.score >= _LEAST_SCORE:
+            yield candidate([said], sentence, kind, rating.importance)
+
+
+def lesson(recent: list[Said]) -> Iterator[Candidate]:
+    """Where the last of a session's recent messages is a tool's success after that tool's failures."""
+    calls = {call.id: (call, said) for said in recent for call in tools.calls_in(said.raw)}
+    results = [(said, *calls[key]) for said in recent for key in tools.answered_in(said.raw)[:1] if key in calls]
+    if not results or results[-1][0] is not recent[-1] or _failure(recent[-1]):
+        return
+    success, fix, fixing = results.pop()
+    failures = []
+    for result, call, asking in reversed([found for found in results if found[1].name == fix.name]):
+        if not (error := _failure(result)) or asking is fixing:
+            break
+        failures.append((result, call, asking, error))
+    if failures:
+        result, call, asking, error = failures[-1]
+        remedy = "a plain retry" if call.arguments == fix.arguments else fix.arguments[:_QUOTED_CHARS]
+        tried = call.arguments[:_QUOTED_CHARS]
+        words = f"{fix.name} failed {len(failures)}× with {tried} ({error}). It worked with {remedy}."
+        yield candidate([asking, result, fixing, success], words, "lesson", "medium")
+
+
+def save(work: Work, candidates: list[Candidate]) -> None:
+    """Keep those whose sources still exist, and that no entry says already."""
+    if not candidates:
+        return
+    known = {terms for (terms,) in work.execute("SELECT terms FROM entries CROSS JOIN search USING (id)")}
+    sources = json.dumps([item for found in candidates for item in found.sources])
+    alive = {item for (item,) in work.execute(f"SELECT id FROM messages WHERE id {AMONG}", (sources,))}
+    rows, search_rows = [], []
+    for found in candidates:
+        row, search_row = found.prepared.row, found.prepared.search_row
+        is_barred = row["special"] and work.rules.hides_special
+        if alive.issuperset(found.sources) and search_row["terms"] not in known and not is_barred:
+            known.add(search_row["terms"])
+            rows.append(row | {"sources": json.dumps(sorted(set(found.sources)))})
+            search_rows.append(search_row)
+    index.save(work, work.insert("entries", rows), search_rows)
+
+
+def _failure(result: Said) -> str | None:
+    flag, output = tools.error_flag(result.raw), result.reading.text
+    match = _FAILURE.search(output[:2000]) or _FAILURE.search(output[-2000:])
+    return (
+        ((match[0] if match else output) or "error")[:_QUOTED_CHARS].strip()
+        if flag or (match and flag is None)
+        else None
+    )

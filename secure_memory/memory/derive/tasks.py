@@ -1,0 +1,170 @@
+"""The background's work on one store. A step reads under the lock, computes outside it, and saves what holds."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
+from secure_memory.audit.events import from_ranges
+from secure_memory.errors import Erased
+from secure_memory.gate import marks
+from secure_memory.gate.gate import Gate
+from secure_memory.gate.opened import OpenedStore
+from secure_memory.gate.roles import BACKGROUND, Request
+from secure_memory.logs import log
+from secure_memory.memory import rating, text
+from secure_memory.memory.context import summaries
+from secure_memory.memory.derive import extraction, writer
+from secure_memory.memory.derive.said import Said
+from secure_memory.memory.search import meaning, vectors
+from secure_memory.models import Embedder
+from secure_memory.store.schema import SEARCHED_TABLES
+from secure_memory.store.work import AMONG, Row, Work
+
+_MESSAGES_A_STEP, _BYTES_A_STEP, _VECTORS_A_STEP, _BLOCKS_A_STEP, _EMBEDDED_CHARS = 400, 8 * 2**20, 64, 20, 2000
+_MESSAGES_AFTER = "SELECT * FROM messages WHERE id > ? ORDER BY id"
+
+T = TypeVar("T")
+
+
+class Tasks:
+    """Raises Restricted or Erased where the store is so, and Erased too when told to stop."""
+
+    def __init__(self, gate: Gate, tenant: str, store_id: str, may_go_on: Callable[[], bool]) -> None:
+        self._gate, self._store_id, self._may_go_on = gate, store_id, may_go_on
+        self._request = partial(Request, BACKGROUND, tenant)
+        self._policy = gate.authority.precheck(self._request("entry.derive")).policy
+        # Rating a message's sentences is the dear part, and both entries and summaries need it.
+        self._read_lately: dict[int, Said] = {}
+
+    def run(self) -> None:
+        while self._extract():
+            self._summarise(retry_degraded=False, as_far_as_read=True)
+        self._summarise(retry_degraded=self._policy.language_model is not None, as_far_as_read=False)
+        while (model := meaning.usable_model()) and self._embed(model):
+            pass
+
+    def _extract(self) -> bool:
+        done, rows, recent = self._peek(_unmined)
+        if not rows:
+            return False
+        forgets = self._gate.authority.standing.forgets.get(self._store_id, ())
+        rejected = {item for forget in forgets for item in from_ranges(forget.details["unmined"])}
+        self._read_lately = {row["id"]: Said(row) for row in rows}
+        candidates: list[extraction.Candidate] = []
+        for item, said in self._read_lately.items():
+            before = recent[said.row["session"]]
+            before[:] = [*before[-extraction.LOOK_BACK :], said]
+            if item not in rejected:
+                candidates += extraction.lesson(before) if said.reading.role == "tool" else extraction.statements(said)
+
+        def save(work: Work) -> None:
+            if _progress(work) == done:
+                extraction.save(work, candidates)
+                work.put("progress", [{"task": "extraction", "item": rows[-1]["id"]}])
+
+        self._commit("entry.derive", save)
+        return True
+
+    def _summarise(self, *, retry_degraded: bool, as_far_as_read: bool) -> None:
+        blocks, model = (
+            self._peek(partial(summaries.missing, retry_degraded=retry_degraded)),
+            self._policy.language_model,
+        )
+        if as_far_as_read:
+            read = {(said.row["session"], said.row["place"]) for said in self._read_lately.values()}
+            blocks = [block for block in blocks if (block.session, block.upto) in read and not model]
+        is_model_up, step = model is not None, 1 if model else _BLOCKS_A_STEP
+        for start in range(0, len(blocks), step):
+            saves = []
+            for block in blocks[start : start + step]:
+                said = [self._read_lately.get(row["id"]) or Said(row) for row in self._peek(block.rows)]
+                sentences = None
+                candidates: list[extraction.Candidate] = []
+                if model and is_model_up:
+                    try:
+                        sentences, candidates = writer.write(model, self._released(said))
+                    except writer.WriterFailed:
+                        log.warning("language model failed")
+                        is_model_up = False
+                sources, is_degraded = [source.row["id"] for source in said], bool(model) and sentences is None
+                written = summaries.extract(said) if sentences is None else sentences
+                saves.append(
+                    partial(summaries.save, block=block, sources=sources, sentences=written, is_degraded=is_degraded)
+                )
+                saves.append(partial(extraction.save, candidates=candidates))
+            self._commit("context.summarise", lambda work, saves=saves: [save(work) for save in saves])  # type: ignore[misc]
+
+    def _released(self, block: list[Said]) -> list[Said]:
+        """Sending text to a language model is a read like any other, and quarantine holds for it too."""
+
+        def release(work: Work) -> list[Said]:
+            shown = [said for said in block if not (said.row["special"] and work.rules.hides_special)]
+            query = f"SELECT id FROM messages WHERE id {AMONG}"
+            alive = {item for (item,) in work.execute(query, (str([said.row["id"] for said in shown]),))}
+            work.release(alive)
+            return [said for said in shown if said.row["id"] in alive]
+
+        return self._commit("context.send_to_model", release)
+
+    def _embed(self, model: Embedder) -> bool:
+        done, texts = self._peek(partial(_unembedded, model=model))
+        if not texts:
+            return False
+        rows = vectors.rows_for(list(texts), model.embed(list(texts.values())), model)
+
+        def save(work: Work) -> None:
+            if vectors.last_embedded(work, model) == done:
+                if vectors.made_by(work) not in (None, vectors.model_number(model)):
+                    work.clear("vectors")
+                alive = {
+                    item for (item,) in work.execute(f"SELECT id FROM search WHERE id {AMONG}", (str(list(texts)),))
+                }
+                work.put("vectors", [row for row in rows if row["id"] in alive])
+
+        self._commit("recall.embed", save)
+        return True
+
+    def _peek(self, look: Callable[[Work], T]) -> T:
+        def task(opened: OpenedStore) -> list[T]:
+            marks.check_use(self._gate.authority.standing, opened.row.subject, opened.row.purpose, "entry.derive")
+            with opened.work() as work:
+                return [look(work)]
+
+        return self._unless_gone(self._may_go_on() and self._gate.visit(self._store_id, task))
+
+    def _commit(self, action: str, operation: Callable[[Work], T]) -> T:
+        return self._unless_gone(
+            self._gate.on_store(self._request(action), self._store_id, lambda work: [operation(work)])
+        )
+
+    def _unless_gone(self, result: list[T] | bool | None) -> T:
+        if not isinstance(result, list):
+            raise Erased
+        return result[0]
+
+
+def _progress(work: Work) -> int:
+    return int(work.execute("SELECT coalesce(max(item), 0) FROM progress WHERE task = 'extraction'").fetchone()[0])
+
+
+def _unmined(work: Work) -> tuple[int, list[Row], dict[str, list[Said]]]:
+    """The progress so far, the next messages, and those that came just before them in their sessions."""
+    done, rows, room = _progress(work), [], _BYTES_A_STEP
+    for row in work.stream(f"{_MESSAGES_AFTER} LIMIT {_MESSAGES_A_STEP}", (done,)):
+        rows.append(row)
+        if (room := room - len(row["raw"])) < 0:
+            break
+    query = f"""SELECT * FROM messages WHERE session = ? AND id <= ? AND place > ? AND length(raw) < 65536
+        AND {rating.visible(work)} ORDER BY place"""
+    firsts = {row["session"]: row["place"] for row in reversed(rows)}
+    recent = {name: work.select(query, (name, done, place - extraction.LOOK_BACK)) for name, place in firsts.items()}
+    return done, rows, {name: [Said(row) for row in found] for name, found in recent.items()}
+
+
+def _unembedded(work: Work, model: Embedder) -> tuple[int, dict[int, str]]:
+    done = vectors.last_embedded(work, model)
+    texts: dict[int, str] = {}
+    for table in SEARCHED_TABLES:
+        query = f"SELECT * FROM {table} WHERE id IN (SELECT id FROM search WHERE id > ? ORDER BY id LIMIT ?)"
+        texts |= {row["id"]: text.of_row(row)[:_EMBEDDED_CHARS] for row in work.stream(query, (done, _VECTORS_A_STEP))}
+    return done, dict(sorted(texts.items()))

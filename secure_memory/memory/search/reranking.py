@@ -1,0 +1,35 @@
+"""A cross-encoder's opinion on the best hits. Its order alone is worse than the ranker's, so the two are blended."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from secure_memory import models
+from secure_memory.errors import ModelUnavailable
+from secure_memory.memory import names
+from secure_memory.memory.search.terms import fold
+from secure_memory.records import Hit
+
+DEPTH = 30
+
+
+def require_model() -> models.Reranker:
+    if not (model := models.reranker()):
+        raise ModelUnavailable("No reranker is installed.")
+    return model
+
+
+def rerank(model: models.Reranker, query: str, hits: list[Hit], limit: int, max_chars: int | None) -> list[Hit]:
+    """Hits with an exact identifier stay first."""
+    exact = names.identifiers(fold(query))
+    first = [hit for hit in hits[:DEPTH] if any(identifier in fold(hit.text) for identifier in exact)]
+    if rest := [hit for hit in hits[:DEPTH] if hit not in first]:
+        ours, theirs = np.array([hit.score for hit in rest]), model.scores(query, [hit.text for hit in rest])
+        shifts = (theirs - theirs.max()) / (theirs.std() or 1) * ours.std()
+        blended = [
+            replace(hit, score=hit.score + shift, reasons=hit.reasons and hit.reasons | {"reranker": shift})
+            for hit, shift in zip(rest, shifts.tolist(), strict=True)
+        ]
+        hits = [*first, *sorted(blended, key=lambda hit: -hit.score), *hits[DEPTH:]]
+    sizes = np.cumsum([len(hit.text) + sum(len(passage.text) for passage in hit.surrounding) for hit in hits[:limit]])
+    return [hit for hit, size in zip(hits, sizes, strict=False) if max_chars is None or size <= max_chars]

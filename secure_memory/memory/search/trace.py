@@ -1,0 +1,41 @@
+"""Why something was, or was not, recalled."""
+
+from itertools import islice
+
+from secure_memory import clock, inputs
+from secure_memory.memory import entries
+from secure_memory.memory.search.recall import Ranking, Search
+from secure_memory.records import Trace
+from secure_memory.store.work import Row, Work, gone_id
+
+
+def trace(work: Work, search: Search, limit: int, table: str, wanted: str) -> Trace:
+    column = {"messages": "message_id", "entries": "entry_id"}[table]
+    rows = work.select(f"SELECT * FROM {table} WHERE {column} = ?", (wanted,))
+    if not rows:
+        gone = work.execute("SELECT why FROM gone WHERE id = ?", (gone_id(table, wanted),)).fetchone()
+        return Trace(gone[0] if gone else "never_stored")
+    if hidden := _why_hidden(work, rows[0], search):
+        return hidden
+    ranking = Ranking(work, search)
+    for rank, (place, row) in enumerate(islice(ranking.distinct(), inputs.MAX_HITS), 1):
+        if row["id"] == rows[0]["id"]:
+            reasons = ranking.hit(place, row, 1, explain=True).reasons
+            return Trace("recalled" if rank <= limit else "ranked_too_low", rank, reasons)
+    is_candidate = rows[0]["id"] in ranking.index.items[ranking.features.rows]
+    return Trace("ranked_too_low" if is_candidate else "no_match")
+
+
+def _why_hidden(work: Work, row: Row, search: Search) -> Trace | None:
+    now = clock.to_micros(clock.now())
+    moment = now if search.filters.as_of is None else search.filters.as_of
+    if row["special"] and work.rules.hides_special:
+        return Trace("quarantined")
+    if "raw" in row:
+        return Trace("not_yet_valid") if search.filters.as_of is not None and row["at"] > moment else None
+    if row["expires_at"] and row["expires_at"] <= now:
+        return Trace("expired")
+    if row["valid_from"] > moment:
+        return Trace("not_yet_valid")
+    is_valid = entries.shown(work, f"id = :item AND {entries.VALID}", item=row["id"], moment=moment)
+    return None if is_valid else Trace("superseded")
