@@ -8,7 +8,8 @@ from secure_memory.formats.chat import Record, count_fields, first, listed, time
 from secure_memory.formats.json_cursor import JsonCursor
 from secure_memory.formats.naming import Found, Namer, digest
 from secure_memory.formats.notices import Notice, Reading
-from secure_memory.formats.text import error_at
+from secure_memory.formats.text import error_at, located
+from secure_memory.formats.times import read_time
 
 _ID_KEYS = ("conversation_id", "uuid", "id")
 # A conversation longer than this is put in order piece by piece.
@@ -28,7 +29,7 @@ def read_claude(outline: Record, cursor: JsonCursor, namer: Namer, reading: Read
     for _, raw in listed(cursor, ["chat_messages"]):
         if not word(raw, "sender"):
             raise cursor.error("This is not a message with a `sender`.")
-        session = _unnamed(outline, raw) if session is None else session
+        session = _unnamed(outline, raw, namer.name, cursor.record_line) if session is None else session
         at = time_of(raw, time_of(outline))
         yield namer.found(raw, session=session, id=first(raw, ("uuid", "id")), at=at, line=cursor.record_line)
 
@@ -41,15 +42,18 @@ def read_chatgpt(outline: Record, cursor: JsonCursor, namer: Namer, reading: Rea
     for nodes in _held_nodes(cursor, namer.name):
         for name, (_, _, raw, line) in _in_tree_order(nodes):
             if raw is not None:
-                session = _unnamed(outline, raw) if session is None else session
+                session = _unnamed(outline, raw, namer.name, line) if session is None else session
                 # Hidden messages have no time, or the time 0.
                 at = time_of(raw) or time_of(outline) or None
                 yield namer.found(raw, session=session, id=first(raw, ("id",), name), at=at, line=line)
 
 
-def _unnamed(outline: Record, opening: Record) -> str:
+def _unnamed(outline: Record, opening: Record, file_name: str, line: int) -> str:
     """A session for a conversation without an id. Its title and its place in the file change between exports."""
-    return digest(time_of(outline), opening)
+    if not (started := time_of(outline)):
+        return digest(opening)
+    with located(file_name, line):
+        return digest(read_time(started).timestamp(), first(opening, ("uuid", "id"), opening))
 
 
 def _held_nodes(cursor: JsonCursor, file_name: str) -> Iterator[dict[str, _Node]]:

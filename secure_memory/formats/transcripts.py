@@ -26,9 +26,13 @@ SELECT session_id, CAST(coalesce(event_json, event_zstd, '') AS BLOB) FROM trans
 def shows_transcript(record: Record) -> bool:
     """Whether only a transcript has such a line. Both hosts keep gaining types of line, so few are named."""
     kind = word(record, "type")
-    if kind in _MESSAGE_TYPES:
+    if _is_about_message(record):
         return isinstance(record.get("message"), dict)
     return kind == "file-history-snapshot" or "leafUuid" in record or (kind == "session" and "id" in record)
+
+
+def _is_about_message(record: Record) -> bool:
+    return word(record, "type") in _MESSAGE_TYPES or bool(word(record.get("message"), "role"))
 
 
 class Transcript:
@@ -38,10 +42,9 @@ class Transcript:
 
     def read(self, record: Record, line: int, session: object = None) -> Found | None:
         """The whole line is the message's `raw`, so that its links and flags are kept."""
-        kind = word(record, "type")
-        if kind == "session":
+        if word(record, "type") == "session":
             self._header_session = first(record, ("id",))
-        if kind not in _MESSAGE_TYPES:
+        if not _is_about_message(record):
             self._reading.counts[Notice.EVENTS] += 1
             return None
         if not isinstance(record.get("message"), dict):

@@ -49,7 +49,7 @@ def test_a_conversation_may_be_larger_than_a_message_and_than_what_is_held(tmp_p
 
 def test_a_later_export_adds_only_what_is_new_though_it_is_renamed_and_reordered(memory, tmp_path):
     old = chatgpt(node("a", None, "one"), title="Draft", create_time=1798209000)
-    grown = chatgpt(node("a", None, "one", "b"), node("b", "a", "two"), title="Final", create_time=1798209000)
+    grown = chatgpt(node("a", None, "one", "b"), node("b", "a", "two"), title="Final", create_time=1798209000000)
     other = chatgpt(node("a", None, "one"), create_time=1798209999, is_do_not_remember=True)
     memory.import_files(write(tmp_path / "old.json", json.dumps([old])))
     done = memory.import_files(write(tmp_path / "new.json", json.dumps([other, grown])))
@@ -77,6 +77,10 @@ def test_a_hosts_summary_is_archived_with_its_flag(memory, tmp_path):
     content = lines({"type": "a-new-kind"}, summary, {"type": "system", "content": "Compacted"})
     assert memory.import_files(write(tmp_path / "t", content)).notices == notices(EVENTS=2)
     assert [message.raw for message in archived(memory)] == [summary]
+
+
+def test_a_line_of_a_new_type_that_wraps_a_message_is_a_message(tmp_path):
+    assert ids(write(tmp_path / "t", lines(claude_code("a", "one", type="a-new-kind")))) == ["s1/a"]
 
 
 def test_a_transcript_without_messages_yet_is_no_error(memory, tmp_path):
