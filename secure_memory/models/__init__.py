@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 from secure_memory.errors import ModelUnavailable
 from secure_memory.models import shelf
 from secure_memory.models.installing import install, remove
-from secure_memory.models.runtime import OnnxEmbedder, OnnxReranker
+from secure_memory.models.runtime import Network, OnnxEmbedder, OnnxReranker
 from secure_memory.models.shelf import Model, Role, installed
 
-__all__ = ["Embedder", "Model", "Reranker", "embedder", "install", "installed", "remove", "reranker"]
+__all__ = ["Embedder", "Model", "Reranker", "embedder", "forget_words", "install", "installed", "remove", "reranker"]
 
-Loaded = TypeVar("Loaded")
+Loaded = TypeVar("Loaded", bound=Network)
 
 
 class Embedder(Protocol):
@@ -58,6 +58,10 @@ class _Current(Generic[Loaded]):
             raise ModelUnavailable(str(outcome))
         return outcome
 
+    def forget_words(self) -> None:
+        if isinstance(loaded := self._known[1], Network):
+            loaded.forget_words()
+
     def _refreshed(self) -> tuple[object, Loaded | ModelUnavailable | None]:
         while (stamp := shelf.stamp(self._role)) != self._known[0]:
             try:
@@ -84,3 +88,12 @@ def embedder() -> Embedder | None:
 def reranker() -> Reranker | None:
     """The installed cross-encoder, if any. Raises ModelUnavailable if it cannot be used."""
     return _reranker.get()
+
+
+def forget_words() -> None:
+    """Drop the tokenizers' tables of recent words, which the library cannot switch off. For every erasure.
+
+    This loads nothing and costs nothing now; the next text waits for its tokenizer to be compiled again.
+    """
+    _embedder.forget_words()
+    _reranker.forget_words()

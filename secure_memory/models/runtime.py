@@ -36,11 +36,12 @@ def _checked(path: Path, sha256: str) -> bytes:
     return data
 
 
-class _Network:
+class Network:
     """A graph and its tokenizer, loaded from the very bytes that were checked."""
 
     def __init__(self, model: Model, folder: Path) -> None:
         onnxruntime, tokenizers = libraries()
+        self._model = model
         graph = _checked(folder / GRAPH, model.graph_sha256)
         vocabulary = _checked(folder / TOKENIZER, model.tokenizer_sha256)
         options = onnxruntime.SessionOptions()
@@ -49,9 +50,9 @@ class _Network:
         options.intra_op_num_threads = options.inter_op_num_threads = 1
         self._max_characters = model.max_tokens * _CHARACTERS_PER_TOKEN
         try:
-            tokenizer = tokenizers.Tokenizer.from_str(vocabulary.decode())
-            tokenizer.padding, tokenizer.truncation = None, tokenizers.Truncation(model.max_tokens)
-            self._tokenizer = tokenizer.compile()
+            self._tokenizer = tokenizers.Tokenizer.from_str(vocabulary.decode())
+            self._tokenizer.padding, self._tokenizer.truncation = None, tokenizers.Truncation(model.max_tokens)
+            self._compiled = self._tokenizer.compile()
         except Exception:
             raise ModelUnavailable(f"{TOKENIZER} is not a tokenizer that tokenizers 1.0 or later can read.") from None
         try:
@@ -64,12 +65,17 @@ class _Network:
         outputs = [offered.name for offered in self._session.get_outputs()]
         self._output = "sentence_embedding" if "sentence_embedding" in outputs else outputs[0]
 
-    def run(self, *texts: str) -> NDArray[np.float32]:
+    def forget_words(self) -> None:
+        self._compiled = None
+
+    def _run(self, *texts: str) -> NDArray[np.float32]:
         """The output for one text or one pair. In a batch, a quantised model lets each text sway the others."""
         cut = [text[: self._max_characters].encode(errors="replace").decode() for text in texts]
+        if (compiled := self._compiled) is None:
+            compiled = self._compiled = self._tokenizer.compile()
         try:
             # "[SEP]" in a text is text, not a separator.
-            tokens = self._tokenizer.encode(cut if len(cut) > 1 else cut[0], encode_special_tokens=True)
+            tokens = compiled.encode(cut if len(cut) > 1 else cut[0], encode_special_tokens=True)
             known = {
                 "input_ids": tokens.ids,
                 "attention_mask": tokens.attention_mask,
@@ -85,10 +91,9 @@ class _Network:
         return output
 
 
-class OnnxEmbedder:
+class OnnxEmbedder(Network):
     def __init__(self, model: Model, folder: Path) -> None:
-        self._model = model
-        self._network = _Network(model, folder)
+        super().__init__(model, folder)
         self.id = model.id
         self.floor = model.floor
         self.dimensions = len(self._vector("a"))
@@ -99,7 +104,7 @@ class OnnxEmbedder:
         return np.array(vectors, np.float32).reshape(len(texts), self.dimensions)
 
     def _vector(self, text: str) -> NDArray[np.float32]:
-        output = self._network.run(text)
+        output = self._run(text)
         if output.ndim == 2:
             pooling = self._model.pooling
             output = output.mean(axis=0) if pooling == "mean" else output[0 if pooling == "cls" else -1]
@@ -108,17 +113,13 @@ class OnnxEmbedder:
         return output / (np.linalg.norm(output) or np.float32(1))
 
 
-class OnnxReranker:
-    def __init__(self, model: Model, folder: Path) -> None:
-        self._model = model
-        self._network = _Network(model, folder)
-
+class OnnxReranker(Network):
     def scores(self, query: str, texts: list[str]) -> NDArray[np.float32]:
         query = self._model.query_prefix + query
         return np.array([self._score(query, self._model.passage_prefix + text) for text in texts], np.float32)
 
     def _score(self, query: str, text: str) -> float:
-        logits = np.atleast_1d(self._network.run(query, text))
+        logits = np.atleast_1d(self._run(query, text))
         if logits.shape not in ((1,), (2,)):
             raise ModelUnavailable("The model gives no score for a pair of texts, so it is not a reranker.")
         return float(logits[0] if len(logits) == 1 else logits[1] - logits[0])
