@@ -23,12 +23,12 @@ class Manifest(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
 
-    name: str = Field("custom", pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$")
+    name: str = Field(default="custom", pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$")
     pooling: Literal["mean", "cls", "last"] = "mean"
-    query_prefix: str = Field("", max_length=500)
-    passage_prefix: str = Field("", max_length=500)
-    max_tokens: int = Field(256, ge=8, le=8192)
-    floor: float = Field(0.3, ge=-1, lt=1)
+    query_prefix: str = Field(default="", max_length=500)
+    passage_prefix: str = Field(default="", max_length=500)
+    max_tokens: int = Field(default=256, ge=8, le=8192)
+    floor: float = Field(default=0.3, ge=-1, lt=1)
 
 
 class Model(Manifest):
