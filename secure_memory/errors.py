@@ -324,6 +324,14 @@ class ModelUnavailable(Unavailable):
     hint = "Run `secure-memory model install` again, with --from DIR if offline; `model remove` leaves keyword recall."
 
 
+class ExtraMissing(Unavailable, ImportError):
+    """This needs an optional package that is not installed."""
+
+    code = "extra_missing"
+    hint = "Install the extra that the message names."
+    http_status = 501
+
+
 class KeyringMissing(Unavailable):
     """There is no keyring in this directory."""
 
