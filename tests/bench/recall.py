@@ -30,6 +30,7 @@ METHOD = """Every system with a model has the same int8 all-MiniLM-L6-v2, on one
 Stores are bulk-loaded with cached embeddings; timed recalls and adds run in a new process, with no such cache.
 Large stores repeat the LoCoMo messages under other session ids, each copy numbered but with the same vector.
 Our times include encryption and the audit event. The peers have neither, and get "date, speaker: text".
+mem0 and MemPalace find more when asked for more hits, of which the first 10 count. Timed recalls all ask for 10.
 Our weights were fitted on these conversations: fit_ranker.py gives the cross-validated Recall@10."""
 
 
@@ -70,14 +71,15 @@ class Bench:
     def quality(self):
         print("\nRecall@10", flush=True)
         for system in self.options.systems:
-            result = self.run(system, "answer", conversations=self.options.conversations)
+            limit = self.options.peer_limit if system in PRODUCTS else 10
+            result = self.run(system, "answer", limit=limit, conversations=self.options.conversations)
             shares = defaultdict(list)
             for question, hits in result["answers"]:
                 evidence = set(question["evidence"])
                 shares[question["category"]].append(100 * len(evidence & set(hits[:10])) / len(evidence))
             everything = [share for values in shares.values() for share in values]
             parts = ", ".join(f"{name}: {statistics.fmean(values):.1f}" for name, values in sorted(shares.items()))
-            overall = f"{statistics.fmean(everything):.1f} on {len(everything)} questions"
+            overall = f"{statistics.fmean(everything):.1f} on {len(everything)} questions, asked for {limit} hits"
             print(f"  {system}: {overall} (by category {parts})\n    {result['about']}", flush=True)
 
     def timings(self, systems, size, adds):
@@ -115,11 +117,14 @@ def arguments():
     parser.add_argument("--parts", nargs="*", choices=PARTS, default=PARTS, help="none only builds the environments")
     parser.add_argument("--size", type=int, default=16_000, help="messages for `speed`; `large` has ten times as many")
     parser.add_argument("--queries", type=int, default=200, help="timed recalls and adds")
+    parser.add_argument("--peer-limit", type=int, default=50, help="hits asked of mem0 and MemPalace for `quality`")
     parser.add_argument("--conversations", type=int, help="ask only the first few")
     parser.add_argument("--cache", type=lambda path: Path(path).resolve(), default=cache, help=f"default: {cache}")
     options = parser.parse_args()
     if min(options.size, options.queries) < 2 or (options.conversations is not None and options.conversations < 1):
         parser.error("--size and --queries must be 2 or more, and --conversations 1 or more")
+    if options.peer_limit < 10:
+        parser.error("--peer-limit must be 10 or more")
     if not (DATA / "locomo").is_dir():
         parser.error(f"the LoCoMo conversations are not in {DATA / 'locomo'}")
     return options

@@ -26,10 +26,10 @@ class Store:
     def add(self, message):
         self.load([message])
 
-    def search(self, query):
+    def search(self, query, limit=10):
         words = " OR ".join(f'"{word}"' for word in re.findall(r"\w+", query))
-        found = self._sql.execute("SELECT id FROM messages WHERE messages MATCH ? ORDER BY rank LIMIT 10", [words])
-        return [id for (id,) in found]
+        best = "SELECT id FROM messages WHERE messages MATCH ? ORDER BY rank LIMIT ?"
+        return [id for (id,) in self._sql.execute(best, [words, limit])]
 
     def close(self):
         self._sql.close()

@@ -75,8 +75,8 @@ class Store:
         said = {"role": message["role"], "content": spoken(message)}
         self._memory.add([said], user_id="alice", metadata={"message_id": message["id"]}, infer=False)
 
-    def search(self, query):
-        found = self._memory.search(query, top_k=10, filters={"user_id": "alice"})
+    def search(self, query, limit=10):
+        found = self._memory.search(query, top_k=limit, filters={"user_id": "alice"})
         return [hit["metadata"]["message_id"] for hit in found["results"]]
 
     def close(self):

@@ -46,8 +46,8 @@ class Store:
     def add(self, message):
         add_drawer(self._drawers, "alice", "chat", spoken(message), message["id"], 0, "bench")
 
-    def search(self, query):
-        found = search_memories(query, self._palace, n_results=10)
+    def search(self, query, limit=10):
+        found = search_memories(query, self._palace, n_results=limit)
         if found.get("error"):
             sys.exit(found["error"])
         return [hit["source_file"] for hit in found["results"]]

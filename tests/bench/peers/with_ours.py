@@ -38,8 +38,8 @@ class Store:
         message = _new(line)
         self._memory.add(line["session"], message.raw, id=message.id, at=message.at)
 
-    def search(self, query):
-        return [hit.message_ids[0] for hit in self._memory.recall(query, limit=10, layers=["archive"])]
+    def search(self, query, limit=10):
+        return [hit.message_ids[0] for hit in self._memory.recall(query, limit=limit, layers=["archive"])]
 
     def close(self):
         self._vault.close()

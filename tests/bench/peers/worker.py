@@ -44,7 +44,7 @@ def answer(system, job):
         for name, messages, questions in list(conversations(job))[: job["conversations"]]:
             with closing(system.Store(Path(job["home"], name), job)) as store:
                 store.load(messages)
-                answers += [(question, store.search(question["question"])) for question in questions]
+                answers += [(question, store.search(question["question"], job["limit"])) for question in questions]
     return {"answers": answers, "about": store.about}
 
 
