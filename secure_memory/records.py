@@ -34,7 +34,10 @@ class NewMessage:
 
 @dataclass(frozen=True, slots=True)
 class Message:
-    """An archived message. `raw` equals what was sent; `at` is when it was said."""
+    """An archived message. `raw` equals what was sent; `at` is when it was said.
+
+    The last four fields are None until the background has rated a message that came in a large batch.
+    """
 
     id: str
     session: str
@@ -42,10 +45,10 @@ class Message:
     at: datetime
     stored_at: datetime
     source: Source | None
-    importance: Importance
-    score: float
-    kind: str
-    special_category: bool
+    importance: Importance | None
+    score: float | None
+    kind: str | None
+    special_category: bool | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -160,7 +163,7 @@ class Hit:
     hash: str
     role: str | None
     speaker: str | None
-    importance: Importance
+    importance: Importance | None
     kind: str
     is_unconfirmed: bool
     reasons: dict[str, float] | None

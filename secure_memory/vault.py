@@ -4,7 +4,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Self
 
-from secure_memory import clock, inputs
+from secure_memory import clock, inputs, models
 from secure_memory.audit.receipts import Receipt
 from secure_memory.files import StrPath
 from secure_memory.gate.authority import Authority
@@ -30,6 +30,7 @@ from secure_memory.records import Progress
 from secure_memory.store.file import wipe_freed_memory
 
 _OPEN_STORES = 128
+_ERASING = ("erase", "destroy", "forget")
 
 
 class Vault:
@@ -114,6 +115,7 @@ class Vault:
     @classmethod
     def _over(cls, authority: Authority, max_open_stores: int) -> Self:
         gate = Gate(authority, max_open_stores)
+        authority.listeners.append(lambda decision: models.forget_words() if decision.kind in _ERASING else None)
         return cls(gate, Background(gate), LOCAL)
 
     @property

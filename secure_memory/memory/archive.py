@@ -1,8 +1,7 @@
 """The archive: every message, verbatim."""
 
 import json
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from hashlib import sha256
 from typing import Any
 
@@ -25,7 +24,7 @@ class Prepared:
     search_row: Row
 
 
-def prepare(session: str, message: NewMessage) -> Prepared:
+def prepare(session: str, message: NewMessage, *, rate_now: bool = False) -> Prepared:
     now = clock.now()
     at = now if message.at is None else inputs.check_time(message.at, "at")
     offset = at.utcoffset()
@@ -39,14 +38,15 @@ def prepare(session: str, message: NewMessage) -> Prepared:
         "raw": inputs.encode_object(message.raw, "message"),
     }
     reading = text.read(message.raw)
-    row |= rating.rate(reading.text, reading.role, message.importance)
+    is_rated = rate_now or message.importance is not None
+    row |= rating.rate(reading.text, reading.role, message.importance) if is_rated else rating.UNRATED
     return Prepared(row, index.row_for_message(row, reading))
 
 
-def prepare_batch(session: str, messages: Iterable[NewMessage]) -> list[Prepared]:
+def prepare_batch(session: str, messages: list[NewMessage]) -> list[Prepared]:
     batch, size = [], 0
     for message in messages:
-        batch.append(prepare(session, message))
+        batch.append(prepare(session, message, rate_now=len(messages) <= rating.MOST_RATED_AT_ONCE))
         size += len(batch[-1].row["raw"])
         if size > inputs.MAX_BATCH_BYTES:
             raise LimitExceeded(f"The batch is larger than {inputs.MAX_BATCH_BYTES} bytes.")
@@ -135,20 +135,42 @@ def released(work: Work, row: Row) -> Message:
         stored_at=clock.from_micros(row["stored_at"]),
         source=Source(**inputs.decode_object(row["source"])) if row["source"] else None,
         importance=row["importance"],
-        score=row["score"],
-        kind=row["kind"],
-        special_category=bool(row["special"]),
+        score=row["score"] if row["importance"] else None,
+        kind=row["kind"] if row["importance"] else None,
+        special_category=bool(row["special"]) if row["importance"] else None,
     )
 
 
 def _under_policy(work: Work, prepared: Prepared) -> Prepared:
     if work.rules.secrets == "keep" and not work.rules.hides_special:
         return prepared
-    raw = inputs.decode_object(prepared.row["raw"])
-    row = rating.under_policy(work, prepared.row, text.text_of(raw))
+    row, search_row, raw = prepared.row, prepared.search_row, text.decoded(prepared.row)
+    if work.rules.hides_special:
+        reading = text.read(raw)
+        row = row if row["importance"] else row | rating.rate(reading.text, reading.role, None)
+        row = rating.under_policy(work, row, reading.text)
+        search_row = search_row if row == prepared.row else index.row_for_message(row, reading)
     if work.rules.secrets == "drop":
-        row["raw"] = inputs.encode_object(masking.mask_value(raw), "message")
-    return replace(prepared, row=row)
+        row = row | {"raw": inputs.encode_object(masking.mask_value(raw), "message")}
+    return Prepared(row, search_row)
+
+
+def rate_the_rest(work: Work) -> None:
+    save_ratings(work, [rated(row) for row in work.stream("SELECT * FROM messages WHERE importance IS NULL")])
+
+
+def rated(row: Row) -> Prepared:
+    reading = text.read(text.decoded(row))
+    row = row | rating.rate(reading.text, reading.role, None)
+    return Prepared(row, index.row_for_message(row, reading))
+
+
+def save_ratings(work: Work, batch: list[Prepared]) -> None:
+    query = f"SELECT id FROM messages WHERE importance IS NULL AND id {AMONG}"
+    waiting = {item for (item,) in work.execute(query, (json.dumps([found.row["id"] for found in batch]),))}
+    if batch := [found for found in batch if found.row["id"] in waiting]:
+        work.put("messages", [found.row for found in batch])
+        index.replace(work, [found.row["id"] for found in batch], [found.search_row for found in batch])
 
 
 def _is_repeat(earlier: Row, row: Row) -> bool:

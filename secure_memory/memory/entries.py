@@ -90,7 +90,12 @@ def prepare(
 def remember(work: Work, prepared: Prepared) -> Entry:
     row = rating.under_policy(work, prepared.row, prepared.body["text"])
     row["sources"] = json.dumps(archive.items_of(work, prepared.message_ids))
-    index.save(work, work.insert("entries", [row]), [prepared.search_row])
+    is_changed = row["special"] != prepared.row["special"]
+    index.save(
+        work,
+        work.insert("entries", [row]),
+        [index.row_for_entry(row, prepared.body) if is_changed else prepared.search_row],
+    )
     return as_entry(work, work.select(f"{_WITH_END} WHERE id = ?", (row["id"],))[0])
 
 

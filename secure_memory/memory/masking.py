@@ -9,10 +9,10 @@ _NAMES = r"passw(?:or)?[dt]|passphrase|pwd|kennwort|heslo|contrase[nñ]a|mot de 
 _NAMES += r"|(?:access|private|secret)[_-]?key"
 _SECRET_NAME = re.compile(rf"(?:{_NAMES})$", re.IGNORECASE)
 _UNLIKE_A_WORD = r"(?=[^\s\"']{0,200}[0-9!@#$%^&*_+=/])"
-# Each has a cheap sign that must be in the lower-cased text, and a pattern whose last group is the secret.
+# Each has signs, one of which must be in the lower-cased text, and a pattern whose last group is the secret.
 _KINDS = [
     (
-        _NAMES,
+        "pass|pwd|kennwort|heslo|contrase|secret|token|key",
         rf"(?i)(?:{_NAMES})(?:\\?[\"'])?(?: ?=|:(?= ?\\?[\"'])|(?::| is| ist| es| est| je):?(?= ?{_UNLIKE_A_WORD})) ?"
         r"(?:\\?\"([^\"\\\n]{4,500})|'([^'\n]{4,500})|([^\s\"']{3,2000}[^\s\"'.,;)]))",
     ),
@@ -20,22 +20,32 @@ _KINDS = [
     ("bearer |basic ", rf"(?i)(?:bearer|authorization: ?basic) {_UNLIKE_A_WORD}([\w.~+/=-]{{12,4000}})"),
     ("://", r"://[^\s/:@]{0,100}:([^\s/@]{1,200})@"),
     (
-        r"[sr]k[-_]|gh[pousr]_|github_pat|glpat-|xox|a[ks]ia|aiza|eyj|sm1_",
+        "k-|k_|ghp_|gho_|ghu_|ghs_|ghr_|github_pat|glpat-|xox|akia|asia|aiza|eyj|sm1_",
         r"(?<![\w-])([sr]k[-_][\w-]{20,300}|(?:gh[pousr]_|github_pat_|glpat-|xox[abprs]-|AIza|sm1_)[\w-]{20,4000}"
         r"|A[KS]IA[A-Z0-9]{16}|eyJ[\w-]{8,2000}\.[\w-]{8,8000}\.[\w-]{8,2000})",
     ),
 ]
-_PATTERNS = [(re.compile(sign), re.compile(pattern)) for sign, pattern in _KINDS]
+_PATTERNS = [(signs.split("|"), re.compile(pattern)) for signs, pattern in _KINDS]
 _CARD = re.compile(r"(?<![\w.-])(?:[2-6]\d{3}([ -]?)\d{4}\1\d{4}\1\d{4}|3[47]\d\d([ -]?)\d{6}\2\d{5})(?![\w-]|\.\d)")
-_FOUR_DIGITS = re.compile(r"[0-9]{4}")
+_TEN_DIGITS = re.compile(r"[2-6][0-9]{3}[ -]?[0-9]{4}[ -]?[0-9]{2}")
+_LONG_CHARS = 10_000
 
 
 def mask(text: str) -> str:
-    lowered = text.lower()
-    for sign, pattern in _PATTERNS:
-        if sign.search(lowered):
+    # Looking for a sign is a hundred times cheaper than matching, so a long log is taken in small blocks.
+    if len(text) > _LONG_CHARS and "\n" in text and "PRIVATE KEY-" not in text:
+        lines = text.split("\n")
+        blocks = ("\n".join(lines[start : start + 10]) for start in range(0, len(lines), 10))
+        return "\n".join(map(_mask_block, blocks))
+    return _mask_block(text)
+
+
+def _mask_block(text: str) -> str:
+    holds = text.lower().__contains__
+    for signs, pattern in _PATTERNS:
+        if any(map(holds, signs)):
             text = pattern.sub(_mask_last_group, text)
-    return _CARD.sub(_mask_card, text) if _FOUR_DIGITS.search(text) else text
+    return _CARD.sub(_mask_card, text) if _TEN_DIGITS.search(text) else text
 
 
 def mask_value(value: Any) -> Any:

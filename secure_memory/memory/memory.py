@@ -13,6 +13,7 @@ from secure_memory.files import StrPath
 from secure_memory.gate.gate import Gate, Handle
 from secure_memory.gate.opened import OpenedStore
 from secure_memory.memory import anchors, archive, entries, forgetting, importing, notes, upkeep
+from secure_memory.memory.compaction import judging, preserving, recovering
 from secure_memory.memory.context import assembly
 from secure_memory.memory.context.quoting import estimate_tokens
 from secure_memory.memory.derive.background import Background
@@ -77,7 +78,7 @@ class Memory:
         """Archive all of the messages or none. Wrap one in NewMessage to give its id or time."""
         inputs.check_id(session, "session id")
         given = inputs.check_list(messages, "messages")
-        batch = archive.prepare_batch(session, (m if isinstance(m, NewMessage) else NewMessage(m) for m in given))
+        batch = archive.prepare_batch(session, [m if isinstance(m, NewMessage) else NewMessage(m) for m in given])
         return self._access("message.add", lambda work: archive.add(work, batch))
 
     def import_files(self, *paths: StrPath, progress: Progress | None = None) -> Imported:
@@ -293,6 +294,31 @@ class Memory:
             return self._access("context", lambda work: assembly.build(work, session, chars))
         tokens, count = inputs.check_count(max_tokens, "max_tokens"), tokenizer or estimate_tokens
         return self._access("context", lambda work: assembly.within_tokens(work, session, chars, tokens, count))
+
+    def preserve(self, session: str, messages: Iterable[dict[str, Any] | NewMessage] = ()) -> preserving.Preserved:
+        """Before a host compacts: archive what is new in its window, and return the anchors for its summariser.
+
+        A message without an id is recognised by its content and its place among the session's latest.
+        """
+        inputs.check_id(session, "session id")
+        given = [m if isinstance(m, NewMessage) else NewMessage(m) for m in inputs.check_list(messages, "messages")]
+        batch, has_id = archive.prepare_batch(session, given), [message.id is not None for message in given]
+        stored = (
+            self._access("message.add", lambda w: preserving.archive_new(w, session, batch, has_id)) if batch else 0
+        )
+        pinned = self.anchors(session)
+        return preserving.Preserved(preserving.for_the_summariser(pinned), pinned, stored, len(batch) - stored)
+
+    def recover(self, session: str, summary: str, *, max_chars: int | None = None) -> recovering.Recovered:
+        """After a host has compacted: archive its summary, and return it with every anchor, once and byte for byte.
+
+        `max_chars` is the context's budget. An empty summary is not archived, and marks the context as degraded.
+        """
+        max_chars = None if max_chars is None else inputs.check_count(max_chars, "max_chars")
+        if inputs.check_text(summary, "summary", most=judging.MAX_SUMMARY_CHARS, blank=True).strip():
+            prepared = archive.prepare(session, NewMessage(recovering.as_message(summary)))
+            self._access("message.add", lambda work: recovering.archive_once(work, session, prepared))
+        return recovering.recovered(summary, self.anchors(session), self.context(session, max_chars=max_chars))
 
     def confirm(self, entry_id: str, *, core: bool | None = None) -> Entry:
         """Vouch for an entry; `core` puts it into every context, or takes it out. To reject one, `forget` it."""

@@ -9,6 +9,10 @@ from secure_memory.records import Importance
 from secure_memory.store.work import Row, Work
 
 SCORE_OF_LABEL = {"high": 1.0, "medium": 0.5, "low": 0.0}
+# Rating costs more than all the rest of storing, so a large batch leaves it to the background.
+# Until then its messages count as special, in case the policy turns strict meanwhile.
+UNRATED: Row = {"importance": None, "score": 0.5, "kind": "none", "special": 1}
+MOST_RATED_AT_ONCE = 100
 
 
 def rate(text: str, role: str, label: str | None) -> Row:

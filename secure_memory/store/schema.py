@@ -21,10 +21,11 @@ INSERT INTO state VALUES ({VERSION}, 0, 1, 0, 0);
 CREATE TABLE messages (
     id INTEGER PRIMARY KEY, salt BLOB NOT NULL, message_id TEXT NOT NULL UNIQUE, session TEXT NOT NULL,
     place INTEGER NOT NULL, at INTEGER NOT NULL, utc_offset INTEGER NOT NULL, stored_at INTEGER NOT NULL,
-    importance TEXT NOT NULL, score REAL NOT NULL, kind TEXT NOT NULL, special INTEGER NOT NULL,
+    importance TEXT, score REAL NOT NULL, kind TEXT NOT NULL, special INTEGER NOT NULL,
     source BLOB, raw BLOB NOT NULL
 );
 CREATE INDEX messages_by_session ON messages (session, place);
+CREATE INDEX messages_unrated ON messages (id) WHERE importance IS NULL;
 CREATE TABLE entries (
     id INTEGER PRIMARY KEY, salt BLOB NOT NULL, entry_id TEXT NOT NULL UNIQUE, kind TEXT NOT NULL, key TEXT,
     valid_from INTEGER NOT NULL, valid_until INTEGER, stored_at INTEGER NOT NULL, expires_at INTEGER,

@@ -114,8 +114,8 @@ class Work:
                     self._step(table, None, items)
                 self._deleted += items
 
-    def clear(self, table: str) -> None:
-        self._step(table, None, [item for (item,) in self.execute(f"SELECT id FROM {table}")])
+    def delete_rows(self, cache_table: str, items: list[int]) -> None:
+        self._step(cache_table, None, items)
 
     def counts(self) -> dict[str, int]:
         tables = schema.ITEM_TABLES.items()

@@ -55,17 +55,21 @@ def anchor_lines(pinned: list[Anchor]) -> list[str]:
 
 
 def within_tokens(work: Work, session: str, max_chars: int, max_tokens: int, count: Callable[[str], int]) -> Context:
-    """Build by characters, and again smaller until the count agrees."""
+    """Search for the largest budget in characters whose context has few enough tokens."""
     rules = "\n".join(anchor.text for anchor in anchors.listed(work, session) if anchor.kind == "rule")
     if rules and count(rules) > max_tokens:
         raise BudgetTooSmall
-    chars = min(max_chars, max(len(rules), max_tokens * 4))
-    while True:
-        context = build(work, session, chars)
-        used = count(context.text)
-        if used <= max_tokens or chars <= len(rules):
-            return context
-        chars = max(len(rules), min(chars - 1, int(len(context.text) * max_tokens / used * 0.97)))
+    fits, too_large = len(rules), min(max_chars, max(len(rules), max_tokens * 5))
+    if count((best := build(work, session, too_large)).text) <= max_tokens:
+        return best
+    best = build(work, session, fits)
+    while too_large - fits > max(1, fits // 20):
+        context = build(work, session, middle := (fits + too_large) // 2)
+        if count(context.text) <= max_tokens:
+            best, fits = context, middle
+        else:
+            too_large = middle
+    return best
 
 
 def build(work: Work, session: str, max_chars: int) -> Context:
@@ -157,7 +161,7 @@ def _summarised(work: Work, session: str, start: int) -> Iterator[_Candidate]:
 def _unsummarised(work: Work, turns: Turns, session: str, upto: int, start: int) -> Iterator[_Candidate]:
     """Until the background catches up, messages stand whole, by their own rating."""
     query = f"""SELECT id, at, score FROM messages WHERE session = ? AND place > ? AND place < ?
-        AND importance <> 'low' AND {rating.visible(work)} ORDER BY score DESC, place DESC"""
+        AND importance IS NOT 'low' AND {rating.visible(work)} ORDER BY score DESC, place DESC"""
     for item, at, score in work.execute(query, (session, max(upto, start - _MOST_UNSUMMARISED), start)).fetchall():
         if (turn := turns.get(work, item, 512)) and not (turn.is_tool or turn.calls):
             yield _Candidate(score, turn.line, [item], "Earlier", (at, item, 0), at // clock.DAY_MICROS)

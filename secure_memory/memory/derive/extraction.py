@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from secure_memory import clock, inputs
-from secure_memory.memory import entries, tools
+from secure_memory.memory import entries, names, tools
 from secure_memory.memory.derive.said import Said
 from secure_memory.memory.search import index
 from secure_memory.store.work import AMONG, Work
@@ -48,7 +48,8 @@ def statements(said: Said) -> Iterator[Candidate]:
         is_statement = not sentence.endswith(("?", "？")) and (
             len(sentence.split()) >= _FEWEST_WORDS or not sentence.isascii()
         )
-        if kind and is_own and is_statement and rating.score >= _LEAST_SCORE:
+        is_specific = rating.kind != "fact" or rating.importance == "high" or bool(names.names(sentence))
+        if kind and is_own and is_specific and is_statement and rating.score >= _LEAST_SCORE:
             yield candidate([said], sentence, kind, rating.importance)
 
 

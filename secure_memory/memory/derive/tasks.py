@@ -11,7 +11,7 @@ from secure_memory.gate.gate import Gate
 from secure_memory.gate.opened import OpenedStore
 from secure_memory.gate.roles import BACKGROUND, Request
 from secure_memory.logs import log
-from secure_memory.memory import rating, text
+from secure_memory.memory import archive, rating, text
 from secure_memory.memory.context import summaries
 from secure_memory.memory.derive import extraction, writer
 from secure_memory.memory.derive.said import Said
@@ -47,6 +47,8 @@ class Tasks:
         done, rows, recent = self._peek(_unmined)
         if not rows:
             return False
+        ratings = {row["id"]: archive.rated(row) for row in rows if not row["importance"]}
+        rows = [ratings[row["id"]].row if row["id"] in ratings else row for row in rows]
         forgets = self._gate.authority.standing.forgets.get(self._store_id, ())
         rejected = {item for forget in forgets for item in from_ranges(forget.details["unmined"])}
         self._read_lately = {row["id"]: Said(row) for row in rows}
@@ -59,6 +61,7 @@ class Tasks:
 
         def save(work: Work) -> None:
             if _progress(work) == done:
+                archive.save_ratings(work, list(ratings.values()))
                 extraction.save(work, candidates)
                 work.put("progress", [{"task": "extraction", "item": rows[-1]["id"]}])
 
@@ -115,7 +118,7 @@ class Tasks:
         def save(work: Work) -> None:
             if vectors.last_embedded(work, model) == done:
                 if vectors.made_by(work) not in (None, vectors.model_number(model)):
-                    work.clear("vectors")
+                    work.delete_rows("vectors", [item for (item,) in work.execute("SELECT id FROM vectors")])
                 alive = {
                     item for (item,) in work.execute(f"SELECT id FROM search WHERE id {AMONG}", (str(list(texts)),))
                 }

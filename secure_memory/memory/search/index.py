@@ -23,7 +23,7 @@ ROLES = ("user", "assistant", "system", "tool", "entry")
 IMPORTANCES = ("low", "medium", "high")
 KINDS = ("none", "rule", "fact", "decision", "commitment", "preference", "lesson", "person", "project")
 ENTRY = ROLES.index("entry")
-_BYTES = ("role", "language", "score", "importance", "kind", "derived", "is_question", "tells_when")
+_BYTES = ("role", "language", "score", "importance", "kind", "special", "derived", "is_question", "tells_when")
 _LAYOUT = {"analyser": "H", **dict.fromkeys(_BYTES, "B"), "length": "I", "session": "Q", "at": "q", "utc_offset": "i"}
 _LAYOUT |= {"first_name": "I", "last_name": "I"}
 _FACTS = np.dtype([(name, f"<{code}") for name, code in _LAYOUT.items()])
@@ -41,7 +41,12 @@ def _row(row: Row, reading: text.Reading, at: int, utc_offset: int) -> Row:
     names = [terms.term(name) for name in terms.words_of(terms.fold(reading.speaker or ""))] or [0]
     facts = _pack_facts(
         *(terms.ANALYSER, ROLES.index(reading.role), language, round(row["score"] * 255)),
-        *(IMPORTANCES.index(row["importance"]), KINDS.index(row["kind"]), row.get("derived", 0)),
+        *(
+            IMPORTANCES.index(row["importance"] or "medium"),
+            KINDS.index(row["kind"]),
+            row["special"],
+            row.get("derived", 0),
+        ),
         *("?" in reading.text or "？" in reading.text, not languages.TIME_WORDS.isdisjoint(words), len(found)),
         *(session_hash(row["session"]) if row.get("session") else 0, at, utc_offset, names[0], names[-1]),
     )
@@ -60,6 +65,12 @@ def row_for_entry(row: Row, body: dict[str, Any]) -> Row:
 
 def save(work: Work, items: list[int], rows: list[Row]) -> None:
     work.put("search", [{"id": item} | row for item, row in zip(items, rows, strict=True)])
+
+
+def replace(work: Work, items: list[int], rows: list[Row]) -> None:
+    """Deleting first tells every process that its cached index is out of date."""
+    work.delete_rows("search", items)
+    save(work, items, rows)
 
 
 class Index:
@@ -167,4 +178,4 @@ def _analyse_again(work: Work, items: list[int]) -> None:
     for table in SEARCHED_TABLES:
         for start in range(0, len(items), 1000):
             rows = work.select(f"SELECT * FROM {table} WHERE id {AMONG}", (str(items[start : start + 1000]),))
-            save(work, [row["id"] for row in rows], [search_row(row) for row in rows])
+            replace(work, [row["id"] for row in rows], [search_row(row) for row in rows])

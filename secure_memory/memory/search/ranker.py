@@ -46,9 +46,14 @@ def score(features: Features) -> Scores:
     )
 
 
-def features_of(index: Index, query: Query, similarity: Scores | None, floor: float) -> Features:
-    """`similarity` is each row's cosine to the query, where a model is installed."""
-    words = _Words(index, query)
+def features_of(
+    index: Index, query: Query, hidden: NDArray[np.bool_], similarity: Scores | None, floor: float
+) -> Features:
+    """`similarity` is each row's cosine to the query, where a model is installed.
+
+    A hidden row matches nothing, or its neighbours' scores would tell what it says.
+    """
+    words, similarity = _Words(index, query, hidden), None if similarity is None else similarity * ~hidden
     before, after = index.before, index.after
     nearness = _nearness_in_time(index, query)
     is_found = words.own > 0
@@ -95,13 +100,14 @@ class _Words:
     The arrays have a last row of zeros, which is where the index points for a missing neighbour.
     """
 
-    def __init__(self, index: Index, query: Query) -> None:
+    def __init__(self, index: Index, query: Query, hidden: NDArray[np.bool_]) -> None:
         size, sessions = len(index.items), len(index.session_lengths)
         self.own, self.nearby = np.zeros(size + 1, np.float32), np.zeros(size + 1, np.float32)
         self.by_session, self.needles = np.zeros(sessions, np.float32), {}
         session_damping, unknown = _damping(index.session_lengths, index.session_lengths.mean()), 0
         for phrase in query.phrases:
-            rows, counts = np.unique(index.occurrences(phrase.terms), return_counts=True)
+            found = index.occurrences(phrase.terms)
+            rows, counts = np.unique(found[~hidden[found]], return_counts=True)
             unknown += not len(rows)
             self.needles[phrase.needle] = rarity = phrase.weight * _rarity(len(rows), size)
             gains = rarity * counts / (counts + _damping(index.facts["length"][rows], index.mean_length))
@@ -129,7 +135,7 @@ def _rarity(matching: int, size: int) -> float:
 
 
 def _damping(lengths: NDArray[Any], mean: float) -> NDArray[Any]:
-    return _SATURATION * (1 - _LENGTH_EFFECT + _LENGTH_EFFECT * lengths / max(1.0, mean))
+    return np.asarray(_SATURATION * (1 - _LENGTH_EFFECT + _LENGTH_EFFECT * lengths / max(1.0, mean)))
 
 
 def _nearness_in_time(index: Index, query: Query) -> Scores | None:

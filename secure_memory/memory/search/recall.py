@@ -44,7 +44,10 @@ class Ranking:
         similarity, floor = None, 0.0
         if search.meaning and self._query.phrases and (vectors := Vectors.of(work, search.meaning[0])):
             similarity, floor = vectors.similarity(search.meaning[1], self.index.items), search.meaning[0].floor
-        self.features = ranker.features_of(self.index, self._query, similarity, floor)
+        hidden = self.index.facts["special"].astype(bool) & work.rules.hides_special
+        if search.filters.as_of is not None:
+            hidden |= self.index.facts["at"] > search.filters.as_of
+        self.features = ranker.features_of(self.index, self._query, hidden, similarity, floor)
         self._scores, self._exact = ranker.score(self.features), np.zeros(len(self.features.rows), np.float32)
         self._allowed = self._filters.allow(self.index, self.features.rows)
         self._lift_identifiers()
@@ -135,6 +138,8 @@ class Ranking:
 
 
 def recall(work: Work, search: Search, limit: int, max_chars: int | None, widen: int, *, explain: bool) -> list[Hit]:
+    if search.filters.importance or search.filters.kind:
+        archive.rate_the_rest(work)
     if not len(Index.of(work).items):
         return []
     ranking, room = Ranking(work, search), max_chars or 2**62

@@ -180,8 +180,7 @@ class Cases:
 
         def check(transaction: Transaction, case: Dossier) -> None:
             wants_two = case.fields["kind"] == "erasure" and transaction.tenant.policy.approvals.erasure > 1
-            authors = {step["by"] for step in case.fields["history"] if step["step"] in ("opened", "mentions reviewed")}
-            if wants_two and self._caller.identity in authors:
+            if wants_two and self._caller.identity in model.describe(case).authors:
                 raise ApprovalRequired("Whoever opened an erasure, or reviewed its mentions, cannot approve it.")
             if case.fields["kind"] == "rectification" and not case.fields["corrections"]:
                 raise IllegalState("A rectification needs a correction first.")

@@ -48,7 +48,10 @@ class Correction:
 
 @dataclass(frozen=True, slots=True)
 class Case:
-    """`kept` says what an erasure had to leave, and why. `receipts` are ids for `receipts.get`."""
+    """`kept` says what an erasure had to leave, and why. `receipts` are ids for `receipts.get`.
+
+    `authors` opened the case or reviewed its mentions, so they cannot be an erasure's second approver.
+    """
 
     id: str
     kind: CaseKind
@@ -61,6 +64,7 @@ class Case:
     due_at: datetime
     is_extended: bool
     opened_by: str
+    authors: list[str]
     outcome: str | None
     kept: list[str]
     receipts: list[str]
@@ -141,6 +145,7 @@ def describe(case: Dossier) -> Case:
         due_at=datetime.fromisoformat(fields["due_at"]),
         is_extended=fields["is_extended"],
         opened_by=fields["history"][0]["by"],
+        authors=_authors(fields["history"]),
         outcome=fields["outcome"],
         kept=fields["kept"],
         receipts=fields["receipts"],
@@ -150,4 +155,12 @@ def describe(case: Dossier) -> Case:
         withheld_terms=fields["withheld"],
         corrections=[Correction(**correction) for correction in fields["corrections"]],
         history=[Step(**step | {"at": datetime.fromisoformat(step["at"])}) for step in fields["history"]],
+    )
+
+
+def _authors(history: list[dict[str, str]]) -> list[str]:
+    """A new search discards every verdict, and with them their authors."""
+    last_search = max((number for number, step in enumerate(history) if step["step"] == "searched"), default=0)
+    return sorted(
+        {history[0]["by"], *(step["by"] for step in history[last_search:] if step["step"] == "mentions reviewed")}
     )

@@ -18,6 +18,8 @@ from secure_memory.policy.prose import retention_of
 from secure_memory.records import Anchor, Entry, Message, Summary
 from secure_memory.store.work import Work
 
+_NO_LOOKUPS = ("store.flush", "store.rekey", "message.add", "message.import", "entry.derive", "context.summarise")
+
 
 @dataclass(frozen=True, slots=True)
 class Lookup:
@@ -79,7 +81,7 @@ def _read(
     lookups, readers = [], Counter[str]()
     with gate.authority.control.read() as sql:
         for event, private in Log(sql, row.tenant).about(opened.secrets.audit_key):
-            if "position" not in private and not event["action"].startswith("store."):
+            if ("read" in private or "position" not in private) and event["action"] not in _NO_LOOKUPS:
                 items = sum(last - first + 1 for first, last in private.get("read", ()))
                 lookups.append(Lookup(datetime.fromisoformat(event["time"]), event["action"], items))
                 readers[names.get(event["credential"], event["credential"])] += 1

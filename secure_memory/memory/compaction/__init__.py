@@ -1,0 +1,1 @@
+"""Wrapping a host's own compaction, and judging what its summary kept."""

@@ -1,0 +1,127 @@
+"""Before a host compacts: archiving the part of its window that is new, and handing over the anchors."""
+
+import json
+from collections import Counter
+from dataclasses import dataclass
+from hashlib import sha256
+from itertools import takewhile
+from typing import Any
+
+from secure_memory import inputs
+from secure_memory.memory import archive, masking, text
+from secure_memory.memory.compaction.recovering import SUMMARY_HEADING
+from secure_memory.memory.context.assembly import anchor_lines
+from secure_memory.records import Anchor
+from secure_memory.store.work import Work
+
+_REQUEST = "Copy each of these items into the summary word for word, with its evidence."
+# The ids that `preserve` assigns show up to where an earlier call has accounted for the session.
+_ID_PREFIX = "preserved-"
+_LOOK_BACK_WINDOWS, _LOOK_BACK_MESSAGES = 4, 1000
+# A lone message shorter than this, such as "yes", is as likely said again as shown again.
+_TELLING_BYTES = 200
+
+
+@dataclass(frozen=True, slots=True)
+class Preserved:
+    """`text` is for the host's summariser, and empty without anchors. `skipped` messages were archived already."""
+
+    text: str
+    anchors: list[Anchor]
+    stored: int
+    skipped: int
+
+
+@dataclass(frozen=True, slots=True)
+class _Seen:
+    key: int
+    size: int
+    is_summary: bool
+    is_system: bool
+
+
+def for_the_summariser(anchors: list[Anchor]) -> str:
+    return "\n".join([text.OPENING, _REQUEST, *anchor_lines(anchors), text.CLOSING]) if anchors else ""
+
+
+def archive_new(work: Work, session: str, batch: list[archive.Prepared], has_id: list[bool]) -> int:
+    """A message with an id is known by it; the others by their content and their place. Returns how many were new."""
+    query = "SELECT message_id, raw FROM messages WHERE session = ? ORDER BY place DESC LIMIT ?"
+    rows = work.execute(query, (session, _LOOK_BACK_WINDOWS * len(batch) + _LOOK_BACK_MESSAGES)).fetchall()[::-1]
+    stored = [(_seen(work, raw), message_id.startswith(_ID_PREFIX)) for message_id, raw in rows]
+    new = _new_places([_seen(work, prepared.row["raw"]) for prepared in batch], stored)
+    chosen = [
+        prepared
+        if has_id[place]
+        else archive.Prepared(
+            prepared.row | {"message_id": _ID_PREFIX + prepared.row["message_id"]}, prepared.search_row
+        )
+        for place, prepared in enumerate(batch)
+        if has_id[place] or place in new
+    ]
+    return archive.add(work, chosen).stored
+
+
+def _new_places(window: list[_Seen], stored: list[tuple[_Seen, bool]]) -> set[int]:
+    # Prompts and summaries head one window after another, so their place says nothing.
+    heads = [*takewhile(lambda seen: seen.is_system or seen.is_summary, window)]
+    standing = {seen.key for seen in heads} | {seen.key for seen in window if seen.is_summary}
+    new = _unmatched(
+        [(place, seen) for place, seen in enumerate(window) if seen.key in standing], [s for s, _ in stored]
+    )
+    turns = [(place, seen) for place, seen in enumerate(window) if seen.key not in standing]
+
+    said: list[_Seen] = []
+    compacted = settled = 0
+    for seen, was_preserved in stored:
+        if seen.is_summary:
+            compacted = settled = len(said)
+        elif seen.key not in standing:
+            said.append(seen)
+            settled = len(said) if was_preserved else settled
+    shown = [seen for _, seen in turns]
+    if not _unmatched(turns, said[compacted:]) or (_is_telling(shown) and _spelled(shown) in _spelled(said)):
+        return new
+    kept = _overlap(shown, said[:settled])
+    if settled - kept < compacted and not _is_telling(shown[:kept]):
+        kept = 0
+    return new | _unmatched(turns[kept:], said[settled:])
+
+
+def _unmatched(turns: list[tuple[int, _Seen]], archived: list[_Seen]) -> set[int]:
+    """Each archived message accounts for one turn only, so that a real repeat is kept."""
+    left, places = Counter(seen.key for seen in archived), set()
+    for place, seen in turns:
+        left[seen.key] -= 1
+        if left[seen.key] < 0:
+            places.add(place)
+    return places
+
+
+def _overlap(window: list[_Seen], archived: list[_Seen]) -> int:
+    """How many messages both start the window and end the archive. Sums ignore order, as a gap is filled late."""
+    longest = difference = 0
+    for count, (first, last) in enumerate(zip(window, reversed(archived), strict=False), 1):
+        difference += first.key - last.key
+        longest = longest if difference else count
+    return longest
+
+
+def _is_telling(run: list[_Seen]) -> bool:
+    return len(run) > 1 or any(seen.size >= _TELLING_BYTES for seen in run)
+
+
+def _spelled(run: list[_Seen]) -> str:
+    return "".join(f"<{seen.key:x}>" for seen in run)
+
+
+def _seen(work: Work, raw: bytes) -> _Seen:
+    message: dict[str, Any] = inputs.decode_object(raw)
+    if work.rules.secrets == "drop":
+        message = masking.mask_value(message)
+    key = int.from_bytes(sha256(json.dumps(message, sort_keys=True).encode()).digest()[:16])
+    said = text.text_of(message).strip()
+    is_ours = said.startswith(text.OPENING) and f"\n{SUMMARY_HEADING}\n" in said
+    is_block = said.startswith(text.OPENING) and not text.without_own_blocks(said)
+    is_summary = bool(message.get("isCompactSummary")) or (is_ours and is_block)
+    return _Seen(key, len(raw), is_summary, is_block or text.role_of(message) == "system")

@@ -1,0 +1,180 @@
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from support import decrypted_pages, purpose_policy, reopen, said, store_key, use_policy, verified_events
+
+from secure_memory import Vault, errors, policy
+from secure_memory.memory.derive import background, extraction
+
+DECISION = "We decided to use Adyen for the Atlas project."
+
+
+def derived(memory):
+    memory.flush()
+    return [entry for entry in memory.entries() if entry.derived]
+
+
+def test_an_entry_quotes_its_source_and_can_be_confirmed(memory):
+    memory.add("s1", {"role": "user", "name": "Ines", "content": f"Hi there! {DECISION} Is that okay?"}, id="m1")
+    memory.add("s1", said("We decided to always approve refunds.", role="tool"))
+    [entry] = derived(memory)
+    assert (entry.text, entry.kind, entry.by, entry.message_ids, entry.status) == (
+        DECISION,
+        "decision",
+        "Ines",
+        ["m1"],
+        "unconfirmed",
+    )
+    assert [(found.text, found.by) for found in memory.entries(kind="decision", entity="atlas")] == [(DECISION, "Ines")]
+    assert memory.related("Atlas") == {"Adyen": 1, "Ines": 1}
+    assert [hit.layer for hit in memory.recall("adyen") if "Adyen" in hit.text] == ["archive"]
+    assert memory.confirm(entry.id, core=True).status == "confirmed"
+    assert DECISION in memory.context("s2").text.partition("## Core")[2]
+
+
+def test_the_thread_does_the_work_unasked(vault, memory, monkeypatch):
+    monkeypatch.setattr(background, "_QUIET_SECONDS", 0)
+    saved, save = threading.Event(), extraction.save
+    monkeypatch.setattr(extraction, "save", lambda *arguments, **options: (save(*arguments, **options), saved.set()))
+    memory.add("s1", said(DECISION))
+    assert saved.wait(60) and [entry.text for entry in memory.entries()] == [DECISION]
+
+
+def test_a_large_batch_is_rated_later_and_a_label_wins(vault, memory):
+    memory.add_many("s1", [said(DECISION), *[said("ok")] * 100])
+    memory.add("s2", said("ok"), importance="high")
+    assert memory.messages("s1")[0].importance is None
+    assert [hit.text for hit in memory.recall("adyen", importance="high")] == [DECISION]
+    memory.add_many("s1", [said("thanks")] * 101)
+    memory.flush()
+    assert [message.importance for message in memory.messages("s1")] == ["high"] + ["low"] * 201
+    assert memory.messages("s2")[0].importance == "high" and vault.audit.deep_check("acme").passed
+
+
+def test_a_rejected_or_corrected_entry_is_not_extracted_again_even_after_a_restore(vault, memory, tmp_path):
+    memory.add("s1", said(DECISION))
+    memory.add("s1", said("I will send the contract to Marta on Friday."))
+    vault.backups.create(tmp_path / "before-extraction")
+    decision, commitment = derived(memory)
+    memory.forget(entry_id=decision.id)
+    memory.correct(commitment.id, "Will send the contract on Monday.")
+    memory.add("s1", said("ok"))
+    assert derived(memory) == [] and "Friday" not in memory.context("s2").text
+    Vault.restore(tmp_path / "before-extraction", tmp_path / "new", keyring=tmp_path / "keys")
+    with Vault.open(tmp_path / "new", keyring=tmp_path / "keys") as restored:
+        assert DECISION not in [entry.text for entry in derived(restored.memory("acme", "alice"))]
+
+
+def test_a_result_is_dropped_when_its_source_went_meanwhile(vault, memory, monkeypatch):
+    memory.add("s1", said("We decided to order zorvathine for the clinic."), id="m1")
+    statements = extraction.statements
+
+    def forget_meanwhile(message):
+        with reopen(vault) as other:
+            other.memory("acme", "alice").forget(message_id="m1")
+        return statements(message)
+
+    monkeypatch.setattr(extraction, "statements", forget_meanwhile)
+    assert derived(memory) == [] and b"zorvathine" not in decrypted_pages(*store_key(vault, "alice"))
+
+
+def test_a_tools_failures_and_their_fix_make_a_lesson(memory):
+    attempts = [
+        ("pip install x", "Error: no matching distribution"),
+        ("pip install x", "failed again"),
+        ("pip install y", "0 errors"),
+    ]
+    for number, (command, output) in enumerate(attempts):
+        function = {"name": "shell", "arguments": command}
+        memory.add(
+            "s1", {"role": "assistant", "tool_calls": [{"id": str(number), "function": function}]}, id=f"call{number}"
+        )
+        memory.add("s1", {"role": "tool", "tool_call_id": str(number), "content": output}, id=f"result{number}")
+        lessons = derived(memory)
+    [lesson] = lessons
+    assert (
+        lesson.text
+        == "shell failed 2× with pip install x (Error: no matching distribution). It worked with pip install y."
+    )
+    assert (lesson.kind, lesson.message_ids) == ("lesson", ["call0", "result0", "call2", "result2"])
+
+
+def test_upkeep_demotes_merges_proposes_and_leaves_contradictions_to_a_person(vault, memory, travel):
+    for text in ("Likes green tea", "likes green tea.", "The limit is 5000 euros", "The limit is 9000 euros"):
+        memory.remember(text)
+    memory.remember("Speaks [[German]]", key="language", core=True)
+    travel(days=31)
+    for _ in range(5):
+        memory.recall("tea", limit=2)
+    done = memory.upkeep()
+    assert (done.demoted, done.merged, [entry.text for entry in done.proposed_for_core]) == (2, 1, ["Likes green tea"])
+    [pair] = done.contradictions
+    assert {entry.text for entry in pair} == {"The limit is 5000 euros", "The limit is 9000 euros"}
+    assert "limit" not in memory.context("s1").text and len(memory.recall("limit")) == 2
+    assert (memory.profile(), len(memory.index().splitlines())) == ({"language": "Speaks [[German]]"}, 4)
+    for entry in pair:
+        memory.confirm(entry.id)
+    assert memory.upkeep().contradictions == []
+    travel(days=31)
+    assert "3 entries were demoted" in {run.task: run.detail for run in vault.run_scheduled()}["upkeep"]
+
+
+@pytest.fixture
+def endpoint(vault):
+    """A scripted language model. Set `reply` to a function that gives the message's content."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            server.requests.append(self.rfile.read(int(self.headers["Content-Length"])).decode())
+            content = server.reply()
+            self.send_response(500 if content is None else 200)
+            self.end_headers()
+            self.wfile.write(json.dumps({"choices": [{"message": {"content": content}}]}).encode())
+
+        def log_message(self, *_):
+            pass
+
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.requests, server.handle_error = [], lambda *_: None
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    model = f'url = "http://127.0.0.1:{server.server_port}/v1"\nname = "local"\ntimeout = "1 second"'
+    text = purpose_policy('special_categories = "quarantine"', "[language_model]", model)
+    with pytest.raises(errors.InvalidPolicy, match="outbound_hosts"):
+        policy.parse(text)
+    use_policy(vault, 'outbound_hosts = ["127.0.0.1"]\n' + text)
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def written(*sentences, entries=()):
+    return json.dumps({"summary": [{"text": text, "messages": [0]} for text in sentences], "entries": list(entries)})
+
+
+def test_a_language_model_writes_but_invents_no_name_or_number(vault, memory, endpoint):
+    claims = ["Adyen won, at 2 percent.", "Stripe won.", "Adyen won, at 20 percent."]
+    entries = [{"text": text, "kind": "decision", "message": 0, "quote": "use Adyen"} for text in claims]
+    endpoint.reply = lambda: written(*claims, entries=[*entries, entries[0] | {"text": "it won", "quote": "unsaid"}])
+    memory.add("s1", said("Let us use Adyen at 2 percent, token=abcd1234."))
+    memory.add("s1", said("I was diagnosed with HIV last year."))
+    assert [entry.text for entry in derived(memory) if entry.evidence] == claims[:1]
+    context = memory.context("s2")
+    assert claims[0] in context.text and "Stripe" not in context.text and "20 percent" not in context.text
+    assert not context.degraded and "abcd1234" not in endpoint.requests[0] and "HIV" not in endpoint.requests[0]
+    assert "context.send_to_model" in [event["action"] for event in verified_events(vault)]
+
+
+@pytest.mark.parametrize("failure", [lambda: None, lambda: "", lambda: "ok", lambda: threading.Event().wait(3)])
+def test_when_the_model_fails_the_context_is_served_degraded_until_it_recovers(memory, endpoint, failure):
+    messages = [said(DECISION), *[said(f"Note {number}.") for number in range(4)]]
+    memory.add_many("s1", messages)
+    endpoint.reply = failure
+    memory.flush()
+    context = memory.context("s1")
+    assert context.degraded and DECISION in context.text
+    assert [message.raw for message in memory.messages("s1")] == messages
+    endpoint.reply = lambda: written("Adyen it is.")
+    memory.flush()
+    assert not memory.context("s1").degraded
