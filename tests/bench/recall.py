@@ -8,12 +8,14 @@ import argparse
 import json
 import os
 import platform
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from harness import DATA, spread
@@ -27,7 +29,7 @@ PRODUCTS = ("mem0", "mempalace")
 SYSTEMS = (*OURS, "fts5", *PRODUCTS)
 PARTS = ("quality", "speed", "large")
 METHOD = """Every system with a model has the same int8 all-MiniLM-L6-v2, on one thread.
-Stores are bulk-loaded with cached embeddings; timed recalls and adds run in a new process, with no such cache.
+Stores are bulk-loaded with cached embeddings; timed calls run on a copy, in a new process, with no such cache.
 Large stores repeat the LoCoMo messages under other session ids, each copy numbered but with the same vector.
 Our times include encryption and the audit event. The peers have neither, and get "date, speaker: text".
 mem0 and MemPalace find more when asked for more hits, of which the first 10 count. Timed recalls all ask for 10.
@@ -47,32 +49,43 @@ def environment(peer, cache):
 
 
 class Bench:
-    def __init__(self, options):
-        self.options = options
+    def __init__(self, options, stores):
+        self.options, self.stores = options, stores
         self.pythons = {name: environment(name, options.cache) for name in PRODUCTS if name in options.systems}
         os.environ["SECURE_MEMORY_MODELS"] = str(options.cache / "models")
         if set(options.systems) & {"ours+model", *PRODUCTS} and models.installed() != [DEFAULT]:
             models.install()
 
-    def run(self, system, *steps, **job):
-        """Take each step in a process of its own, on one new store, and return what the last one measured."""
-        with tempfile.TemporaryDirectory() as home:
-            job |= {"system": system, "home": home, "cache": str(self.options.cache), "data": str(DATA / "locomo")}
-            job |= {"model": str(DEFAULT.folder), "model_id": DEFAULT.id}
-            settings = {"MEM0_TELEMETRY": "False", "ANONYMIZED_TELEMETRY": "False", "ORT_DISABLE_TELEMETRY": "1"}
-            settings |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HOME": home, "MEM0_DIR": home}
-            if system == "ours":
-                settings["SECURE_MEMORY_MODELS"] = home
-            for step in steps:
-                command = [self.pythons.get(system, sys.executable), PEERS / "worker.py", step, json.dumps(job)]
-                subprocess.run(command, env=os.environ | settings, check=True)
-            return json.loads(Path(home, "result.json").read_text())
+    def run(self, system, step, home, **job):
+        """Take one step in a process of its own, and return what it measured."""
+        job |= {"system": system, "home": str(home), "cache": str(self.options.cache), "data": str(DATA / "locomo")}
+        job |= {"model": str(DEFAULT.folder), "model_id": DEFAULT.id}
+        settings = {"MEM0_TELEMETRY": "False", "ANONYMIZED_TELEMETRY": "False", "ORT_DISABLE_TELEMETRY": "1"}
+        settings |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HOME": str(home), "MEM0_DIR": str(home)}
+        if system == "ours":
+            settings["SECURE_MEMORY_MODELS"] = str(home)
+        command = [self.pythons.get(system, sys.executable), PEERS / "worker.py", step, json.dumps(job)]
+        subprocess.run(command, env=os.environ | settings, check=True)
+        return json.loads(Path(home, "result.json").read_text())
+
+    def builder(self, system):
+        """Our store is built once, with vectors if they are wanted. Recall without a model never reads them."""
+        return "ours+model" if system == "ours" and "ours+model" in self.options.systems else system
+
+    def store(self, system, size):
+        home = self.stores / f"{self.builder(system)}-{size}"
+        if not (home / "result.json").exists():
+            shutil.rmtree(home, ignore_errors=True)
+            home.mkdir(parents=True)
+            self.run(self.builder(system), "load", home, size=size)
+        return home
 
     def quality(self):
         print("\nRecall@10", flush=True)
         for system in self.options.systems:
             limit = self.options.peer_limit if system in PRODUCTS else 10
-            result = self.run(system, "answer", limit=limit, conversations=self.options.conversations)
+            with tempfile.TemporaryDirectory() as home:
+                result = self.run(system, "answer", home, limit=limit, conversations=self.options.conversations)
             shares = defaultdict(list)
             for question, hits in result["answers"]:
                 evidence = set(question["evidence"])
@@ -88,7 +101,11 @@ class Bench:
         for system in systems:
             # mem0 takes half a second a query.
             queries = min(self.options.queries, 40) if system == "mem0" else self.options.queries
-            result = results[system] = self.run(system, "load", "time", size=size, queries=queries, adds=adds)
+            with tempfile.TemporaryDirectory() as home:
+                shutil.copytree(self.store(system, size), home, dirs_exist_ok=True)
+                # Otherwise the first timed fsync would pay for the copy.
+                os.sync()
+                result = results[system] = self.run(system, "time", home, queries=queries, adds=adds)
             print(f"  {system}: opening {result['open'] * 1e3:.0f} ms, first recall {result['first'] * 1e3:.0f} ms")
             for name, label in (("recall", "warm recall"), ("add", "add")):
                 if result[name]:
@@ -120,6 +137,7 @@ def arguments():
     parser.add_argument("--peer-limit", type=int, default=50, help="hits asked of mem0 and MemPalace for `quality`")
     parser.add_argument("--conversations", type=int, help="ask only the first few")
     parser.add_argument("--cache", type=lambda path: Path(path).resolve(), default=cache, help=f"default: {cache}")
+    parser.add_argument("--stores", type=Path, help="keep the loaded stores here, and reuse those that are there")
     options = parser.parse_args()
     if min(options.size, options.queries) < 2 or (options.conversations is not None and options.conversations < 1):
         parser.error("--size and --queries must be 2 or more, and --conversations 1 or more")
@@ -130,19 +148,25 @@ def arguments():
     return options
 
 
-def main():
-    options = arguments()
+def main(options, stores):
     options.cache.mkdir(parents=True, exist_ok=True)
-    bench, start, usual = Bench(options), time.monotonic(), {}
-    print(f"{platform.platform()}, {os.cpu_count()} cores, Python {platform.python_version()}\n{METHOD}")
-    if "quality" in options.parts:
-        bench.quality()
-    if "speed" in options.parts:
-        usual = bench.timings(options.systems, options.size, adds=options.queries)
+    bench, start, usual = Bench(options, stores), time.monotonic(), {}
+    print(f"{platform.platform()}, {os.cpu_count()} cores, Python {platform.python_version()}\n{METHOD}", flush=True)
+    at_size = options.systems if "speed" in options.parts else []
+    at_large = [name for name in OURS if name in options.systems and "large" in options.parts]
+    # Whatever is not timed runs two at a time, the longest first, and ends before any timing begins.
+    with ThreadPoolExecutor(2) as pool:
+        tasks = [pool.submit(bench.store, name, 10 * options.size) for name in set(map(bench.builder, at_large))]
+        tasks += [pool.submit(bench.quality)] if "quality" in options.parts else []
+        tasks += [pool.submit(bench.store, name, options.size) for name in set(map(bench.builder, at_size))]
+    for task in tasks:
+        task.result()
+    if at_size:
+        usual = bench.timings(at_size, options.size, adds=options.queries)
         compare(usual, "recall", PRODUCTS)
         compare(usual, "add", ["mem0"])
-    if "large" in options.parts:
-        large = bench.timings([name for name in OURS if name in options.systems], 10 * options.size, adds=0)
+    if at_large:
+        large = bench.timings(at_large, 10 * options.size, adds=0)
         for system in (system for system in large if system in usual):
             ratio = large[system]["peak"] / usual[system]["peak"]
             print(f"  {system}: {ratio:.1f} times its peak memory at {options.size:,} messages")
@@ -150,4 +174,6 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    chosen = arguments()
+    with tempfile.TemporaryDirectory() as scratch:
+        main(chosen, chosen.stores or Path(scratch))
