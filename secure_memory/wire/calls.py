@@ -39,6 +39,8 @@ class MemoryCalls(Calls[Mode]):
     trace = Operation(Memory.trace)
     index_status = Operation(Memory.index_status)
     context = Operation(Memory.context)
+    preserve = Operation(Memory.preserve)
+    recover = Operation(Memory.recover)
     confirm = Operation(Memory.confirm)
     profile = Operation(Memory.profile)
     index = Operation(Memory.index)

@@ -75,7 +75,8 @@ def _new_places(window: list[_Seen], stored: list[tuple[_Seen, bool]]) -> set[in
     compacted = settled = 0
     for seen, was_preserved in stored:
         if seen.is_summary:
-            compacted = settled = len(said)
+            # One that came at the head of a window was written before that window's turns, whenever they arrived.
+            compacted, settled = settled if was_preserved else len(said), len(said)
         elif seen.key not in standing:
             said.append(seen)
             settled = len(said) if was_preserved else settled

@@ -42,7 +42,13 @@ _POINTING_BACK = _any_of(
     "this that these those it which above rules? dies\\w* das regeln? ce cette cela regles? est[aeo] es[ao] reglas? "
     "to toto tohle pravidl\\w+"
 )
-_NUMBER = re.compile(r"(?:(?<![\w.])[-−])?\d+(?:[.,:]\d+)*|[%$€£<>≤≥]")
+_NUMBER = re.compile(r"(?:(?<![\w.])[-−])?\d+(?:[.,:]\d+)*[a-z]*|[%$€£<>≤≥]")
+_NUMBER_WORD = _any_of(
+    r"""six seven eight nine ten eleven twelve \w+teen twenty thirty forty fifty sixty seventy eighty ninety half
+    hundreds? thousands? [mb]illion\w* zwanzig dreissig \w*hundert\w* \w*tausend\w* dix vingt trente cent mille veinte
+    treinta cien\w* mil millon\w* dvacet tricet sto tisic\w* milion\w*"""
+)
+_TOKEN = re.compile(r"[^\W_]+(?:[-_./:@\\]{1,3}[^\W_]+)*")
 _THOUSANDS = re.compile(r"(?<=\d)[, ](?=\d{3}\b)")
 _CLAUSE_BREAK = re.compile(r"[,;] |\b(?:but|and|aber|sondern|und|mais|et|pero|sino|ale)\b")
 
@@ -111,9 +117,10 @@ class Claim:
         folded = terms.fold(text)
         numbers = _NUMBER.findall(_THOUSANDS.sub("", folded))
         exact = Counter(numbers + [_GROUP_OF[word] for word in terms.words_of(folded) if word in _GROUP_OF])
+        exact.update(_NUMBER_WORD.findall(folded))
         exact.update({"not": negations(text), "revoked": revocations(text), "but": len(_EXCEPTION.findall(folded))})
         denied = " ".join(clause for clause in _CLAUSE_BREAK.split(text) if negations(clause))
-        capitalised = [terms.fold(word) for word in re.findall(r"\w+", text) if word[0].isupper()]
+        capitalised = [terms.fold(word) for word in _TOKEN.findall(text) if word[0].isupper()]
         # A name may be spelled like a function word, or differ from another only in its ending.
         named = [terms.fold(word) for name in names.names(text) for word in name.split()]
         named += [letter.lower() for letter in re.findall(r"(?<=\w )[A-HJ-Z]\b", text)]
@@ -128,7 +135,7 @@ class Claim:
             return "denied"
         if self.exact["not"] != other.exact["not"] or self.negated & other.stems != other.negated & self.stems:
             return "negation_changed"
-        tokens = {*names.identifiers(terms.fold(other_text)), *re.findall(r"\w+", terms.fold(other_text))}
+        tokens = set(_TOKEN.findall(terms.fold(other_text)))
         is_reordered = any(_among(a, b) != _among(b, a) for a, b in zip(self.ordered, other.ordered, strict=True))
         is_same = self.exact == other.exact and self.stems <= other.stems and self.identifiers <= tokens
         is_renamed = set(self.ordered[0]) - tokens and other.identifiers - self.identifiers

@@ -1,0 +1,1 @@
+"""What an agent's loop calls, on an embedded or a remote memory."""
