@@ -164,7 +164,8 @@ class Reader:
 
     def messages(self, directory, user, path=None):
         rows = self.tables(directory, self.find(directory, user), path)["messages"]
-        return [json.loads(row["raw"].decode()) for row in sorted(rows, key=lambda row: row["place"])]
+        rows.sort(key=lambda row: row["place"])
+        return [json.loads(row["raw"].decode(errors="surrogatepass")) for row in rows]
 
     def sealed_row(self, directory, key, kind, row_id):
         [row] = self.control(directory, "SELECT * FROM sealed_rows WHERE kind = ? AND id = ?", kind, row_id)
