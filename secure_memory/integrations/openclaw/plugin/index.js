@@ -122,7 +122,7 @@ function recallTool(settings, user, ask) {
       "Use it before saying that you do not know or remember something.",
     parameters: {
       type: "object",
-      properties: { query: { type: "string", description: "What to look for, in the words likely to have been used." } },
+      properties: { query: { type: "string", description: "What to look for, in the words likely used." } },
       required: ["query"],
       additionalProperties: false,
     },
@@ -137,8 +137,11 @@ function recallTool(settings, user, ask) {
 }
 
 function quotedHits(hits) {
-  const label = (hit) => `${String(hit.at).slice(0, 10)} ${hit.is_unconfirmed ? "unconfirmed " : ""}${hit.role ?? hit.kind}`;
-  return hits.length ? [PREFACE, ...hits.map((hit) => `> ${oneLine(`${label(hit)}: ${hit.text}`)}`)] : ["Nothing found."];
+  const lines = hits.map(({ at, is_unconfirmed, role, kind, text }) => {
+    const label = `${String(at).slice(0, 10)} ${is_unconfirmed ? "unconfirmed " : ""}${role ?? kind}`;
+    return `> ${oneLine(`${label}: ${text}`)}`;
+  });
+  return lines.length ? [PREFACE, ...lines] : ["Nothing found."];
 }
 
 /** Text that can neither start a line of its own nor close the block, like the vault's own quotations. */
