@@ -11,6 +11,7 @@ from secure_memory.cli import (
     audit,
     backups,
     case_review,
+    compaction,
     credentials,
     demo,
     doctor,
@@ -18,7 +19,9 @@ from secure_memory.cli import (
     erasure,
     exports,
     holds,
+    hosts,
     keys,
+    mcp,
     memory,
     models,
     notes,
@@ -47,6 +50,7 @@ for module in (
     memory,
     notes,
     entries,
+    compaction,
     exports,
     erasure,
     case_review,
@@ -58,6 +62,8 @@ for module in (
     credentials,
     models,
     serve,
+    mcp,
+    hosts,
 ):
     app.add_typer(module.commands)
 
