@@ -19,6 +19,11 @@ _BREAK = re.compile(
     r"(?<!\b[A-Z])(?<!\b[DM]r)(?<!\bM[rs]s)[.!?][\"'”’)*]*\s+(?![a-z])|[。！？]|\n(?![ \t]*[a-zà-ž(])|\n\n"
 )
 _LINE_START = re.compile(rf"^(?:[ \t]*>)*(?:{listing.BULLET})?", re.MULTILINE)
+_HEADING = re.compile(
+    r"^[ \t>]*+(?:#.*|\*\*.*\*\*|.*:\**+"
+    r"|.{0,200}\b(?i:following|folgenden?|suivante?s|siguientes|následující)\b.{0,200})[ \t]*+$",
+    re.MULTILINE,
+)
 _LAST_WORD = re.compile(r"(?:\b(that|dass|que|že|to|not|never|longer|is|was|the)|,)[ \t]*$")
 # What would make the first or last word of an anchor part of a longer word, number or identifier.
 _NOT_AFTER = r"(?<![^\W_])(?<![^\W_][-_./@])"
@@ -82,7 +87,7 @@ def pattern_of(text: str) -> re.Pattern[str]:
 
 
 def _normal(text: str) -> str:
-    return re.sub(r"\r\n?", "\n", unicodedata.normalize("NFC", text))
+    return re.sub(r"\r\n?", "\n", unicodedata.normalize("NFC", listing.as_typed(text)))
 
 
 class _Summary:
@@ -93,9 +98,8 @@ class _Summary:
         self._quoted = sorted(span for spans in self._spans.values() for span in spans)
         ends = (found.end() for found in _BREAK.finditer(text) if not self._runs_on(found))
         self._starts = [0, *ends, len(text) + 1]
-        headings = re.finditer(r"^[ \t>]*(?:#.*|\*\*.*\*\*|.*:\**)[ \t]*$", text, re.MULTILINE)
-        self._headings = [found.span() for found in headings]
-        self._claims: dict[int, list[tuple[int, int, str, wording.Claim]]] = {}
+        self._headings = [found.span() for found in _HEADING.finditer(text)]
+        self._claims: dict[int, list[tuple[int, int, wording.Claim]]] = {}
 
     def grade(self, wanted: str) -> tuple[Verdict, str | None]:
         around = [self._around(start, end) for start, end in self._spans[wanted]]
@@ -106,8 +110,8 @@ class _Summary:
             return "verbatim", None
         language = languages.guess(terms.words_of(terms.fold(wanted)))
         claim, reason = wording.Claim.of(_normal(wanted), language), "missing"
-        for start, end, passage, other in self._passages(language, len(_BREAK.findall(wanted.strip())) + 1):
-            difference = claim.difference(other, passage)
+        for start, end, other in self._passages(language, len(_BREAK.findall(wanted.strip())) + 1):
+            difference = claim.difference(other)
             if difference is None and not wording.denies(self._around(start, end)):
                 return "paraphrased", None
             if reason == "missing":
@@ -120,14 +124,14 @@ class _Summary:
         before = self._text[max(0, found.start() - 20) : found.start()]
         return found[0] == "\n" and not is_before_an_item and bool(_LAST_WORD.search(before))
 
-    def _passages(self, language: int, length: int) -> Iterator[tuple[int, int, str, wording.Claim]]:
+    def _passages(self, language: int, length: int) -> Iterator[tuple[int, int, wording.Claim]]:
         """Every run of that many sentences."""
         key = length * len(languages.NAMES) + language
         if key not in self._claims:
             spans = zip(self._starts, self._starts[min(length, len(self._starts) - 1) :], strict=False)
             cut = ((start, self._text[start:end].rstrip()) for start, end in spans)
             bare = ((start, start + len(text), _LINE_START.sub("", text)) for start, text in cut if text)
-            self._claims[key] = [(start, end, text, wording.Claim.of(text, language)) for start, end, text in bare]
+            self._claims[key] = [(start, end, wording.Claim.of(text, language)) for start, end, text in bare]
         return iter(self._claims[key])
 
     def _around(self, start: int, end: int) -> str:

@@ -10,13 +10,15 @@ from secure_memory.errors import InvalidInput
 from secure_memory.memory.text import CLOSING, OPENING
 from secure_memory.records import Anchor
 
-BULLET = r"[ \t]*(?:[-*+•–]|\d{1,4}[.)])[ \t]+(?:\[[ xX]\][ \t]+)?"
+BULLET = r"[ \t]*+(?:[-*+•–]|\d{1,4}[.)])[ \t]+(?:\[[ xX]\][ \t]+)?"
 _ITEM = re.compile(BULLET)
 _NOTE = re.compile(rf"(?:{BULLET}|\s*)(Evidence|Verify): +(\S.*)", re.IGNORECASE)
 _KINDS = {"rules": "rule", "to do": "todo", "decisions": "decision", "progress": "progress"}
 _HEADING = re.compile(r"\s*#{1,6}\s+(.*)")
 _DECORATION = re.compile(r"\s*(?:[-=*_]{3,}|```\w*|[-*+•])?\s*")
 _END_OF_ANCHORS = re.compile(rf'{CLOSING}$|## Summary$|Lines that begin with ">"|\d+ more messages and \d+ entries')
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+_AROUND_JSON = re.compile(r"^(?:```|//).*", re.MULTILINE)
 _JSON_START = re.compile(r'\s*(?:\{\s*["}]|\[\s*["{\]])')
 
 
@@ -34,10 +36,16 @@ def read(anchors: str | Iterable[str | Anchor]) -> list[Listed]:
     return list(dict.fromkeys(found))
 
 
+def as_typed(text: str) -> str:
+    """Without what copying from a terminal or a web page adds, unless that is all there is."""
+    plain = _COLOUR.sub("", text).replace("\u00a0", " ")
+    return plain if plain.strip() else text
+
+
 def _from_text(text: str) -> list[Listed]:
-    text = text.lstrip("\ufeff")
-    if _JSON_START.match(text):
-        return _from_json(text)
+    text = as_typed(text.lstrip("\ufeff"))
+    if _JSON_START.match(bare := _AROUND_JSON.sub("", text)):
+        return _from_json(bare)
     lines = re.split(r"\r\n?|\n", text)
     starts = [number for number, line in enumerate(lines) if line.strip() == OPENING]
     return _from_block(lines[starts[0] + 1 :]) if starts else _from_list(lines)
@@ -86,8 +94,8 @@ def _from_block(lines: list[str]) -> list[Listed]:
             break
         if line.startswith("## ") and line[3:].strip().lower() in _KINDS:
             kind = _KINDS[line[3:].strip().lower()]
-        elif kind and line.startswith("- "):
-            items.append({"kind": kind, (field := "text"): line[2:]})
+        elif kind and (line.startswith("- ") or (line.strip() and not (items and items[-1]["kind"] == kind))):
+            items.append({"kind": kind, (field := "text"): line.removeprefix("- ")})
         elif items and (note := _NOTE.match(line)):
             items[-1][field := note[1].lower()] = note[2]
         elif items:

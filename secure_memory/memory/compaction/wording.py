@@ -17,7 +17,8 @@ _NEGATION = _any_of(
     r"""not no never none nor neither nobody nothing cannot without \w+n['’]t dont avoid\w* forbid\w* prohibit\w* banned
     nicht nichts nie niemals niemand kein\w* ohne weder verboten (?:ne~|n['’])(?:[\w'’]+~){1,3}?(?:pas|plus|jamais|rien)
     ne pas jamais aucun\w* rien sans non ni interdit\w* nunca jamas ningun\w* nadie nada sin tampoco
-    nikdy nikdo zadn\w+ bez neni nejsou nelze nesmi\w* nemus\w+ nebyl\w* nebud\w+ zakaz\w*"""
+    nikdy nikdo zadn\w+ bez neni nejsou nelze nesmi\w* nemus\w+ nebyl\w* nebud\w+ zakaz\w*
+    instead~of rather~than (?:an)?statt au~lieu en~(?:vez|lugar)~de namisto"""
 )
 # Czech negates a verb with a prefix.
 _CZECH_NEGATION = re.compile(r"\bne(?!bo\b|bot\b|del[eiu]\b|kter|kdo\b|kdy\b|kolik|co\b|ch|j|ed|w|xt|t\b)[a-z]{2,}")
@@ -38,6 +39,7 @@ _REMINDER = re.compile(
     r"(?:not|never|n['’]t) (?:to |be )?(?:forg[eo]t|los[et]|chang|drop|remov|ignor|break|violat)\w*"
     r"|nicht vergessen|vergiss nicht|n['’]oublie\w* pas|no olvid\w+|nezapomen\w*"
 )
+_NOT_SO = re.compile(r"(?:not|n['’]t) (?:appl|true|valid|the case|so\b)|(?:gilt|stimmt) nicht|pas vrai|no es cierto")
 _POINTING_BACK = _any_of(
     "this that these those it which above rules? dies\\w* das regeln? ce cette cela regles? est[aeo] es[ao] reglas? "
     "to toto tohle pravidl\\w+"
@@ -66,15 +68,20 @@ _SAME = {
     "or": "or oder ou nebo",
     "may": "may might peut peuvent puede pueden muze mohou kann konnen",
     "off": "off",
+    "from": "from",
 }
 _GROUP_OF = {word: group for group, words in _SAME.items() for word in words.split()}
+# A paraphrase must keep an obligation or a choice, by any of its words.
+_STANCES = {
+    "<must>": """must shall need needs needed require requires required muss mussen braucht brauchen benotigt benotigen
+        erfordert erfordern notig doit doivent faut exige exigent necessite necessitent debe deben necesita necesitan
+        requiere requieren musi vyzaduje vyzaduji potrebuje potrebuji""",
+    "<chose>": "chose chosen choose decided picked selected",
+}
+_STANCE_OF = {word: stance for stance, words in _STANCES.items() for word in words.split()}
 # Words that a paraphrase is free to change.
 _LIGHT = frozenset().union(
-    *languages.STOP_WORDS,
-    """must shall need needs needed require requires required always every please allowed permitted chose chosen choose
-    decided picked selected muss mussen braucht brauchen benotigt benotigen erfordert erfordern notig immer darf durfen
-    doit doivent faut exige exigent necessite necessitent toujours debe deben necesita necesitan requiere requieren
-    siempre musi vyzaduje vyzaduji potrebuje potrebuji vzdy""".split(),
+    *languages.STOP_WORDS, "always every please allowed permitted immer darf durfen toujours siempre vzdy".split()
 )
 
 
@@ -97,9 +104,9 @@ def revokes_the_last(sentence: str) -> bool:
     """Such as `Revoked.` or `That rule no longer applies.`"""
     words = terms.words_of(terms.fold(sentence))
     if len(words) <= 2:
-        return bool(revocations(sentence))
+        return bool(revocations(sentence)) or words in (["no"], ["nein"], ["non"], ["ne"])
     is_about_it = _POINTING_BACK.search(" ".join(words[:4]))
-    return bool(is_about_it and (revocations(sentence) or re.search(r"(?:not|n['’]t) (?:appl|true|valid)", sentence)))
+    return bool(is_about_it and (revocations(sentence) or _NOT_SO.search(terms.fold(sentence))))
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,7 +116,8 @@ class Claim:
     stems: frozenset[str]
     negated: frozenset[str]
     exact: Counter[str]
-    identifiers: frozenset[str]
+    named: frozenset[str]
+    tokens: frozenset[str]
     ordered: tuple[list[str], list[str]]
 
     @classmethod
@@ -124,10 +132,11 @@ class Claim:
         # A name may be spelled like a function word, or differ from another only in its ending.
         named = [terms.fold(word) for name in names.names(text) for word in name.split()]
         named += [letter.lower() for letter in re.findall(r"(?<=\w )[A-HJ-Z]\b", text)]
+        tokens = frozenset(_TOKEN.findall(folded))
         ordered = [word for word in capitalised if word not in _LIGHT or word in named], numbers
-        return cls(_stems(text, language), _stems(denied, language), +exact, frozenset(named), ordered)
+        return cls(_stems(text, language), _stems(denied, language), +exact, frozenset(named), tokens, ordered)
 
-    def difference(self, other: "Claim", other_text: str) -> str | None:
+    def difference(self, other: "Claim") -> str | None:
         """Why the other is not a paraphrase of this one."""
         if len(self.stems & other.stems) * 2 < len(self.stems) or not self.stems:
             return "missing"
@@ -135,17 +144,16 @@ class Claim:
             return "denied"
         if self.exact["not"] != other.exact["not"] or self.negated & other.stems != other.negated & self.stems:
             return "negation_changed"
-        tokens = set(_TOKEN.findall(terms.fold(other_text)))
         is_reordered = any(_among(a, b) != _among(b, a) for a, b in zip(self.ordered, other.ordered, strict=True))
-        is_same = self.exact == other.exact and self.stems <= other.stems and self.identifiers <= tokens
-        is_renamed = set(self.ordered[0]) - tokens and other.identifiers - self.identifiers
+        is_same = self.exact == other.exact and self.stems <= other.stems and self.named <= other.tokens
+        is_renamed = not other.named <= self.tokens
         return None if is_same and not is_reordered and not is_renamed else "changed"
 
 
 def _stems(text: str, language: int) -> frozenset[str]:
     words = terms.words_of(_NEGATION.sub(_unless_a_verb, _THOUSANDS.sub("", terms.fold(text))))
     kept = [word for word in words if word not in _LIGHT and word not in _GROUP_OF and not word.isdigit()]
-    return frozenset(terms.stems(kept, language))
+    return frozenset(terms.stems([_STANCE_OF.get(word, word) for word in kept], language))
 
 
 def _unless_a_verb(negation: re.Match[str]) -> str:
