@@ -75,6 +75,13 @@ def restore(
             help="Go on with a keyring whose ledger is older than the backup. Later erasures must be repeated.",
         ),
     ] = False,
+    accept_abandoned: Annotated[
+        bool,
+        typer.Option(
+            "--accept-abandoned",
+            help="Allow a backup that an earlier restore went back behind. Later erasures must be repeated.",
+        ),
+    ] = False,
 ) -> None:
     """Restore a backup into the empty directory that --vault names.
 
@@ -89,6 +96,7 @@ def restore(
             keyring=opening.directory("keyring"),
             keys_from=keys_from,
             accept_older_ledger=accept_older_ledger,
+            accept_abandoned=accept_abandoned,
             progress=progress,
             **opening.custody(),
         )

@@ -38,7 +38,7 @@ class Finding:
 
 @commands.command()
 def doctor() -> None:
-    """Check versions, the ML-KEM back end, key custody, permissions and upkeep, and say what to fix.
+    """Check versions, the ML-KEM back end, key custody, permissions, the audit logs and upkeep, and say what to fix.
 
     Works without a vault too. Only a fault gives exit 1; advice does not.
     """
@@ -157,8 +157,18 @@ def _upkeep(vault: Vault) -> Iterator[Finding]:
     else:
         yield Finding("Backup", "advice", "There is none yet.", "Run `secure-memory backup --out FILE`.")
     for tenant in vault.tenants():
+        yield _log(vault, tenant)
         for detail, command in _tenant_advice(vault, tenant):
             yield Finding(f"Tenant {tenant}", "advice", detail, f"Run `secure-memory {command} --tenant {tenant}`.")
+
+
+def _log(vault: Vault, tenant: str) -> Finding:
+    name = f"Audit log of {tenant}"
+    try:
+        vault.audit.checkpoint(tenant)
+    except VaultError as error:
+        return _fault(name, error)
+    return Finding(name, "ok", "It continues from its last signed checkpoint.")
 
 
 def _tenant_advice(vault: Vault, tenant: str) -> Iterator[tuple[str, str]]:

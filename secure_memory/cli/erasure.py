@@ -1,6 +1,5 @@
 """Erasing a person, and the receipts that prove it."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import nullcontext
 from pathlib import Path
@@ -11,8 +10,7 @@ import typer
 from secure_memory import Receipt, VaultError, verify_receipt
 from secure_memory.cli import output, saved
 from secure_memory.cli.opening import open_vault
-from secure_memory.cli.options import KeyFile, Tenant, User, group
-from secure_memory.errors import Refused
+from secure_memory.cli.options import KeyFile, OnlyPurpose, Tenant, User, Yes, group
 
 commands = typer.Typer()
 receipts = group(commands, "receipt", "Signed receipts of erasures.")
@@ -24,8 +22,8 @@ _SAVE = "Save the signed receipt in this new file."
 def erase(
     tenant: Tenant,
     user: User,
-    purpose: Annotated[str | None, typer.Option(help="Erase this purpose only, not all.", metavar="NAME")] = None,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask. Needed where there is no terminal.")] = False,
+    purpose: OnlyPurpose = None,
+    yes: Yes = False,
     receipt: Annotated[Path | None, typer.Option(help=_SAVE, metavar="FILE")] = None,
 ) -> None:
     """Erase a person by destroying their keys. This cannot be undone.
@@ -34,7 +32,7 @@ def erase(
     """
     with open_vault() as vault, saved.reserved(receipt) if receipt else nullcontext() as fill:
         if not yes:
-            _confirm(f"Erase {user} from {tenant}, for {'every purpose' if purpose is None else purpose}?")
+            output.confirm(f"Erase {user} from {tenant}, for {'every purpose' if purpose is None else purpose}?")
         issued = vault.erase(tenant, user, purpose=purpose)
         try:
             if fill:
@@ -47,14 +45,6 @@ def erase(
     else:
         outcome = output.marked("advice", "Nothing was stored under this user id. Ids are compared exactly.")
     output.report(issued, outcome, _described(issued), [f"The receipt is saved in {receipt}."] if receipt else [])
-
-
-def _confirm(question: str) -> None:
-    if not sys.stdin.isatty():
-        raise Refused("There is no terminal to ask on. Pass --yes to erase without a question.")
-    print(output.plain(question), "This cannot be undone. [y/N] ", end="", file=sys.stderr, flush=True)
-    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
-        raise Refused("The erasure was not confirmed.")
 
 
 def _described(receipt: Receipt) -> Iterator[output.Shown]:

@@ -74,7 +74,7 @@ def move(to: Annotated[Literal["file", "passphrase", "pkcs11"], typer.Option(hel
 
 @commands.command()
 def upkeep() -> None:
-    """Do what the tenants' policies say is due: checkpoints, witnesses, rotation and retirement.
+    """Do what the tenants' policies say is due: retention, waiting erasures, checkpoints, rotation and retirement.
 
     A server does this by itself; without one, run it from cron. A task that could not be done gives exit 1.
     """

@@ -57,9 +57,16 @@ def time_option(description: str) -> Any:
     return typer.Option(help=description, parser=_parse_time, metavar="TIME")
 
 
+def text_option(description: str) -> Any:
+    return typer.Option(help=description, metavar="TEXT")
+
+
+POLICY_HELP = "A preset's name, or a policy file."
 Tenant = Annotated[str, typer.Option(help="The tenant's name.", metavar="NAME")]
 User = Annotated[str, typer.Option(help="The person's user id, compared exactly.", metavar="ID")]
 Purpose = Annotated[str | None, typer.Option(help="The purpose, if not the policy's default.", metavar="NAME")]
+OnlyPurpose = Annotated[str | None, typer.Option(help="This purpose only, not all.", metavar="NAME")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask. Needed where there is no terminal.")]
 KeyFile = Annotated[Path, typer.Option("--key", help="What `audit key` printed, saved to a file.", metavar="KEYFILE")]
 
 

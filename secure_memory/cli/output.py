@@ -173,6 +173,15 @@ def report_error(error: VaultError, hint: str | None = None) -> int:
     return error.exit_code
 
 
+def confirm(question: str) -> None:
+    """Raises Refused unless someone at a terminal says yes. The question may name a person, so no error repeats it."""
+    if not sys.stdin.isatty():
+        raise Refused("This would delete data, and there is no terminal to ask on. Pass --yes to go ahead.")
+    print(plain(question), "This cannot be undone. [y/N] ", end="", file=sys.stderr, flush=True)
+    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+        raise Refused("It was not confirmed.")
+
+
 @contextmanager
 def progress(label: str) -> Iterator[Progress | None]:
     """A bar on stderr, if that is a terminal."""

@@ -6,10 +6,11 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from secure_memory import files
 from secure_memory.audit.checkpoints import Note, VerifierKey
-from secure_memory.errors import AlreadyExists, Refused, UnreadableFile
+from secure_memory.errors import AlreadyExists, InvalidInput, Refused, UnreadableFile, VaultError
 
 _MOST_BYTES = 16 * 2**20
 _RESERVED_BYTES = 2**16
@@ -17,23 +18,28 @@ _RESERVED_BYTES = 2**16
 _SIGNATURE_DASH = re.compile(r"^\S{1,3} (?=\S+ \S+$)", re.MULTILINE)
 
 
-def read_text(path: Path, what: str, *, errors: str = "replace") -> str:
-    """Read UTF-8, UTF-16 or UTF-32, with or without a byte order mark, from a file or a pipe."""
+def read_bytes(path: Path, what: str, most: int = -1) -> bytes:
     try:
         with path.open("rb") as file:
-            data = file.read(_MOST_BYTES + 1)
-        if len(data) > _MOST_BYTES:
-            raise UnreadableFile(f"The {what} {path} is too large to be one.")
-        return data.decode(json.detect_encoding(data), errors)
+            return file.read(most)
     except OSError as error:
         raise UnreadableFile(f"The {what} {path} cannot be read: {error.strerror}.") from None
+
+
+def read_text(path: Path, what: str, *, errors: str = "replace") -> str:
+    """Read UTF-8, UTF-16 or UTF-32, with or without a byte order mark, from a file or a pipe."""
+    data = read_bytes(path, what, _MOST_BYTES + 1)
+    if len(data) > _MOST_BYTES:
+        raise UnreadableFile(f"The {what} {path} is too large to be one.")
+    try:
+        return data.decode(json.detect_encoding(data), errors)
     except UnicodeDecodeError:
         raise UnreadableFile(f"The {what} {path} is not UTF-8 or UTF-16 text.") from None
 
 
 def read_key(path: Path) -> str:
     text = _read_lines(path, "key").strip()
-    with _naming(path):
+    with naming(path, Refused):
         for line in text.split() or [""]:
             VerifierKey.parse(line)
     return text
@@ -41,17 +47,17 @@ def read_key(path: Path) -> str:
 
 def read_checkpoint(path: Path) -> str:
     text = _SIGNATURE_DASH.sub("— ", _read_lines(path, "checkpoint"))
-    with _naming(path):
+    with naming(path, Refused):
         Note.parse(text)
     return text
 
 
 @contextmanager
-def _naming(path: Path) -> Iterator[None]:
+def naming(path: Path, fault: type[VaultError] = InvalidInput) -> Iterator[None]:
     """A command may take several such files, and the library would not say which one is wrong."""
     try:
         yield
-    except Refused as error:
+    except fault as error:
         raise UnreadableFile(f"{path}: {error}") from None
 
 
@@ -76,12 +82,7 @@ def reserved(path: Path) -> Iterator[Callable[[str], None]]:
             os.fsync(file.fileno())
             is_filled = True
 
-    try:
-        file = files.create_private(path)
-    except FileExistsError:
-        raise AlreadyExists(f"{path} exists, and is never overwritten.") from None
-    except OSError as error:
-        raise type(files.name_os_error(error))(f"{path} cannot be written: {error.strerror}.") from None
+    file = _claim(path)
     try:
         with files.named_os_errors():
             file.write(b" " * _RESERVED_BYTES)
@@ -92,3 +93,25 @@ def reserved(path: Path) -> Iterator[Callable[[str], None]]:
             file.close()
         if not is_filled:
             path.unlink(missing_ok=True)
+
+
+@contextmanager
+def new_file(path: Path) -> Iterator[BinaryIO]:
+    """A file for its owner alone, which gets its content whole or not at all, and never in another file's place."""
+    # A name that will not do is refused before the work. Holding it meanwhile would leave an empty file after a kill.
+    _claim(path).close()
+    path.unlink()
+    with files.replacing(path) as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+        _claim(path).close()
+
+
+def _claim(path: Path) -> BinaryIO:
+    try:
+        return files.create_private(path)
+    except FileExistsError:
+        raise AlreadyExists(f"{path} exists, and is never overwritten.") from None
+    except OSError as error:
+        raise type(files.name_os_error(error))(f"{path} cannot be written: {error.strerror}.") from None

@@ -1,4 +1,4 @@
-"""Creating the vault, its tenants and their policies."""
+"""Creating the vault and its tenants."""
 
 import os
 from typing import Annotated
@@ -8,17 +8,16 @@ import typer
 from secure_memory import inputs
 from secure_memory import policy as policies
 from secure_memory.cli import opening, output
-from secure_memory.cli.options import Tenant, group
+from secure_memory.cli.options import POLICY_HELP, Tenant
 from secure_memory.errors import VaultMissing
 
 commands = typer.Typer()
-policy_commands = group(commands, "policy", "A tenant's policy: its purposes and schedules.")
-
-_POLICY = "A preset's name, or a policy file."
 
 
 @commands.command()
-def init(tenant: Tenant, policy: Annotated[str, typer.Option(help=_POLICY, metavar="NAME|FILE")] = "starter") -> None:
+def init(
+    tenant: Tenant, policy: Annotated[str, typer.Option(help=POLICY_HELP, metavar="NAME|FILE")] = "starter"
+) -> None:
     """Add a tenant, creating the vault and its keyring if there is none.
 
     A new keyring is put under the passphrase or HSM that the environment names; without either it is a plain file.
@@ -55,12 +54,3 @@ def tenants() -> None:
     with opening.open_vault() as vault:
         names = vault.tenants()
     output.report({"tenants": names}, names)
-
-
-@policy_commands.command("set")
-def set_policy(policy: Annotated[str, typer.Argument(help=_POLICY, metavar="POLICY")], tenant: Tenant) -> None:
-    """Replace a tenant's policy. The change is logged."""
-    name = policies.parse(policies.read_text(policy)).name
-    with opening.open_vault() as vault:
-        vault.policies.set(tenant, policy)
-    output.report({"tenant": tenant, "policy": name}, f"The tenant {tenant} now has the policy {name}.")

@@ -1,0 +1,156 @@
+"""What is remembered about a person, and what is pinned for their sessions."""
+
+import sys
+from datetime import datetime, timedelta
+from typing import Annotated
+
+import typer
+from rich.text import Text
+
+from secure_memory import Anchor, Entry, clock
+from secure_memory.cli import output
+from secure_memory.cli.opening import open_memory
+from secure_memory.cli.options import Purpose, Tenant, User, text_option, time_option
+from secure_memory.inputs import MAX_TEXT_CHARS
+from secure_memory.policy.periods import Period
+from secure_memory.records import AnchorKind, EntryKind, Importance
+
+commands = typer.Typer()
+
+Words = Annotated[str, typer.Argument(help="The text, or `-` to read it from stdin.", metavar="TEXT")]
+Evidence = Annotated[str | None, text_option("What shows that it is so.")]
+History = Annotated[bool, typer.Option("--history", help="Also show what is no longer in force.")]
+
+
+def _read(text: str) -> str:
+    return sys.stdin.read(MAX_TEXT_CHARS + 2).removesuffix("\n") if text == "-" else text
+
+
+def _parse_period(text: str) -> timedelta:
+    now = clock.now()
+    try:
+        return Period.parse(text).after(now) - now
+    except ValueError as error:
+        raise typer.BadParameter(f"{error}.") from None
+
+
+@commands.command()
+def remember(
+    text: Words,
+    tenant: Tenant,
+    user: User,
+    purpose: Purpose = None,
+    kind: Annotated[EntryKind, typer.Option(help="What kind of entry it is.")] = "fact",
+    key: Annotated[str | None, typer.Option(help="Supersede earlier entries with this key.", metavar="NAME")] = None,
+    valid_from: Annotated[datetime | None, time_option("When it became true, if not now.")] = None,
+    valid_until: Annotated[datetime | None, time_option("When it stops being true.")] = None,
+    message_id: Annotated[
+        list[str] | None, typer.Option(help="A source message, with which it is forgotten. Repeatable.", metavar="ID")
+    ] = None,
+    importance: Annotated[Importance | None, typer.Option(help="Instead of the classifier's rating.")] = None,
+    rationale: Annotated[str | None, text_option("Why it was decided.")] = None,
+    evidence: Evidence = None,
+    by: Annotated[str | None, text_option("Who said or decided it.")] = None,
+    entity: Annotated[
+        list[str] | None, typer.Option(help="Someone or something that it is about. Repeatable.", metavar="NAME")
+    ] = None,
+    core: Annotated[bool, typer.Option("--core", help="Load it into every context.")] = False,
+    live_state: Annotated[bool, typer.Option("--live-state", help="It is a claim that may go stale.")] = False,
+    ttl: Annotated[
+        timedelta | None,
+        typer.Option(help='Delete it after this long, such as "30 days".', parser=_parse_period, metavar="PERIOD"),
+    ] = None,
+) -> None:
+    """Store an entry about a person."""
+    text = _read(text)
+    with open_memory(tenant, user, purpose) as memory:
+        entry = memory.remember(
+            text,
+            kind=kind,
+            key=key,
+            valid_from=valid_from,
+            valid_until=valid_until,
+            message_ids=message_id or (),
+            importance=importance,
+            rationale=rationale,
+            evidence=evidence,
+            by=by,
+            entities=entity or (),
+            core=core,
+            live_state=live_state,
+            ttl=ttl,
+        )
+    output.report(entry, f"Remembered as entry {entry.id}.")
+
+
+@commands.command()
+def entries(
+    tenant: Tenant,
+    user: User,
+    purpose: Purpose = None,
+    kind: Annotated[EntryKind | None, typer.Option(help="Only this kind.")] = None,
+    key: Annotated[str | None, typer.Option(help="Only entries with this key.", metavar="NAME")] = None,
+    entity: Annotated[str | None, typer.Option(help="Only entries about this entity.", metavar="NAME")] = None,
+    as_of: Annotated[datetime | None, time_option("What was valid at this time, instead of now.")] = None,
+    history: History = False,
+) -> None:
+    """Show a person's entries, oldest first."""
+    with open_memory(tenant, user, purpose) as memory:
+        found = memory.entries(key=key, kind=kind, entity=entity, as_of=as_of, history=history)
+    output.report({"entries": found}, map(quoted_entry, found) if found else "There are none.")
+
+
+def quoted_entry(entry: Entry) -> Text:
+    sources = f"from {', '.join(entry.message_ids)}" if entry.message_ids else None
+    until = f"until {entry.valid_until:%Y-%m-%d}" if entry.valid_until else None
+    return output.quoted([entry.valid_from, until, entry.id, entry.kind, entry.key, entry.status, sources], entry.text)
+
+
+@commands.command()
+def pin(
+    text: Words,
+    tenant: Tenant,
+    user: User,
+    purpose: Purpose = None,
+    session: Annotated[str | None, typer.Option(help="Pin it to this session, not to all.", metavar="ID")] = None,
+    kind: Annotated[AnchorKind, typer.Option(help="What kind of anchor it is.")] = "rule",
+    evidence: Evidence = None,
+    verify: Annotated[str | None, text_option("How to check the progress. It is never run.")] = None,
+    supersedes: Annotated[str | None, typer.Option(help="The anchor that it replaces.", metavar="ID")] = None,
+) -> None:
+    """Pin text, so that it is in every context byte for byte. Pinning the same text again changes nothing."""
+    text = _read(text)
+    with open_memory(tenant, user, purpose) as memory:
+        anchor = memory.pin(session, text, kind=kind, evidence=evidence, verify=verify, supersedes=supersedes)
+    output.report(anchor, f"Anchor {anchor.id} is {anchor.status}.")
+
+
+@commands.command()
+def anchors(
+    tenant: Tenant,
+    user: User,
+    purpose: Purpose = None,
+    session: Annotated[str | None, typer.Option(help="Also this session's own anchors.", metavar="ID")] = None,
+    history: History = False,
+) -> None:
+    """Show the open anchors that are pinned to all of a person's sessions."""
+    with open_memory(tenant, user, purpose) as memory:
+        found = memory.anchors(session, history=history)
+    output.report({"anchors": found}, map(quoted_anchor, found) if found else "There are none.")
+
+
+def quoted_anchor(anchor: Anchor) -> Text:
+    return output.quoted([anchor.stored_at, anchor.session, anchor.id, anchor.kind, anchor.status], anchor.text)
+
+
+@commands.command()
+def finish(
+    id: Annotated[str, typer.Argument(help="The anchor's id.", metavar="ID")],
+    tenant: Tenant,
+    user: User,
+    purpose: Purpose = None,
+) -> None:
+    """Mark an anchor as done, which takes it out of the context."""
+    with open_memory(tenant, user, purpose) as memory:
+        anchor = memory.finish(id)
+    output.report(anchor, f"Anchor {anchor.id} is {anchor.status}.")
