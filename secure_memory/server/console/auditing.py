@@ -1,0 +1,130 @@
+"""The auditor's pages: the log, its activity and its verification. The browser gets one page of events at a time."""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from fastapi import Response
+
+from secure_memory import clock
+from secure_memory.audit.checkpoints import Note
+from secure_memory.audit.verifier import verify_export
+from secure_memory.errors import ControlDamaged, VerificationFailed
+from secure_memory.server.console.activity import PERIODS, Activity
+from secure_memory.server.console.rendering import ROWS_A_PAGE, render
+from secure_memory.server.console.visit import Form, Routes, Visit, download
+
+routes = Routes()
+
+# How far back one request reads. A page that reaches this says so.
+MOST_SCANNED = 500_000
+_WINDOW = 1000
+_FILTERS = ("action", "outcome", "credential", "purpose", "since", "until")
+
+Event = dict[str, Any]
+
+
+@routes.get("/log")
+def log_page(visit: Visit) -> Response:
+    return visit.page("log.html", purposes=visit.vault.policies.purposes(visit.tenant), **_listing(visit, Form({})))
+
+
+@routes.post("/log")
+def log_events(visit: Visit) -> Response:
+    """Filters are posted, since something typed into one might be a person's name."""
+    return render("events.html", **_listing(visit, visit.form))
+
+
+@routes.get("/activity")
+def activity_page(visit: Visit) -> Response:
+    period, size = visit.form.text("period"), _size(visit)
+    activity = Activity(period if period in PERIODS else "month", clock.now())
+    reached_start = activity.count(_newest_first(visit, size))
+    counted_only = None if reached_start or size <= MOST_SCANNED else MOST_SCANNED
+    return visit.page("activity.html", activity=activity, periods=PERIODS, counted_only=counted_only)
+
+
+@routes.get("/verification")
+def verification_page(visit: Visit) -> Response:
+    audit, checkpoint, damage = visit.vault.audit, None, None
+    try:
+        checkpoint = Note.parse(audit.checkpoint(visit.tenant)).unverified
+    except ControlDamaged as error:
+        damage = error
+    witnessed = audit.witnessed(visit.tenant)
+    return visit.page(
+        "verification.html",
+        checkpoint=checkpoint,
+        damage=damage,
+        witnesses=visit.vault.policies.get(visit.tenant).audit.witnesses,
+        failures=witnessed.failures if witnessed else {},
+        cosigned=Note.parse(witnessed.checkpoint) if witnessed else None,
+    )
+
+
+@routes.post("/verification")
+def verify(visit: Visit) -> Response:
+    """What `audit export` and `audit verify` do, but on the server and with its own copy of the key."""
+    audit, since, accepted = visit.vault.audit, visit.form.optional("since"), visit.form.numbers("restores")
+    with tempfile.TemporaryDirectory() as directory:
+        try:
+            audit.export(visit.tenant, directory, progress=visit.session.note_progress)
+            verified = verify_export(directory, audit.key(visit.tenant), since=since, accept_restores=accepted)
+        except (VerificationFailed, ControlDamaged) as failure:
+            return render("verdict.html", failure=failure)
+    return render("verdict.html", verified=verified, has_earlier=bool(since))
+
+
+@routes.post("/verification/deep")
+def deep_check(visit: Visit) -> Response:
+    return render("verdict.html", deep=visit.vault.audit.deep_check(visit.tenant, progress=visit.session.note_progress))
+
+
+@routes.post("/verification/witnesses")
+def ask_witnesses(visit: Visit) -> Response:
+    visit.vault.audit.collect_cosignatures(visit.tenant)
+    return visit.done("The witnesses were asked.")
+
+
+@routes.post("/verification/checkpoint")
+def checkpoint_file(visit: Visit) -> Response:
+    return download(visit.vault.audit.checkpoint(visit.tenant), "checkpoint.txt")
+
+
+def _listing(visit: Visit, form: Form) -> dict[str, Any]:
+    """`trail` has the place where each page so far began, which is what paging back needs."""
+    size, matches = _size(visit), _matcher(form)
+    trail = form.numbers("trail") or [size]
+    found: list[Event] = []
+    older = min(trail[-1], size)
+    for event in _newest_first(visit, older):
+        if matches(event):
+            if len(found) == ROWS_A_PAGE:
+                break
+            found.append(event)
+        older -= 1
+    filters = {name: form.text(name) for name in _FILTERS}
+    return {"events": found, "size": size, "trail": trail, "older": older, "filters": filters}
+
+
+def _matcher(form: Form) -> Callable[[Event], bool]:
+    action, outcome, credential, purpose = (form.optional(name) for name in _FILTERS[:4])
+    since, until = (clock.to_text(form.time(name)) if form.optional(name) else None for name in _FILTERS[4:])
+    return lambda event: (
+        action in (None, event["action"], event["action"].partition(".")[0])
+        and outcome in (None, "ok" if event["outcome"] == "ok" else "refused")
+        and credential in (None, event["credential"])
+        and purpose in (None, event["purpose"])
+        and (since or "") <= event["time"] < (until or "~")
+    )
+
+
+def _size(visit: Visit) -> int:
+    return visit.vault.audit.events(visit.tenant, limit=1).log_size
+
+
+def _newest_first(visit: Visit, before: int) -> Iterator[Event]:
+    floor = max(0, before - MOST_SCANNED)
+    for stop in range(before, floor, -_WINDOW):
+        start = max(floor, stop - _WINDOW)
+        yield from reversed(visit.vault.audit.events(visit.tenant, start=start, limit=stop - start).events)

@@ -1,0 +1,117 @@
+"""What a data protection officer keeps beside the cases: holds, receipts, breach scope and the policy."""
+
+import csv
+import io
+import json
+import re
+
+from fastapi import Response
+
+from secure_memory.errors import InvalidInput
+from secure_memory.privacy.breach import BreachScope
+from secure_memory.server.console.rendering import Slice, render
+from secure_memory.server.console.visit import Routes, Visit, download
+
+routes = Routes()
+
+# Where a spreadsheet could see a formula begin, also if it splits cells at semicolons.
+_FORMULA = re.compile(r"(?:^|(?<=;))(?=[\s\"]*[-=+@＝＋－＠])")
+
+
+@routes.get("/holds")
+def holds_page(visit: Visit) -> Response:
+    holds, policy = visit.vault.holds.list(visit.tenant), visit.vault.policies.get(visit.tenant)
+    return visit.page(
+        "holds.html",
+        holds=holds,
+        restrictions=visit.vault.holds.restrictions(visit.tenant),
+        kinds={case.id: case.kind for case in visit.vault.cases.list(visit.tenant)},
+        purposes=list(policy.purposes),
+        wants_two=policy.approvals.lifting_a_hold > 1,
+    )
+
+
+@routes.post("/holds")
+def place_hold(visit: Visit) -> Response:
+    form = visit.form
+    user, purpose = form.text("user"), form.optional("purpose")
+    visit.vault.holds.place(visit.tenant, user, reason=form.text("reason"), purpose=purpose)
+    return visit.done("The hold is in force.")
+
+
+@routes.post("/holds/lift")
+def lift_hold(visit: Visit) -> Response:
+    if visit.vault.holds.lift(visit.tenant, visit.form.text("id")).is_in_force:
+        return visit.done("You have asked to lift the hold. It stays in force until a second person agrees.")
+    return visit.done("The hold is lifted. An erasure that waited for it goes on by itself.")
+
+
+@routes.post("/restrictions/lift")
+def lift_restriction(visit: Visit) -> Response:
+    visit.vault.holds.lift_restriction(visit.tenant, visit.form.text("id"), notice=visit.form.text("notice"))
+    return visit.done("The restriction is lifted.")
+
+
+@routes.get("/receipts")
+def receipt_list(visit: Visit) -> Response:
+    newest_first = visit.vault.receipts.list(visit.tenant)[::-1]
+    return visit.page("receipts.html", listed=Slice.of(newest_first, visit.form.number("page")))
+
+
+@routes.get("/receipts/{receipt_id}")
+def receipt_page(visit: Visit, receipt_id: str) -> Response:
+    receipt = visit.vault.receipts.get(visit.tenant, receipt_id)
+    controller = visit.vault.policies.get(visit.tenant).controller
+    return visit.page("receipt.html", receipt=receipt, event=json.loads(receipt.event), controller=controller)
+
+
+@routes.post("/receipts/{receipt_id}")
+def receipt_file(visit: Visit, receipt_id: str) -> Response:
+    receipt = visit.vault.receipts.get(visit.tenant, receipt_id)
+    return download(receipt.to_json(), f"receipt-{receipt.id[:8]}.json")
+
+
+@routes.get("/breach")
+def breach_page(visit: Visit) -> Response:
+    return visit.page("breach.html", credentials=visit.vault.credentials.list(visit.tenant))
+
+
+@routes.post("/breach")
+def breach_result(visit: Visit) -> Response:
+    scope = _breach_scope(visit)
+    most_read = sorted(scope.records_by_user.items(), key=lambda row: -row[1])
+    return render("breach_result.html", scope=scope, listed=Slice.of(most_read, 1), form=visit.form)
+
+
+@routes.post("/breach/people")
+def breach_file(visit: Visit) -> Response:
+    rows = [(_FORMULA.sub("'", user), count) for user, count in _breach_scope(visit).records_by_user.items()]
+    file = io.StringIO()
+    csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows([("user id", "records read"), *rows])
+    # Without the byte order mark, Excel guesses another encoding.
+    return download(file.getvalue().encode("utf-8-sig"), "breach-scope.csv")
+
+
+@routes.get("/policy")
+def policy_page(visit: Visit) -> Response:
+    is_record = visit.form.text("show") == "record"
+    blocks = [block.splitlines() for block in _prose(visit, is_record).split("\n\n") if block.strip()]
+    return visit.page("policy.html", blocks=blocks, is_record=is_record)
+
+
+@routes.post("/policy")
+def policy_file(visit: Visit) -> Response:
+    is_record = visit.form.text("show") == "record"
+    return download(_prose(visit, is_record), "record-of-processing.txt" if is_record else "policy.txt")
+
+
+def _prose(visit: Visit, is_record: bool) -> str:
+    policies = visit.vault.policies
+    return policies.record_of_processing(visit.tenant) if is_record else policies.explain(visit.tenant)
+
+
+def _breach_scope(visit: Visit) -> BreachScope:
+    since, until = visit.form.time("since"), visit.form.time("until")
+    if until <= since:
+        raise InvalidInput("The period must end after it begins.")
+    return visit.vault.breach_scope(visit.tenant, visit.form.text("credential").strip(), since=since, until=until)

@@ -1,0 +1,117 @@
+"""What a route's function is given, and the answers that it can give."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any, Literal, TypeVar
+
+from fastapi import Request, Response
+from fastapi.responses import JSONResponse
+
+from secure_memory.errors import InvalidInput
+from secure_memory.server.console.rendering import render
+from secure_memory.server.console.sessions import Session, Sessions
+from secure_memory.server.keeper import Keeper
+from secure_memory.vault import Vault
+
+Job = TypeVar("Job", bound=Callable[..., Response])
+# A route is for someone signed in, whose activity it proves unless it runs in the `background`; or it is `public`.
+Access = Literal["signed in", "background", "public"]
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    method: str
+    path: str
+    job: Callable[..., Response]
+    access: Access
+
+
+class Routes(list[Route]):
+    """A route's function takes a Visit, or an Arrival if it is public, and then the parameters of its path."""
+
+    def get(self, path: str, access: Access = "signed in") -> Callable[[Job], Job]:
+        return self._adder("GET", path, access)
+
+    def post(self, path: str, access: Access = "signed in") -> Callable[[Job], Job]:
+        return self._adder("POST", path, access)
+
+    def _adder(self, method: str, path: str, access: Access) -> Callable[[Job], Job]:
+        def add(job: Job) -> Job:
+            self.append(Route(method, path, job, access))
+            return job
+
+        return add
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Form:
+    """A posted form, or a page's query. The library checks the values."""
+
+    values: dict[str, list[str]]
+
+    def text(self, name: str) -> str:
+        return self.values.get(name, [""])[0]
+
+    def optional(self, name: str) -> str | None:
+        return self.text(name).strip() or None
+
+    def lines(self, name: str) -> list[str]:
+        return [line for line in self.text(name).splitlines() if line.strip()]
+
+    def numbers(self, name: str) -> list[int]:
+        words = self.text(name).replace(",", " ").split()
+        if not all(word.isdecimal() and len(word) < 16 for word in words):
+            raise InvalidInput(f"`{name}` takes whole numbers only.")
+        return [*map(int, words)]
+
+    def number(self, name: str) -> int:
+        return next(iter(self.numbers(name)), 0)
+
+    def time(self, name: str) -> datetime:
+        """The console shows and takes every time in UTC."""
+        try:
+            moment = datetime.fromisoformat(self.text(name))
+            return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
+        except (ValueError, OverflowError):
+            raise InvalidInput(f"`{name}` must be a date, such as 2027-02-01.") from None
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Arrival:
+    request: Request
+    form: Form
+    keeper: Keeper
+    sessions: Sessions
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Visit:
+    """`vault` acts as the session's credential, so the gate decides what each page may show."""
+
+    form: Form
+    vault: Vault
+    session: Session
+    sessions: Sessions
+
+    @property
+    def tenant(self) -> str:
+        return self.session.tenant
+
+    def page(self, template: str, status: int = 200, **context: Any) -> Response:
+        notice, self.session.notice = self.session.notice, None
+        return render(template, status, session=self.session, caller=self.vault.caller, notice=notice, **context)
+
+    def done(self, notice: str, path: str | None = None) -> Response:
+        """Send the browser to a page, by default the one that it is on, which then shows the notice."""
+        self.session.notice = notice
+        return go_to(path)
+
+
+def go_to(path: str | None) -> Response:
+    return JSONResponse({"location": None if path is None else f"/console{path}"})
+
+
+def download(content: bytes | str, name: str) -> Response:
+    headers = {"content-disposition": f'attachment; filename="{name}"'}
+    return Response(content, headers=headers, media_type="application/octet-stream")
