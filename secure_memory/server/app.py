@@ -19,6 +19,7 @@ from starlette.exceptions import HTTPException
 from secure_memory import inputs
 from secure_memory.errors import Sealed, UnknownRoute, WrongMethod
 from secure_memory.privacy.audit import Export
+from secure_memory.server.console import mount_console
 from secure_memory.server.door import Door
 from secure_memory.server.keeper import Keeper
 from secure_memory.server.middleware import Accounting, json_response
@@ -95,6 +96,7 @@ def app_for(keeper: Keeper) -> FastAPI:
 
     _add_route(app, "GET", "/v1/health", health, response_model=Health, responses={503: {"model": Health}})
     _add_route(app, "GET", "/v1/openapi.json", openapi, response_model=dict[str, Any], **_GUARDED)
+    mount_console(app, keeper, door)
     return app
 
 
