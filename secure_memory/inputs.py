@@ -9,6 +9,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, TypeVar
 
+from secure_memory import clock
 from secure_memory.errors import InvalidInput, LimitExceeded, StoreDamaged
 
 MAX_ID_CHARS = 512
@@ -67,6 +68,10 @@ def check_time(value: object, what: str) -> datetime:
     if not 1 < value.year < 9999:
         raise InvalidInput(f"`{what}` must lie between the years 2 and 9998.")
     return value
+
+
+def check_micros(value: object, what: str) -> int:
+    return clock.to_micros(check_time(value, what))
 
 
 def check_count(value: object, what: str, *, least: int = 1, most: int = 2**53) -> int:

@@ -1,7 +1,7 @@
 """The values that go into and come out of a person's memory."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal
 
@@ -158,7 +158,7 @@ class Hit:
     message_ids: list[str]
     session: str | None
     at: datetime
-    age_seconds: float
+    age_seconds: float = field(compare=False)
     source: Source | None
     hash: str
     role: str | None

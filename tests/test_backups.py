@@ -240,3 +240,13 @@ def test_a_bad_path_is_refused_by_name(vault, tmp_path, bad):
     for call in (vault.backups.create, vault.backups.check, lambda path: vault.audit.export("acme", path)):
         with pytest.raises(errors.InvalidInput):
             call(bad)
+
+
+def test_a_lost_ledger_does_not_make_a_log_generation_repeat(filled, tmp_path):
+    filled.backups.create(tmp_path / "backup")
+    with restored(tmp_path, "backup", "first")[0] as first:
+        first.audit.checkpoint("acme")
+    (tmp_path / "keys" / "ledger").unlink()
+    second, outcome = restored(tmp_path, "backup", "second", accept_older_ledger=True)
+    with second:
+        assert outcome.log_generations == {"acme": 3} and verified_events(second, accept_restores=[3])

@@ -255,7 +255,7 @@ def test_a_reranker_is_blended_in_and_keeps_identifiers_first(memory, monkeypatc
     store(memory, "roof tiles", "the old roof", "a roof somewhere", "ticket PAY-4471")
     with pytest.raises(errors.ModelUnavailable):
         memory.recall("roof", rerank=True)
-    reranker = SimpleNamespace(scores=lambda query, texts: np.array([9.0 * ("old" in text) for text in texts]))
+    reranker = SimpleNamespace(scores=lambda query, texts: np.array([9.0 * ("somewhere" in text) for text in texts]))
     monkeypatch.setattr(models, "reranker", lambda: reranker)
-    assert found(memory, "roof PAY-4471", limit=2)[1] == "roof tiles"
-    assert found(memory, "roof PAY-4471", limit=2, rerank=True) == ["ticket PAY-4471", "the old roof"]
+    assert found(memory, "roof PAY-4471", limit=2) == ["ticket PAY-4471", "the old roof"]
+    assert found(memory, "roof PAY-4471", limit=2, rerank=True) == ["ticket PAY-4471", "a roof somewhere"]

@@ -11,12 +11,8 @@ from typing import Any
 
 from secure_memory import formats, inputs
 from secure_memory.errors import InvalidInput, LimitExceeded, MessageConflict, SpecialCategoryRefused, UnreadableFile
-from secure_memory.memory.memory import Memory
 from secure_memory.records import NewMessage
-from secure_memory.wire.calls import MemoryCalls
-from secure_memory.wire.operation import Sync
-
-AnyMemory = Memory | MemoryCalls[Sync]
+from secure_memory.wire.calls import AnyMemory
 
 # How long the hook of each event may run. Nobody waits for the last one.
 SECONDS = {"SessionStart": 15, "PreCompact": 45, "SessionEnd": 300}

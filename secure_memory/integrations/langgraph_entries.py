@@ -8,12 +8,9 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from secure_memory import clock, inputs
-from secure_memory.client import RemoteMemory
 from secure_memory.errors import NotFound, OnHold
-from secure_memory.memory.memory import Memory
 from secure_memory.records import Entry
-
-AnyMemory = Memory | RemoteMemory
+from secure_memory.wire.calls import AnyMemory
 
 _PREFIX, _WRITER = "langgraph:", "langgraph"
 # Renewing is a write and a deletion, too much for every read.

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from secure_memory import clock, crashpoints, files
-from secure_memory.audit.checkpoints import encode
+from secure_memory.audit.checkpoints import Checkpoint, encode
 from secure_memory.audit.events import RESTORE_ACTION, Event
 from secure_memory.control import database
 from secure_memory.control.database import Control, Sql
@@ -99,7 +99,10 @@ def rehearsal(plan: Plan, directory: Path, ledger: RehearsedLedger, home: Path |
         authority = gate.authority
         if not plan.accept_abandoned:
             _refuse_abandoned(ledger, manifest["begun_at"])
+        # A ledger that lost the record of a restore must not give out that restore's generation again.
         ledger.begin_instance(home or directory, manifest["begun_at"])
+        while _is_generation_used(authority):
+            ledger.begin_instance(home or directory, manifest["begun_at"])
         replayed = authority.control.commit(lambda sql: _begin_generation(authority, sql))
         authority.commit(lambda sql: remember_backup(authority, sql, newest, manifest, is_proven=False))
         store_ids = _match_files_to_catalog(authority)
@@ -119,6 +122,18 @@ def _refuse_abandoned(ledger: RehearsedLedger, begun_at: str) -> None:
             raise BackupAbandoned
 
 
+def _kept(authority: Authority, tenant_id: str) -> Checkpoint | None:
+    """A damaged one does not stop a restore, whose event then shows that there was none."""
+    with suppress(KeyringDamaged):
+        return kept_checkpoint(authority, tenant_id)
+    return None
+
+
+def _is_generation_used(authority: Authority) -> bool:
+    tenants = authority.standing.tenants.values()
+    return any((kept := _kept(authority, tenant.id)) and kept.generation >= tenant.log_generation for tenant in tenants)
+
+
 def _begin_generation(authority: Authority, sql: Sql) -> int:
     """Declare the restore in every tenant's log. Return how many decisions the backup has yet to carry out."""
     ledger, standing = authority.ledger, authority.standing
@@ -128,10 +143,7 @@ def _begin_generation(authority: Authority, sql: Sql) -> int:
             raise EpochRetired
     sql.execute("UPDATE vault SET instance = ?", (standing.instance,))
     for tenant in standing.tenants.values():
-        log, kept = Log(sql, tenant.id), None
-        # The event then shows that no checkpoint was to be had.
-        with suppress(KeyringDamaged):
-            kept = kept_checkpoint(authority, tenant.id)
+        log, kept = Log(sql, tenant.id), _kept(authority, tenant.id)
         detail = {
             "generation": tenant.log_generation,
             "restored_size": log.size,

@@ -14,7 +14,7 @@ from secure_memory.privacy.policies import Policies
 from secure_memory.privacy.receipts import Receipts
 from secure_memory.vault import Vault
 from secure_memory.wire.operation import OPERATIONS as OPERATIONS
-from secure_memory.wire.operation import Calls, Download, Link, Mode, Operation
+from secure_memory.wire.operation import Calls, Download, Link, Mode, Operation, Sync
 
 
 class MemoryCalls(Calls[Mode]):
@@ -50,6 +50,9 @@ class MemoryCalls(Calls[Mode]):
     @property
     def binding(self) -> str | None:
         return self._handle.get("binding")
+
+
+AnyMemory = Memory | MemoryCalls[Sync]
 
 
 class AuditCalls(Calls[Mode]):

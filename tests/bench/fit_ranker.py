@@ -14,7 +14,7 @@ import numpy as np
 from harness import DATA, fresh_vault
 
 from secure_memory import models
-from secure_memory.memory.search import meaning, ranker
+from secure_memory.memory.search import ranker
 from secure_memory.memory.search.filters import Filters
 from secure_memory.memory.search.recall import Ranking, Search
 
@@ -42,9 +42,7 @@ def examples(memory, questions, has_model):
         for question in questions:
             filters = Filters(["archive"])
             search = (
-                meaning.search_for(question["question"], filters)
-                if has_model
-                else Search(question["question"], filters)
+                Search.checked(question["question"], filters) if has_model else Search(question["question"], filters)
             )
             ranking = Ranking(work, search)
             rows, values = ranking.features.rows, ranking.features.values

@@ -8,7 +8,7 @@ from typing import get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from secure_memory import clock, inputs
+from secure_memory import inputs
 from secure_memory.memory.search import index as indexes
 from secure_memory.memory.search import query, terms
 from secure_memory.memory.search.index import ENTRY, Index
@@ -39,7 +39,7 @@ class Filters:
         entity: str | None,
     ) -> "Filters":
         def micros(moment: datetime | None, what: str) -> int | None:
-            return None if moment is None else clock.to_micros(inputs.check_time(moment, what))
+            return None if moment is None else inputs.check_micros(moment, what)
 
         return cls(
             [inputs.check_choice(name, "layers", get_args(Layer)) for name in inputs.check_list(layers, "layers")],
@@ -53,8 +53,10 @@ class Filters:
         )
 
     def allow(self, index: Index, rows: NDArray[np.intp]) -> NDArray[np.bool_]:
-        facts = index.facts[rows]
-        allowed = np.where(facts["role"] == ENTRY, "entries" in self.layers, "archive" in self.layers)
+        facts = index.facts
+        allowed: NDArray[np.bool_] = (facts["role"] == ENTRY) & ("entries" in self.layers) | (
+            facts["role"] != ENTRY
+        ) & ("archive" in self.layers)
         if self.as_of is not None:
             allowed &= facts["at"] <= self.as_of
         if self.since is not None:
@@ -69,6 +71,8 @@ class Filters:
             allowed &= facts["importance"] >= indexes.IMPORTANCES.index(self.importance)
         if self.entity is not None:
             words = terms.words_of(terms.fold(self.entity)) or [""]
-            is_named = np.isin(rows, index.occurrences(query.phrase_of(words, index).terms)) & bool(words[0])
+            is_named = np.isin(
+                np.arange(len(index.items)), index.occurrences(query.phrase_of(words, index).terms)
+            ) & bool(words[0])
             allowed &= is_named | ((facts["first_name"] == terms.term(words[0])) & bool(words[0]))
-        return allowed
+        return allowed[rows]

@@ -5,6 +5,7 @@ their order, a phrase or an identifier is found by the same scan as a word.
 """
 
 import struct
+from datetime import date
 from hashlib import blake2b
 from typing import Any
 
@@ -33,6 +34,14 @@ _MOST_YEARS, _TERMS_COMPARED = 10, 400
 
 def session_hash(session: str) -> int:
     return int.from_bytes(blake2b(session.encode(), digest_size=8).digest())
+
+
+def is_among(values: NDArray[Any], choices: list[int]) -> NDArray[np.bool_]:
+    """`np.isin`, without its overhead for a few choices."""
+    found = np.zeros(len(values), bool)
+    for choice in choices:
+        found |= values == choice
+    return found
 
 
 def _row(row: Row, reading: text.Reading, at: int, utc_offset: int) -> Row:
@@ -82,8 +91,11 @@ class Index:
     def __init__(self, removals: int) -> None:
         self._removals = removals
         self.items: NDArray[np.int64] = np.empty(0, np.int64)
-        self.facts: NDArray[Any] = np.empty(0, _FACTS)
+        # A column each, since picking rows out of packed records is several times slower.
+        self.facts: dict[str, NDArray[Any]] = {name: np.empty(0, _FACTS[name]) for name in _LAYOUT}
         self._terms: NDArray[np.uint32] = np.empty(0, "<u4")
+        # Scanned first, being half the size.
+        self._low_bits: NDArray[np.uint16] = np.empty(0, np.uint16)
         self.session_of: NDArray[np.int32] = np.empty(0, np.int32)
         self.before: NDArray[np.int32] = np.full(1, -1, np.int32)
         self.speakers: set[int] = set()
@@ -108,17 +120,17 @@ class Index:
 
     @property
     def nbytes(self) -> int:
-        return self._terms.nbytes + len(self.items) * (_FACTS.itemsize + 32)
+        return self._terms.nbytes + self._low_bits.nbytes + len(self.items) * (_FACTS.itemsize + 32)
 
     def occurrences(self, phrase: list[list[int]]) -> NDArray[np.intp]:
         """The item's row for each occurrence of a phrase, whose every word is given as its possible terms."""
         first, *others = phrase[0]
-        is_match = self._terms == first
+        is_match = self._low_bits == first & 0xFFFF
         for other in others:
-            is_match |= self._terms == other
+            is_match |= self._low_bits == other & 0xFFFF
         positions = np.flatnonzero(is_match)
-        for offset, choices in enumerate(phrase[1:], 1):
-            positions = positions[np.isin(self._terms.take(positions + offset, mode="clip"), choices)]
+        for offset, choices in enumerate(phrase):
+            positions = positions[is_among(self._terms.take(positions + offset, mode="clip"), choices)]
         return np.searchsorted(self._ends, positions, side="right")
 
     def terms_of(self, row: int) -> set[int]:
@@ -129,7 +141,7 @@ class Index:
         known = len(self.items)
         query = "SELECT id, facts, terms FROM search WHERE id > ? ORDER BY id"
         cursor = work.execute(query, (int(self.items[-1]) if known else 0,))
-        items, facts, found = [self.items], [self.facts], [self._terms]
+        items, facts, found = [self.items], [], [self._terms]
         while rows := cursor.fetchmany(4096):
             ids, packed_facts, packed_terms = zip(*rows, strict=True)
             items.append(np.array(ids, np.int64))
@@ -137,13 +149,16 @@ class Index:
             found.append(np.frombuffer(b"".join(packed_terms), "<u4"))
         if len(items) > 1:
             self.items, self._terms = np.concatenate(items), np.concatenate(found)
-            self.facts = np.frombuffer(b"".join(part.data for part in facts), _FACTS)
+            self.facts = {
+                name: np.concatenate([old, *(part[name] for part in facts)]) for name, old in self.facts.items()
+            }
+            self._low_bits = np.append(self._low_bits, self._terms[len(self._low_bits) :].astype(np.uint16))
             self._link_sessions(known)
             self._sum_up()
         return len(items) > 1
 
     def _link_sessions(self, start: int) -> None:
-        fresh, numbers, before = self.facts[start:], [], []
+        fresh, numbers, before = {name: column[start:] for name, column in self.facts.items()}, [], []
         for row, (session, role) in enumerate(
             zip(fresh["session"].tolist(), fresh["role"].tolist(), strict=True), start
         ):
@@ -160,10 +175,13 @@ class Index:
 
     def _sum_up(self) -> None:
         lengths = self.facts["length"].astype(np.int64)
-        self._ends, self.mean_length = np.cumsum(lengths + 1), float(lengths.mean())
-        self.session_lengths = np.bincount(self.session_of, lengths)
+        self._ends, self.is_original = np.cumsum(lengths + 1), self.facts["derived"] == 0
+        self.session_lengths = np.bincount(self.session_of, lengths * self.is_original)
+        self.mean_length = float(self.session_lengths.sum() / max(1, self.is_original.sum()))
         self.is_question = np.append(self.facts["is_question"], np.uint8(0))
         self.languages: list[int] = np.flatnonzero(np.bincount(self.facts["language"])).tolist()
+        local = self.facts["at"] + self.facts["utc_offset"].astype(np.int64) * 10**6
+        self.days = (local // clock.DAY_MICROS + date(1970, 1, 1).toordinal()).astype(np.float32)
         self.newest = int(self.facts["at"].max())
         first, last = (clock.from_micros(at).year for at in (int(self.facts["at"].min()), self.newest))
         self.years = range(max(first, last - _MOST_YEARS), last + 1)

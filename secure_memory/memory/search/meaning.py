@@ -1,28 +1,28 @@
 """Where recall meets the installed embedding model."""
 
-from secure_memory import inputs, models
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from secure_memory import models
 from secure_memory.errors import ModelUnavailable
 from secure_memory.logs import log
 from secure_memory.memory.search import vectors
-from secure_memory.memory.search.filters import Filters
-from secure_memory.memory.search.recall import Search
 from secure_memory.records import IndexStatus
 from secure_memory.store.work import Work
 
 
-def usable_model() -> models.Embedder | None:
-    """A broken model must not take keyword recall down with it."""
+@contextmanager
+def words_alone_if_broken() -> Iterator[None]:
     try:
-        return models.embedder()
+        yield
     except ModelUnavailable as error:
         log.warning("model unusable", code=error.code)
-        return None
 
 
-def search_for(query: str, filters: Filters) -> Search:
-    inputs.check_text(query, "query", most=inputs.MAX_QUERY_CHARS, blank=True)
-    model = usable_model()
-    return Search(query, filters, (model, model.embed([query], is_query=True)[0]) if model else None)
+def usable_model() -> models.Embedder | None:
+    with words_alone_if_broken():
+        return models.embedder()
+    return None
 
 
 def status(work: Work) -> IndexStatus:

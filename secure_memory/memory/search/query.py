@@ -33,6 +33,8 @@ class Query:
     spans: list[dates.Span]
     asks_when: bool
     has_names: bool
+    # The query without its speakers, whose names would pull in every message that greets them.
+    topic: str
 
 
 def phrase_of(words: list[str], index: Index, weight: float = 1.0, needle: str | None = None) -> Phrase:
@@ -59,11 +61,13 @@ def parse(text: str, index: Index, today: date) -> Query:
     distinct = list(dict.fromkeys(wanted or [(word,) for word in words]))[:_MOST_PHRASES]
     phrases = [phrase_of(list(part), index, _WEIGHT_OF_A_POINTER if part[0] in pointers else 1.0) for part in distinct]
     exact = list(dict.fromkeys(names.identifiers(folded)))[:_MOST_IDENTIFIERS]
+    topic = " ".join(part for part in text.split() if speakers.keys().isdisjoint(terms.words_of(terms.fold(part))))
     return Query(
         phrases=list({str(phrase.terms): phrase for phrase in phrases}.values()),
         identifiers=[phrase_of(parts, index, needle=found) for found in exact if (parts := terms.words_of(found))],
         speakers=list(speakers.values()),
         spans=spans,
+        topic=topic or text,
         asks_when=bool(_ASKS_WHEN.search(folded)),
         has_names=bool(exact or speakers or spans or names.names(text[:2000])),
     )

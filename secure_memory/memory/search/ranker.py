@@ -1,8 +1,8 @@
 """One linear ranker over messages and entries. Each feature lies between 0 and 1, and `explain` names it."""
 
 import json
+import math
 from dataclasses import dataclass
-from datetime import date
 from importlib.resources import files
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from secure_memory import clock
-from secure_memory.memory.search.index import ENTRY, Index
+from secure_memory.memory.search.index import ENTRY, Index, is_among
 from secure_memory.memory.search.query import Query
 
 Scores = NDArray[np.float32]
@@ -24,6 +24,7 @@ _SATURATION, _LENGTH_EFFECT = 0.9, 0.4
 _DAYS_TOLD_AFTER, _DAYS_TOLD_BEFORE = 7.0, 1.0
 _RECENCY_DAYS = 90.0
 _SMALL_STORE = 100
+_FACTS_USED = ("role", "first_name", "last_name", "at", "tells_when", "length", "score", "derived")
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,16 +62,19 @@ def features_of(
         is_found[:] = False
     if similarity is not None:
         is_found[:-1] |= similarity >= floor
-    is_wanted = is_found[:-1] | is_found[before[:-1]] | is_found[after[:-1]] | is_found[before[before[:-1]]]
+    found = np.flatnonzero(is_found)
+    is_found[np.concatenate([before[found], after[found], after[after[found]]])] = True
+    is_wanted = is_found[:-1]
     if nearness is not None:
         is_wanted |= nearness > 0.3
     if query.speakers and all(phrase.weight < 1 for phrase in query.phrases):
-        is_wanted |= np.isin(index.facts["first_name"], query.speakers)
+        is_wanted |= is_among(index.facts["first_name"], query.speakers)
     rows = np.flatnonzero(is_wanted)
-    facts, before, after = index.facts[rows], before[rows], after[rows]
+    before, after = before[rows], after[rows]
+    facts = {name: index.facts[name][rows] for name in _FACTS_USED}
     is_entry = facts["role"] == ENTRY
-    by_named_speaker = np.isin(facts["first_name"], query.speakers) | np.isin(facts["last_name"], query.speakers)
-    age_days = (index.newest - facts["at"]) / clock.DAY_MICROS
+    by_named_speaker = is_among(facts["first_name"], query.speakers) | is_among(facts["last_name"], query.speakers)
+    age_days = (index.newest - facts["at"]).astype(np.float32) / clock.DAY_MICROS
 
     values = {
         "keywords": words.own[rows],
@@ -80,7 +84,7 @@ def features_of(
         "speaker": by_named_speaker,
         "date": np.zeros(len(rows)) if nearness is None else nearness[rows],
         "tells_when": facts["tells_when"] * query.asks_when,
-        "length": np.log1p(np.minimum(facts["length"], 100)) / np.log1p(100),
+        "length": np.log1p(np.minimum(facts["length"], 100).astype(np.float32)) / math.log1p(100),
         "opens_session": (before < 0) & ~is_entry,
         "importance": facts["score"] / 255,
         # An entry has no neighbours, so its own words stand in for theirs.
@@ -88,10 +92,12 @@ def features_of(
         "recency": np.exp(-np.maximum(age_days, 0) / _RECENCY_DAYS),
     }
     if similarity is not None:
-        meaning = np.append(np.maximum(similarity, 0), 0)
+        # Relative to the best match, as the words' scores are.
+        meaning = np.append(np.maximum(similarity, 0) / max(floor, float(similarity.max()), 1e-6), np.float32(0))
         values["meaning"] = meaning[rows]
         values["meaning_nearby"] = np.maximum(meaning[before], meaning[after])
-    return Features(rows, {name: value.astype(np.float32) for name, value in values.items()}, words.needles)
+        values["answers_a_match"] = (values["answers_a_match"] + meaning[before] ** 2 * index.is_question[before]) / 2
+    return Features(rows, {name: value.astype(np.float32, copy=False) for name, value in values.items()}, words.needles)
 
 
 class _Words:
@@ -108,8 +114,10 @@ class _Words:
         for phrase in query.phrases:
             found = index.occurrences(phrase.terms)
             rows, counts = np.unique(found[~hidden[found]], return_counts=True)
+            # A derived entry repeats a message, which must not make its words look commoner.
+            is_original = index.is_original[rows]
             unknown += not len(rows)
-            self.needles[phrase.needle] = rarity = phrase.weight * _rarity(len(rows), size)
+            self.needles[phrase.needle] = rarity = phrase.weight * _rarity(int(is_original.sum()), size)
             gains = rarity * counts / (counts + _damping(index.facts["length"][rows], index.mean_length))
             self.own[rows] += gains
             # A word counts once for a passage, wherever in it it stands, so that covering the query beats repeating it.
@@ -119,7 +127,7 @@ class _Words:
                 for reached, share in ((step[rows], strength), (step[step[rows]], strength * 0.75)):
                     best[reached] = np.maximum(best[reached], gains * share)
             self.nearby += best
-            in_session = np.bincount(index.session_of[rows], counts, sessions)
+            in_session = np.bincount(index.session_of[rows], counts * is_original, sessions)
             spread = phrase.weight * _rarity(int(np.count_nonzero(in_session)), sessions)
             self.by_session += spread * in_session / (in_session + session_damping)
         self.nearby[-1] = 0
@@ -141,8 +149,7 @@ def _damping(lengths: NDArray[Any], mean: float) -> NDArray[Any]:
 def _nearness_in_time(index: Index, query: Query) -> Scores | None:
     if not query.spans:
         return None
-    days = (index.facts["at"] + index.facts["utc_offset"].astype(np.int64) * 10**6) // clock.DAY_MICROS
-    days = (days + date(1970, 1, 1).toordinal()).astype(np.float32)
+    days = index.days
     distances = [
         np.maximum(
             (span.first.toordinal() - days) / _DAYS_TOLD_BEFORE, (days - span.last.toordinal()) / _DAYS_TOLD_AFTER

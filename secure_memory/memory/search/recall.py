@@ -7,12 +7,11 @@ from dataclasses import dataclass, replace
 from hashlib import sha256
 
 import numpy as np
-from numpy.typing import NDArray
 
-from secure_memory import clock
+from secure_memory import clock, inputs
 from secure_memory.memory import archive, entries, rating, text
+from secure_memory.memory.search import meaning, ranker, terms
 from secure_memory.memory.search import query as queries
-from secure_memory.memory.search import ranker, terms
 from secure_memory.memory.search.excerpt import WHOLE_UP_TO, excerpt
 from secure_memory.memory.search.filters import Filters
 from secure_memory.memory.search.index import ENTRY, Index
@@ -28,11 +27,14 @@ _SHORTEST_EXCERPT = 80
 
 @dataclass(frozen=True, slots=True)
 class Search:
-    """`meaning` is a model and the query's vector, which is computed before the person's lock is taken."""
-
     text: str
     filters: Filters
-    meaning: tuple[Embedder, NDArray[np.float32]] | None = None
+    model: Embedder | None = None
+
+    @classmethod
+    def checked(cls, query: str, filters: Filters) -> "Search":
+        inputs.check_text(query, "query", most=inputs.MAX_QUERY_CHARS, blank=True)
+        return cls(query, filters, meaning.usable_model())
 
 
 class Ranking:
@@ -42,8 +44,10 @@ class Ranking:
         self._work, self._filters, self.index = work, search.filters, Index.of(work)
         self._query = queries.parse(search.text, self.index, clock.now().date())
         similarity, floor = None, 0.0
-        if search.meaning and self._query.phrases and (vectors := Vectors.of(work, search.meaning[0])):
-            similarity, floor = vectors.similarity(search.meaning[1], self.index.items), search.meaning[0].floor
+        if (model := search.model) and self._query.phrases and (vectors := Vectors.of(work, model)):
+            with meaning.words_alone_if_broken():
+                vector = model.embed([self._query.topic], is_query=True)[0]
+                similarity, floor = vectors.similarity(vector, self.index.items), model.floor
         hidden = self.index.facts["special"].astype(bool) & work.rules.hides_special
         if search.filters.as_of is not None:
             hidden |= self.index.facts["at"] > search.filters.as_of
@@ -82,7 +86,7 @@ class Ranking:
         for place in self.places():
             words = self.index.terms_of(self.features.rows[place])
             is_exact = self._exact[place] and not any(words == other for other in seen)
-            is_repeat = any(len(words & other) >= _NEAR_DUPLICATE * len(words | other) for other in seen[-50:])
+            is_repeat = any(_is_near_duplicate(words, other) for other in seen[-50:])
             if is_repeat and not is_exact and len(duplicates) < _MOST_DUPLICATES:
                 duplicates.append(place)
             elif words and (row := self.row(place)) and not _only_quotes(row, shown):
@@ -154,6 +158,11 @@ def recall(work: Work, search: Search, limit: int, max_chars: int | None, widen:
         if len(hits) == limit or room < _SHORTEST_EXCERPT:
             break
     return hits
+
+
+def _is_near_duplicate(one: set[int], other: set[int]) -> bool:
+    fewer, more = sorted((len(one), len(other)))
+    return fewer >= _NEAR_DUPLICATE * more and (shared := len(one & other)) >= _NEAR_DUPLICATE * (fewer + more - shared)
 
 
 def _only_quotes(row: Row, shown: set[int]) -> bool:
