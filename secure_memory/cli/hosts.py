@@ -19,7 +19,7 @@ from secure_memory.errors import Busy, InvalidInput, Refused, VaultError
 from secure_memory.integrations import openclaw
 
 if TYPE_CHECKING:
-    from secure_memory.integrations.claude_code import AnyMemory
+    from secure_memory.wire.calls import AnyMemory
 
 commands = typer.Typer()
 claude_commands = group(commands, "claude-code", "Hooks that give Claude Code a memory.")

@@ -12,10 +12,11 @@ from secure_memory import inputs
 from secure_memory.client import Client
 from secure_memory.errors import ExtraMissing, InvalidInput
 from secure_memory.integrations import langgraph_entries as entries
-from secure_memory.integrations.langgraph_entries import AnyMemory, Stored
+from secure_memory.integrations.langgraph_entries import Stored
 from secure_memory.integrations.langgraph_matching import WILDCARD, Test, fields_test, fits
 from secure_memory.memory import masking
 from secure_memory.vault import Vault
+from secure_memory.wire.calls import AnyMemory
 
 try:
     from langgraph.store import base

@@ -12,9 +12,9 @@ from starlette.types import Message, Receive, Scope, Send
 
 from secure_memory.errors import ExtraMissing, Forbidden, VaultError
 from secure_memory.integrations import mcp_tools
-from secure_memory.integrations.mcp_tools import AnyMemory
 from secure_memory.logs import log
 from secure_memory.vault import Vault
+from secure_memory.wire.calls import AnyMemory
 
 try:
     from mcp import types

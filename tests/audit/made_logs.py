@@ -83,7 +83,11 @@ def policy_with(witnesses):
     """A policy's text, from the URL of each witness by its key."""
     tables = [f"[[audit.witnesses]]\nurl = {json.dumps(url)}\nkey = {json.dumps(k)}\n" for k, url in witnesses.items()]
     head = 'version = 1\nname = "witnessed"\ndefault_purpose = "assistant"\noutbound_hosts = ["127.0.0.1"]\n'
-    return head + '[purposes.assistant]\ndescription = "Answering customers."\nlawful_basis = "Contract."\n' + "".join(tables)
+    return (
+        head
+        + '[purposes.assistant]\ndescription = "Answering customers."\nlawful_basis = "Contract."\n'
+        + "".join(tables)
+    )
 
 
 @contextmanager
