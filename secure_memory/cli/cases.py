@@ -116,8 +116,9 @@ def approve(
 ) -> None:
     """Approve a case and carry it out at once. An erasure cannot be undone.
 
-    Where the policy wants two people, whoever opened an erasure cannot approve it: each officer sets
-    SECURE_MEMORY_TOKEN to a credential of their own. If carrying it out fails, the history says why, with exit 1.
+    Where the policy wants two people, whoever opened an erasure or reviewed its mentions cannot approve it: each
+    officer sets SECURE_MEMORY_TOKEN to a credential of their own. If carrying it out fails, the history says why, with
+    exit 1.
     """
     take(lambda desk: desk.approve(tenant, case, note=note), "Carrying out")
 

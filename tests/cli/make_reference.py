@@ -55,7 +55,8 @@ and control characters in stored text are shown as escapes. Progress bars go to 
 
 A TIME is written as `2026-12-25T14:30:00Z`; without a zone it is UTC. Key, checkpoint, receipt and report files may be
 UTF-8 or UTF-16, with any line endings. For a key or checkpoint, what the command printed with `--json` serves too. The
-files inside an audit export must stay byte for byte as written.
+files inside an audit export must stay byte for byte as written, and so must a sealed export. Exports, receipts and
+recipients' keys are written with mode 0600, and never over another file.
 """
 
 ERRORS = """\

@@ -121,7 +121,7 @@ def test_the_deep_check_fails_on_a_lost_store(cli, vault, memory):
     memory.add("s1", said("hello"))
     memory.flush()
     vault.close()
-    assert cli("audit deep-check --tenant acme --json").json["items"] == 1
+    assert cli("audit deep-check --tenant acme --json").json["stores"] == 1
     [store] = store_files(vault)
     store.unlink()
     assert "missing" in cli("audit deep-check --tenant acme", exits=1).out

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 from cli_support import ALICE
-from support import TWO_PURPOSES, use_policy
+from support import TWO_PURPOSES, edit_control, said, use_policy
 
 from secure_memory import Memory, Receipt, Vault
 from secure_memory.cli import demo
@@ -110,3 +110,10 @@ def test_scarce_descriptors_and_disk_are_named(cli, vault, monkeypatch):
     assert {"Open files", "Disk"} <= findings(cli, "advice").keys()
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
     assert list(findings(cli, "fault", exits=1)) == ["Disk"]
+
+
+def test_a_log_that_was_rolled_back_is_a_fault(cli, vault, memory):
+    memory.add("s1", said("Hello"))
+    assert "Audit log of acme" in findings(cli, "ok")
+    edit_control(vault, "DELETE FROM events WHERE seq = (SELECT max(seq) FROM events)")
+    assert "rolled back" in findings(cli, "fault", exits=1)["Audit log of acme"]["detail"]

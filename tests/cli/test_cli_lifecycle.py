@@ -106,7 +106,9 @@ def test_upkeep_does_what_is_due_and_fails_on_what_it_cannot(cli, vault, travel)
         return {run["task"]: run["outcome"] for run in cli("upkeep --json", exits=exits).json["tasks"]}
 
     use_policy(vault, TWO_PURPOSES + '[keys]\nrotate_every = "30 days"\nretire_after = "7 days"\n')
-    assert outcomes() == {"checkpoint": "ok"}
+    first = outcomes()
+    assert set(first.values()) == {"ok"}
+    assert first.keys() & {"checkpoint", "retention", "cases", "rotate"} == {"checkpoint", "retention", "cases"}
     assert cli("upkeep").out == "Nothing is due.\n"
     travel(days=31)
     assert outcomes()["rotate"] == "ok"
@@ -129,3 +131,14 @@ def test_the_keyring_moves_into_an_hsm(cli, vault, tmp_path):
 
     spawn("keys move --to pkcs11", **hsm("SECURE_MEMORY_NEW_"))
     assert spawn("keys status --tenant acme --json", **hsm("SECURE_MEMORY_")).json["provider"] == "pkcs11"
+
+
+def test_a_backup_that_a_restore_went_back_behind_needs_its_flag(cli, vault):
+    for user in ("alice", "bob"):
+        vault.memory("acme", user).remember("Lives in Linz")
+        cli(f"backup --out {user}.bak")
+    cli("restore alice.bak --vault first")
+    cli("erase --vault first --tenant acme --user alice --yes")
+    assert cli("restore bob.bak --vault second --json", exits=1).json["code"] == "backup_abandoned"
+    cli("restore bob.bak --vault second --accept-abandoned")
+    assert "Lives in Linz" in cli("entries --vault second --tenant acme --user bob").out

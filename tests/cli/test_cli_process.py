@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import time
+from operator import itemgetter
 from pathlib import Path
 
 import httpx2
@@ -16,6 +17,8 @@ from cli_support import ALICE, PATIENCE_SECONDS, at_a_terminal, read_until, runn
 from support import DATA, TWO_PURPOSES, needs_data, readable_in, said, texts
 
 ASCII_LOCALE = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+
+counts = itemgetter("messages", "skipped")
 
 
 @needs_data
@@ -35,8 +38,8 @@ def test_five_real_conversations_from_import_to_erasure(cli, tmp_path):
     cli("init --tenant acme")
     for user, path in people.items():
         arguments = ("import --json --tenant acme --user", user, path)
-        assert (spawn if user == erased else cli)(*arguments).json == {"messages": len(sent[user]), "skipped": 0}
-        assert cli(*arguments).json == {"messages": 0, "skipped": len(sent[user])}
+        assert counts((spawn if user == erased else cli)(*arguments).json) == (len(sent[user]), 0)
+        assert counts(cli(*arguments).json) == (0, len(sent[user]))
         assert read_back(user) == sent[user]
         assert longest[user] in recalled(user)[0]
     # The data's own session ids are so short that ciphertext would hold them by chance.
@@ -78,6 +81,8 @@ def test_awkward_paths_and_passphrase_through_a_vaults_life(cli, tmp_path, monke
 
 def test_an_ascii_locale_prints_any_text_and_exact_checkpoints(cli, memory):
     memory.add("s1", said("refund 退款 cut \ud83d here"))
+    Path("policy.toml").write_bytes(cli("policy show gdpr").out.replace("Your organisation", "Sütő").encode())
+    assert "Controller: Sütő." in spawn("policy record policy.toml", **ASCII_LOCALE).out
     assert r"refund \u9000\u6b3e cut \ud83d here" in spawn(f"recall refund {ALICE}", **ASCII_LOCALE).out
     assert spawn("audit checkpoint --tenant acme", **ASCII_LOCALE).out.count("\n— secure-memory/") == 2
     assert "ok   Store" in spawn("demo", **ASCII_LOCALE).out
@@ -107,7 +112,7 @@ def test_a_terminal_gets_a_progress_bar_while_stdout_stays_json(cli, vault):
     Path("chat.json").write_text(json.dumps([said("hello")]))
     with at_a_terminal(f"import chat.json {ALICE} --json") as (process, terminal):
         read_until(terminal, b"Importing")
-        assert json.load(process.stdout) == {"messages": 1, "skipped": 0}
+        assert counts(json.load(process.stdout)) == (1, 0)
 
 
 def test_only_the_servers_import_a_web_framework():

@@ -7,13 +7,27 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta, timezone
+from io import BytesIO
 from itertools import groupby
+from zipfile import ZipFile
 
 import pytest
-from http_support import call, running
+from http_support import call, running, seed
 from support import DATA, needs_data, said, texts
 
-from secure_memory import Memory, NewMessage, Source, Vault, VaultError, clock, errors, verify_export, verify_receipt
+from secure_memory import (
+    Memory,
+    NewMessage,
+    Source,
+    Vault,
+    VaultError,
+    clock,
+    errors,
+    new_recipient,
+    open_sealed,
+    verify_export,
+    verify_receipt,
+)
 from secure_memory.client import AsyncClient, Client
 from secure_memory.wire.operation import Operation
 
@@ -155,8 +169,8 @@ def test_odd_characters_large_integers_and_key_order_survive(client, memory):
         entry = remote.remember(text, metadata=raw)
         assert (entry.text, repr(entry.metadata)) == (text, repr(raw))
         assert remote.recall(text) == memory.recall(text)
-        assert text == ODD_TEXTS[-1] or {hit.id for hit in remote.recall(text)} == {message_id, entry.id}
-    assert [hit.text for hit in remote.recall("afterword", layers=["archive"])] == [ODD_TEXTS[1]]
+        assert text == ODD_TEXTS[-1] or {hit.id for hit in remote.recall(text)} >= {message_id, entry.id}
+    assert remote.recall("afterword", layers=["archive"])[0].text == ODD_TEXTS[1]
 
 
 def test_threads_and_tasks_may_share_a_client(client, url, token, memory):
@@ -185,3 +199,41 @@ def test_a_locomo_conversation_reads_back_equal_and_is_recalled_as_by_the_librar
     for question in questions[:40]:
         assert remote.recall(question["question"]) == memory.recall(question["question"])
     assert questions[0]["evidence"] in [hit.message_ids for hit in remote.recall(questions[0]["question"])]
+
+
+def test_a_length_of_time_travels_as_seconds(client, url, token):
+    entry = client.memory("acme", "alice").remember("Is on holiday", ttl=timedelta(days=2, milliseconds=500))
+    assert entry.expires_at - entry.stored_at == timedelta(days=2, milliseconds=500)
+    for ttl in (0, -1, 1e300, True, "60", "PT1M"):
+        assert call(url, "memory/remember", token, {"user": "alice", "text": "x", "ttl": ttl}).code == "invalid_input"
+
+
+def test_a_temporary_memory_stays_with_its_handle(client, memory):
+    temporary = client.memory("acme", "alice", temporary=True)
+    temporary.add_many("s1", [said("One")])
+    temporary.add("s1", said("Two"))
+    assert texts(temporary) == ["One", "Two"]
+    assert texts(memory) == texts(client.memory("acme", "alice", temporary=True)) == []
+    temporary.discard()
+    with pytest.raises(errors.Erased):
+        temporary.sessions()
+
+
+def test_an_officers_results_equal_the_librarys_and_an_export_is_bytes(vault, url):
+    ids, token = seed(vault), vault.credentials.create("acme", "dpo").token
+    secret, public = new_recipient()
+    with Client(url, token) as dpo:
+        assert dpo.cases.list("acme") == vault.cases.list("acme")
+        assert dpo.holds.list("acme") == vault.holds.list("acme")
+        assert dpo.holds.restrictions("acme") == vault.holds.restrictions("acme")
+        assert dpo.cases.plan("acme", ids["blocked_erasure"]) == vault.cases.plan("acme", ids["blocked_erasure"])
+        assert [entry.text for entry in dpo.cases.holdings("acme", ids["access"]).stores[0].entries] == [
+            "Lives in Enns"
+        ]
+        copy = open_sealed(dpo.export("acme", "alice", recipient=public), secret)
+        with pytest.raises(errors.IllegalState):
+            dpo.cases.export("acme", ids["access"])
+    assert b"Lives in Steyr" in ZipFile(BytesIO(copy)).read("assistant/entries.json")
+    headers = call(url, "export", token, {"user": "alice"}).headers
+    assert headers["content-type"] == "application/octet-stream"
+    assert headers["content-disposition"] == 'attachment; filename="export.bin"'

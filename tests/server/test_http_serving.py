@@ -170,7 +170,8 @@ def test_scheduled_work_runs_is_logged_and_outlives_a_failure(vault, caplog, mon
         [failure] = wait_until(lambda: logged(caplog, "schedule.failed"))
         vault.create_tenant("later")
         broken.undo()
-        [run] = wait_until(lambda: [line for line in logged(caplog, "schedule.ran") if line["tenant"] == "later"])
+        wanted = {"tenant": "later", "task": "checkpoint"}.items()
+        [run] = wait_until(lambda: [line for line in logged(caplog, "schedule.ran") if line.items() >= wanted])
     assert failure["exception"] == "KeyError"
-    assert (run["task"], run["outcome"]) == ("checkpoint", "ok")
+    assert run["outcome"] == "ok"
     assert "zorvathine" not in caplog.text
