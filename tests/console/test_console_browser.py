@@ -134,6 +134,8 @@ def check_the_log(vault, auditor, hana, picture):
     refusal = re.compile(f"case.approved.*Approval required.*{hana.credential.id}", re.DOTALL)
     expect(auditor.main.get_by_role("row")).to_have_text([re.compile("Outcome"), refusal])
 
+    # The redacted store's summaries are made again in the background, which adds events.
+    vault.memory("acme", "lena.okafor").flush()
     auditor.follow("Activity")
     logged = verified_events(vault)
     refused = sum(event["outcome"] != "ok" for event in logged)
@@ -189,7 +191,7 @@ def test_hostile_text_stays_text(vault, arrive):
         officer.visit(path)
         shows_it_as_text()
     officer.visit(f"/cases/{wrong}/memory")
-    officer.button("Correct").last.click()
+    officer.main.get_by_role("listitem").filter(has_text="· confirmed").get_by_role("button").click()
     expect(officer.page.get_by_label("Corrected text")).to_have_value(hostile)
     officer.submit("Plan the correction")
     officer.follow("Steps")
