@@ -94,10 +94,21 @@ def app_for(keeper: Keeper) -> FastAPI:
         """This document, for any valid credential."""
         return json_response(await door.admit(request, lambda *_: codec.dumps(app.openapi())))
 
+    async def mcp(request: Request) -> Response:
+        return await door.admit(request, _answer_mcp)
+
+    _add_route(app, "POST", "/mcp", mcp, include_in_schema=False)
     _add_route(app, "GET", "/v1/health", health, response_model=Health, responses={503: {"model": Health}})
     _add_route(app, "GET", "/v1/openapi.json", openapi, response_model=dict[str, Any], **_GUARDED)
     mount_console(app, keeper, door)
     return app
+
+
+def _answer_mcp(vault: Vault, body: bytearray) -> Response:
+    # The SDK is optional and slow to import, so it is loaded by the first request that needs it, in a thread.
+    from secure_memory.integrations.mcp import HttpAnswer
+
+    return HttpAnswer(vault, body)
 
 
 def _add_operation(app: FastAPI, door: Door, operation: Operation[..., Any]) -> None:
