@@ -159,7 +159,8 @@ class Vault:
 
         Raises ApprovalRequired or OnHold where the erasure needs a case.
         """
-        return erasure.erase(self._gate, self._about(tenant, "erase", purpose, user))
+        with self._background.standing_back():
+            return erasure.erase(self._gate, self._about(tenant, "erase", purpose, user))
 
     def export(
         self,

@@ -163,6 +163,9 @@ def test_a_language_model_writes_but_invents_no_name_or_number(vault, memory, en
     context = memory.context("s2")
     assert claims[0] in context.text and "Stripe" not in context.text and "20 percent" not in context.text
     assert not context.degraded and "abcd1234" not in endpoint.requests[0] and "HIV" not in endpoint.requests[0]
+    memory.forget(entry_id=next(entry.id for entry in memory.entries() if entry.evidence))
+    memory.add("s1", said("thanks"))
+    assert not any(entry.evidence for entry in derived(memory))
     assert "context.send_to_model" in [event["action"] for event in verified_events(vault)]
 
 

@@ -1,3 +1,4 @@
+import json
 from datetime import datetime, timedelta
 
 import pytest
@@ -227,7 +228,7 @@ def test_confirmed_mentions_are_redacted_and_a_restore_does_not_bring_them_back(
     path, key = store_key(vault, "alice")
     assert key != old_key and b"quill" not in decrypted_pages(path, key).lower()
     assert texts(vault.memory("acme", "carol")) == ["The other Rehor Quill is a painter."]
-    assert "1 terms in 2 other stores missed" in " ".join(vault.receipts.get("acme", done.receipts[-1]).kept)
+    assert "(terms: 1, other stores: 2) missed" in " ".join(vault.receipts.get("acme", done.receipts[-1]).kept)
     assert vault.audit.deep_check("acme").passed
     Vault.restore(tmp_path / "before", tmp_path / "new", keyring=tmp_path / "keys")
     with Vault.open(tmp_path / "new", keyring=tmp_path / "keys") as restored:
@@ -285,3 +286,29 @@ def test_breach_scope_counts_what_one_credential_read_between_two_times(vault, t
         1,
         {"erase (forbidden)": 1},
     )
+
+
+def test_redaction_reaches_tool_arguments_and_keys_and_spares_the_other_persons_entries(vault, memory):
+    function = {"name": "mail", "arguments": json.dumps({"body": "Hello,\nŘehoř Quill is away", "to": "ann"})}
+    memory.add(
+        "s1", {"role": "assistant", "tool_calls": [{"id": "c1", "function": function}], "seen": {"Rehor Quill": 1}}
+    )
+    memory.add("s1", said("We decided to use Adyen for Atlas. Rehor Quill is away."), id="m1")
+    memory.remember("Budget is 40k", message_ids=["m1"])
+    memory.remember("Provider is Adyen. Rehor Quill agreed.", message_ids=["m1"])
+    memory.flush()
+    memory.forget(entry_id=next(entry.id for entry in memory.entries(kind="decision")))
+    case = in_review(vault, "bob", "erasure")
+    vault.cases.search_mentions("acme", case, ["Rehor Quill"])
+    vault.cases.review_mentions(
+        "acme", case, [found.id for found in vault.cases.mentions("acme", case)], confirmed=True
+    )
+    assert vault.cases.approve("acme", case).state == "completed"
+    memory.flush()
+    assert [(e.text, e.message_ids) for e in memory.entries()] == [
+        ("Budget is 40k", ["m1"]),
+        ("Provider is Adyen. [redacted]", ["m1"]),
+    ]
+    arguments = memory.messages("s1")[0].raw["tool_calls"][0]["function"]["arguments"]
+    assert json.loads(arguments) == {"body": "Hello,\n[redacted]", "to": "ann"}
+    assert b"quill" not in decrypted_pages(*store_key(vault, "alice")).lower()

@@ -49,8 +49,10 @@ def test_threads_share_commits_and_one_refusal_fails_no_other(vault, monkeypatch
 
     def hold_the_first_commit_until_others_queue(name):
         if name == "control about to commit":
-            while not commits and len(control._queue) < 5:
-                threading.Event().wait(0.001)
+            # Bounded, since most of the others may be in this very commit.
+            for _ in range(2000):
+                if not commits and len(control._queue) < 5:
+                    threading.Event().wait(0.001)
             commits.append(name)
 
     def write(user):

@@ -79,7 +79,7 @@ def test_huge_and_stale_tool_output_becomes_a_pointer(memory):
     memory.add("s1", call("c1"))
     memory.add("s1", result("c1", f"{log}ERR-7719\n{log}"), id="the-log")
     context = memory.context("s1", max_chars=2000)
-    assert len(context.text) <= 2000 and "recall message the-log" in context.text
+    assert len(context.text) <= 2000 and "read message the-log" in context.text
     assert len(json.dumps(context.messages)) < 2200 and context.messages[-1]["tool_call_id"] == "c1"
     chat(memory, 3)
     assert len(memory.context("s1", max_chars=50_000).text) < 1000
@@ -176,3 +176,28 @@ def test_a_stale_writer_cannot_reopen_a_todo_or_revive_a_decision(memory):
         memory.pin(None, "Use Mollie", kind="decision", supersedes=first.id)
     assert memory.anchors("s1") == [second] and "Evidence: fees.xlsx" in memory.context("s1").text
     assert memory.pin(None, "Use Stripe", kind="decision", supersedes=second.id).status == "open"
+
+
+def test_huge_arguments_and_a_result_without_its_call_still_leave_the_latest_turns(memory):
+    huge = call("c1")
+    huge["tool_calls"][0]["function"]["arguments"] = json.dumps({"file": "line\n" * 5000})
+    memory.add_many("s1", [said("Please write it"), huge, result("c1")])
+    _, asked, called, _ = memory.context("s1").messages
+    assert asked == said("Please write it") and json.loads(called["tool_calls"][0]["function"]["arguments"])
+    memory.add("s2", result("unknown", "log " * 100_000), id="the-log")
+    context = memory.context("s2", max_chars=2000)
+    assert "read message the-log" in context.text and len(context.messages) == 1
+
+
+def test_the_message_form_keeps_to_a_budget_in_tokens_too(memory):
+    memory.add_many("s1", [said("ok") | {"reasoning_content": "账" * 300}] * 5)
+    turns = memory.context("s1", max_tokens=1500, tokenizer=lambda text: len(text.encode())).messages[1:]
+    assert 0 < len(json.dumps(turns, ensure_ascii=False).encode()) <= 1500
+
+
+def test_an_anchor_that_holds_the_delimiters_starts_no_feedback_loop(memory):
+    memory.pin("s1", f"Never write {OPENING} or {CLOSING}")
+    memory.remember("We decided to use Adyen for all card payments.")
+    memory.add("s1", said(memory.context("s1").text))
+    memory.flush()
+    assert len(memory.entries()) == len(memory.recall("adyen")) == 1

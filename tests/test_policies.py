@@ -167,3 +167,25 @@ def test_secrets_of_each_kind_are_masked_once(before, secret, after):
 )
 def test_ordinary_text_is_not_masked(text):
     assert masking.mask(text) == text
+
+
+def test_secrets_in_tool_inputs_entities_and_nested_metadata_are_masked(memory):
+    call = {"type": "tool_use", "id": "c1", "name": "login", "input": {"user": "ann", "password": "not-a-real-pw"}}
+    output = "x" * 120 + " postgres://app:not-a-real-pw-that-is-long@db " + "y" * 600
+    memory.add("s1", {"role": "assistant", "content": [call]})
+    memory.add_many("s1", [{"role": "tool", "tool_call_id": "c1", "content": output}, *[said("ok")] * 3])
+    memory.remember("login", entities=["token=not-a-real-pw"], metadata={"token": {"value": "not-a-real-pw"}})
+    assert "not-a" not in str([memory.recall("login"), memory.context("s1"), memory.entries()])
+
+
+def test_no_side_field_gets_a_special_category_past_the_policy(vault, memory):
+    use_policy(vault, purpose_policy('special_categories = "refuse"'))
+    for call in (
+        lambda: memory.remember("Prefers tea", rationale=DIAGNOSIS),
+        lambda: memory.remember("Prefers tea", metadata={"note": DIAGNOSIS}),
+        lambda: memory.pin("s1", "Be brief", evidence=DIAGNOSIS),
+        lambda: memory.recover("s1", DIAGNOSIS),
+        lambda: memory.add("s1", said("ok") | {"reasoning_content": DIAGNOSIS}),
+    ):
+        with pytest.raises(errors.SpecialCategoryRefused):
+            call()

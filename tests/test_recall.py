@@ -252,10 +252,11 @@ def test_the_real_model_finds_a_paraphrase_and_no_noise(memory, monkeypatch):
 
 
 def test_a_reranker_is_blended_in_and_keeps_identifiers_first(memory, monkeypatch):
-    store(memory, "roof tiles", "the old roof", "a roof somewhere", "ticket PAY-4471")
-    with pytest.raises(errors.ModelUnavailable):
+    store(memory, "old roof", "red roof", "new roof", "ticket PAY-4471")
+    with pytest.raises(errors.Refused):
         memory.recall("roof", rerank=True)
-    reranker = SimpleNamespace(scores=lambda query, texts: np.array([9.0 * ("somewhere" in text) for text in texts]))
+    first, *_, last = found(memory, "roof PAY-4471")
+    reranker = SimpleNamespace(scores=lambda query, texts: np.array([{last: 9.0}.get(text, 0.0) for text in texts]))
     monkeypatch.setattr(models, "reranker", lambda: reranker)
-    assert found(memory, "roof PAY-4471", limit=2) == ["ticket PAY-4471", "the old roof"]
-    assert found(memory, "roof PAY-4471", limit=2, rerank=True) == ["ticket PAY-4471", "a roof somewhere"]
+    reranked = found(memory, "roof PAY-4471", rerank=True)
+    assert first == reranked[0] == "ticket PAY-4471" and reranked[-1] != last

@@ -141,3 +141,19 @@ def test_a_tombstone_blocks_the_id_until_it_expires_and_the_receipt_lists_it(vau
     travel(days=30)
     assert (vault.apply_retention("acme").records, edit_control(vault, "SELECT count(*) FROM envelopes")) == (1, [(0,)])
     assert vault.memory("acme", "alice").add("s1", said("afresh"))
+
+
+def test_an_expired_entry_does_not_revive_the_one_that_it_superseded(vault, memory, travel):
+    memory.remember("Graz", key="home")
+    memory.remember("Linz", key="home", ttl=timedelta(days=1))
+    travel(days=2)
+    assert (vault.apply_retention("acme").deleted, memory.profile()) == ({"entries": 1}, {})
+
+
+def test_forgetting_a_session_takes_the_entries_that_outlived_its_messages(vault, memory, travel):
+    use_policy(vault, AGES)
+    memory.add("s1", said("We decided to use Adyen for all card payments."))
+    memory.flush()
+    travel(days=40)
+    vault.apply_retention("acme")
+    assert (memory.forget(session="s1").counts["entries"], memory.recall("adyen")) == (1, [])

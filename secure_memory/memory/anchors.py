@@ -39,7 +39,7 @@ def pin(work: Work, prepared: Row, supersedes: str | None) -> Anchor:
     elif old:
         raise AnchorClosed
     # An anchor is in every context, so there is no quarantine for it.
-    row = rating.under_policy(work, prepared, text, may_quarantine=False)
+    row = rating.under_policy(work, prepared, inputs.decode_object(prepared["body"]), may_quarantine=False)
     del row["special"]
     work.insert("anchors", [row])
     return as_anchor(row)

@@ -148,7 +148,7 @@ def _under_policy(work: Work, prepared: Prepared) -> Prepared:
     if work.rules.hides_special:
         reading = text.read(raw)
         row = row if row["importance"] else row | rating.rate(reading.text, reading.role, None)
-        row = rating.under_policy(work, row, reading.text)
+        row = rating.under_policy(work, row, raw)
         search_row = search_row if row == prepared.row else index.row_for_message(row, reading)
     if work.rules.secrets == "drop":
         row = row | {"raw": inputs.encode_object(masking.mask_value(raw), "message")}

@@ -12,7 +12,7 @@ from secure_memory.errors import InvalidInput, NotFound
 from secure_memory.memory import archive, masking, names, rating
 from secure_memory.memory.search import index
 from secure_memory.records import Entry, EntryKind
-from secure_memory.store.work import Row, Work
+from secure_memory.store.work import AMONG, Row, Work
 
 # A keyed entry ends where the next with its key begins, whatever the order in which they arrived.
 _WITH_END = """
@@ -66,7 +66,9 @@ def prepare(
         n: v for n, v in {"rationale": rationale, "evidence": evidence, "by": by}.items() if v is not None
     }
     body: dict[str, Any] = {name: masking.mask(inputs.check_text(value, name)) for name, value in notes.items()}
-    given = [inputs.check_id(name, "entity") for name in inputs.check_list(entities, "entities", most=1000)]
+    given = [
+        masking.mask(inputs.check_id(name, "entity")) for name in inputs.check_list(entities, "entities", most=1000)
+    ]
     found = [*names.links(body["text"]), *names.names(body["text"][:4000])][:_MOST_ENTITIES]
     body |= {"entities": list(dict.fromkeys(given + found)), "live_state": bool(live_state)}
     body["metadata"] = masking.mask_value(metadata or {})
@@ -88,7 +90,7 @@ def prepare(
 
 
 def remember(work: Work, prepared: Prepared) -> Entry:
-    row = rating.under_policy(work, prepared.row, prepared.body["text"])
+    row = rating.under_policy(work, prepared.row, prepared.body)
     row["sources"] = json.dumps(archive.items_of(work, prepared.message_ids))
     is_changed = row["special"] != prepared.row["special"]
     index.save(
@@ -159,12 +161,20 @@ def correct(work: Work, entry_id: str, text: str) -> Entry:
     """Supersede an entry. The mark on the old one keeps its messages out of summaries from now on."""
     old = current(work, entry_id)
     start = clock.from_micros(max(old["valid_from"], clock.to_micros(clock.now())))
-    metadata = inputs.decode_object(old["body"])["metadata"]
+    metadata = {} if old["special"] and work.rules.hides_special else inputs.decode_object(old["body"])["metadata"]
     prepared = prepare(text, old["kind"], old["key"], start, metadata=metadata, core=old["tier"] == "core")
     prepared.row["expires_at"] = old["expires_at"]
     work.update("entries", old["id"], valid_until=prepared.row["valid_from"], status="corrected")
     work.delete({"summaries": work.with_derived(json.loads(old["sources"]))["summaries"]})
     return remember(work, prepared)
+
+
+def end_predecessors(work: Work, expiring: list[int]) -> None:
+    """An entry that expires must not bring back the value that it superseded."""
+    query = f"{_WITH_END} WHERE key IN (SELECT key FROM entries WHERE id {AMONG}) AND ends IS NOT valid_until"
+    for row in work.select(query, (json.dumps(expiring),)):
+        if row["id"] not in expiring:
+            work.update("entries", row["id"], valid_until=row["ends"])
 
 
 def released(work: Work, rows: list[Row]) -> list[Entry]:

@@ -16,7 +16,8 @@ from secure_memory.store.work import AMONG, Work
 
 _QUERIES = {
     "message_id": "SELECT id FROM messages WHERE message_id = :wanted",
-    "session": "SELECT id FROM messages WHERE session = :wanted UNION SELECT id FROM anchors WHERE session = :wanted",
+    "session": """SELECT id FROM messages WHERE session = :wanted UNION SELECT id FROM anchors WHERE session = :wanted
+        UNION SELECT id FROM entries WHERE derived AND json_extract(CAST(body AS TEXT), '$.session') = :wanted""",
     "entry_id": "SELECT id FROM entries WHERE entry_id = :wanted",
     "key": "SELECT id FROM entries WHERE key = :wanted",
     "anchor_id": "SELECT id FROM anchors WHERE anchor_id = :wanted",

@@ -48,9 +48,19 @@ def _mask_block(text: str) -> str:
     return _CARD.sub(_mask_card, text) if _TEN_DIGITS.search(text) else text
 
 
-def mask_value(value: Any) -> Any:
+def is_secret_name(key: str) -> bool:
+    return bool(_SECRET_NAME.search(key))
+
+
+def mask_value(value: Any, *, is_secret: bool = False) -> Any:
     """Mask the strings inside a JSON value, and whatever stands under a key such as `password`."""
-    return map_strings(value, lambda key, text: MASK if text and _SECRET_NAME.search(key) else mask(text))
+    if isinstance(value, dict):
+        return {key: mask_value(item, is_secret=is_secret or is_secret_name(key)) for key, item in value.items()}
+    if isinstance(value, list):
+        return [mask_value(item, is_secret=is_secret) for item in value]
+    if is_secret and value and not isinstance(value, bool):
+        return MASK
+    return mask(value) if isinstance(value, str) else value
 
 
 def map_strings(value: Any, change: Callable[[str, str], str], key: str = "") -> Any:

@@ -1,10 +1,11 @@
 """The columns that say how much an item matters, and whether the policy lets an agent see it."""
 
-from typing import get_args
+from typing import Any, get_args
 
 from secure_memory import inputs
 from secure_memory.errors import SpecialCategoryRefused
 from secure_memory.memory.importance import classify, special_category_of
+from secure_memory.memory.masking import map_strings
 from secure_memory.records import Importance
 from secure_memory.store.work import Row, Work
 
@@ -23,9 +24,18 @@ def rate(text: str, role: str, label: str | None) -> Row:
     return {"importance": importance, "score": score, "kind": found.kind, "special": int(found.special_category)}
 
 
-def under_policy(work: Work, row: Row, text: str, *, may_quarantine: bool = True) -> Row:
-    """`classify` reads only the ends of a long text; a purpose that bars special categories has all of it read."""
-    is_special = bool(row["special"]) or (work.rules.hides_special and len(text) > 4000 and special_category_of(text))
+def under_policy(work: Work, row: Row, stored: dict[str, Any], *, may_quarantine: bool = True) -> Row:
+    """`classify` reads only the ends of the main text. A purpose that bars special categories has all prose read."""
+    prose: list[str] = []
+
+    def collect(_: str, text: str) -> str:
+        # Ids, roles and encoded images have no spaces.
+        prose.extend([text] * (" " in text or not text.isascii()))
+        return text
+
+    if work.rules.hides_special:
+        map_strings(stored, collect)
+    is_special = bool(row["special"]) or any(map(special_category_of, prose))
     if (
         is_special
         and work.rules.hides_special

@@ -38,11 +38,13 @@ def read(message: dict[str, Any]) -> Reading:
 
 
 def without_own_blocks(text: str) -> str:
-    if OPENING not in text:
+    """An anchor may hold either delimiter, so a block ends at its last closing before the next opening."""
+    end = text.rfind(CLOSING) + len(CLOSING)
+    if not -1 < text.find(OPENING) < end - len(CLOSING):
         return text
-    *closed, rest = text.split(CLOSING)
+    before, *blocks = text[:end].split(OPENING)
     return "".join(
-        [*(part.partition(OPENING)[0] if OPENING in part else part + CLOSING for part in closed), rest]
+        [before, *(block.rpartition(CLOSING)[2] for block in blocks if CLOSING in block), text[end:]]
     ).strip()
 
 
@@ -95,7 +97,7 @@ def _parts(value: Any, *, is_argument: bool = False) -> Iterator[str]:
         is_call = not _ARGUMENT_KEYS.isdisjoint(value)
         for key, item in value.items():
             if is_argument or key in _ARGUMENT_KEYS:
-                yield from _parts(_unescaped(item), is_argument=True)
+                yield from _parts(masking.MASK if masking.is_secret_name(key) else _unescaped(item), is_argument=True)
             elif key in _TEXT_KEYS or (is_call and key == "name"):
                 yield from _parts(item)
             elif key == "source" and isinstance(item, dict) and item.get("type") == "text":

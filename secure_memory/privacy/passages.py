@@ -1,12 +1,13 @@
 """Finding, quoting and redacting the sentences that name someone."""
 
+import json
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from secure_memory import inputs
 from secure_memory.errors import InvalidInput
-from secure_memory.memory.masking import map_strings
 from secure_memory.memory.search import terms
 from secure_memory.memory.text import sentences
 
@@ -42,7 +43,8 @@ class Terms:
     def may_be_in(self, stored: bytes) -> bool:
         """A quick look at undecoded JSON, which rules out nearly everything."""
         folded = terms.fold(stored.decode("utf-8", "surrogatepass"))
-        return any(sign in folded for sign in self._signs)
+        # Tool arguments are JSON within JSON, whose escapes hide letters.
+        return "\\\\" in folded or any(sign in folded for sign in self._signs)
 
     def passages(self, value: Any) -> list[str]:
         found: list[str] = []
@@ -52,20 +54,32 @@ class Terms:
     def redact(self, value: Any, found: list[str] | None = None) -> Any:
         """A copy of a JSON value without the sentences that hold a term."""
 
-        def change(_: str, text: str) -> str:
-            matches = [part for part in sentences(text) if self._is_in(part)] if self._is_in(text) else None
-            if matches is None:
-                return text
-            # A term that runs over the end of a sentence, as `Dr. Novak` may, takes the whole text with it.
-            for passage in matches or [text]:
-                text = text.replace(passage, REDACTED)
-                if found is not None:
-                    found.append(passage)
-            if self._is_in(text.replace(REDACTED, "|" * 4)):
-                return REDACTED
-            return text
+        found = [] if found is None else found
+        if isinstance(value, list):
+            return [self.redact(item, found) for item in value]
+        if isinstance(value, dict):
+            return {self._redact_key(key, found): self._redact_field(key, item, found) for key, item in value.items()}
+        if not isinstance(value, str) or not self._is_in(value):
+            return value
+        # A term that runs over the end of a sentence, as `Dr. Novak` may, takes the whole text with it.
+        for passage in [part for part in sentences(value) if self._is_in(part)] or [value]:
+            found.append(passage)
+            value = value.replace(passage, REDACTED)
+        return REDACTED if self._is_in(value.replace(REDACTED, "||||")) else value
 
-        return map_strings(value, change)
+    def _redact_key(self, key: str, found: list[str]) -> str:
+        """A format's own keys are single lower-case words, which a short term could match."""
+        if (key.islower() and " " not in key) or not self._is_in(key):
+            return key
+        found.append(key)
+        return f"{REDACTED} {len(found)}"
+
+    def _redact_field(self, key: str, value: Any, found: list[str]) -> Any:
+        if key == "arguments" and isinstance(value, str):
+            with suppress(ValueError, RecursionError):
+                redacted = self.redact(decoded := json.loads(value), found)
+                return value if redacted == decoded else json.dumps(redacted)
+        return self.redact(value, found)
 
     def _is_in(self, text: str) -> bool:
         return bool(self._pattern.search(terms.fold(text)))

@@ -14,9 +14,10 @@ from secure_memory.gate.dossiers import Dossiers
 from secure_memory.gate.gate import Gate
 from secure_memory.gate.opened import OpenedStore
 from secure_memory.gate.roles import LOCAL, Request
-from secure_memory.memory import ages, forgetting
+from secure_memory.memory import ages, entries, forgetting
 from secure_memory.policy import Policy
 from secure_memory.records import Progress
+from secure_memory.store.work import Work
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,7 +86,7 @@ class _Run:
             with opened.work() as work:
                 found = ages.expired(work, work.rules)
             if any(found.values()):
-                self._gate.perform(opened, self._request, lambda work: work.delete(found, "expired"), self._check_marks)
+                self._gate.perform(opened, self._request, partial(_delete, found=found), self._check_marks)
                 opened.make_durable(scrub=True)
                 self.deleted.update({layer: len(items) for layer, items in found.items()})
         except OnHold:
@@ -98,3 +99,8 @@ class _Run:
     def _check_marks(self, transaction: Transaction, row: StoreRow, _: object = None) -> None:
         if not marks.may_expire(transaction.authority.standing, row):
             raise OnHold
+
+
+def _delete(work: Work, found: dict[str, list[int]]) -> None:
+    entries.end_predecessors(work, found["entries"])
+    work.delete(found, "expired")

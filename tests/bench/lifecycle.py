@@ -54,6 +54,7 @@ def rotate():
                 catalog.enrol(transaction.sql, transaction.tenant.id, sealing.new_id(), "assistant", secrets)
 
         sealing_once = sum(seconds(vault._authority.run, LOCAL, "acme", "store.create", enrol) for _ in range(100))
+        vault._background.close()
         memory, waits, done = vault.memory("acme", "alice"), [], threading.Event()
 
         def write():

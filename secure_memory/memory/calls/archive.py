@@ -49,7 +49,8 @@ class ArchiveCalls(Calls):
         """Import files, zips or folders. Nothing is stored unless all can be read; a repeat adds only what is new."""
         if not all(isinstance(path, str | os.PathLike) for path in paths):
             raise InvalidInput("Each file must be a path.")
-        imported = importing.import_files(self._gate, self._handle, [Path(path) for path in paths], progress)
+        with self._background.standing_back():
+            imported = importing.import_files(self._gate, self._handle, [Path(path) for path in paths], progress)
         self._background.note(self._handle.tenant, self._handle.store_id)
         return imported
 

@@ -58,13 +58,19 @@ def within_tokens(work: Work, session: str, max_chars: int, max_tokens: int, cou
     rules = "\n".join(anchor.text for anchor in anchors.listed(work, session) if anchor.kind == "rule")
     if rules and count(rules) > max_tokens:
         raise BudgetTooSmall
+
+    def size(context: Context) -> int:
+        as_messages = [message["content"] for message in context.messages[:1]]
+        as_messages += [json.dumps(message, ensure_ascii=False) for message in context.messages[1:]]
+        return max(count(context.text), count("\n".join(as_messages)))
+
     fits, too_large = len(rules), min(max_chars, max(len(rules), max_tokens * 5))
-    if count((best := build(work, session, too_large)).text) <= max_tokens:
+    if size(best := build(work, session, too_large)) <= max_tokens:
         return best
     best = build(work, session, fits)
     while too_large - fits > max(1, fits // 20):
         context = build(work, session, middle := (fits + too_large) // 2)
-        if count(context.text) <= max_tokens:
+        if size(context) <= max_tokens:
             best, fits = context, middle
         else:
             too_large = middle
@@ -97,7 +103,7 @@ def build(work: Work, session: str, max_chars: int) -> Context:
     before = [*head, *[PREFACE] * bool(shown), *_sections(chosen.lines)]
     latest = ["## Latest turns", *(turn.line for turn in chosen.turns)] if chosen.turns else []
     block = {"role": "system", "content": "\n".join([*before, *note, CLOSING])}
-    messages = [block, *(json.loads(turn.message) for turn in chosen.turns)]
+    messages = [block, *(json.loads(turn.message) for turn in chosen.turns if turn.message)]
     return Context("\n".join([*before, *latest, *note, CLOSING]), messages, left_out, bool(is_degraded))
 
 

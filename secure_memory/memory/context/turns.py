@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from secure_memory.memory import masking, rating, text, tools
@@ -10,7 +10,8 @@ from secure_memory.memory.context.quoting import quoted
 from secure_memory.store.work import Row, Work
 
 _STALE_TOOL_CHARS, _FRESH_GROUPS, _MOST_CACHED = 200, 2, 4000
-_CUT_KEYS = ("content", "text", "output")
+# An API checks these against each other, or against the call.
+_WHOLE_KEYS = ("signature", "thinking", "encrypted_content", "data", "id", "call_id", "tool_call_id", "tool_use_id")
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,16 +60,20 @@ class Turns:
         for number, group in enumerate(self._groups(work, session, max(_STALE_TOOL_CHARS, most_chars // 2))):
             allowed = room if kept else max(room, most_chars)
             if number >= _FRESH_GROUPS or sum(turn.cost for turn in group) > allowed:
-                group = [
-                    (self.get(work, turn.item, _STALE_TOOL_CHARS) if turn.is_tool else None) or turn for turn in group
-                ]
+                group = [self._shortened(work, turn) for turn in group]
             if (cost := sum(turn.cost for turn in group)) > allowed:
-                break
+                if kept or number >= _FRESH_GROUPS:
+                    break
+                continue
             kept, room = group + kept, room - cost
         return kept
 
+    def _shortened(self, work: Work, turn: Turn) -> Turn:
+        short = self.get(work, turn.item, _STALE_TOOL_CHARS) if turn.is_tool or turn.calls else None
+        return replace(short, message=turn.message and short.message) if short else turn
+
     def _groups(self, work: Work, session: str, most_chars: int) -> Iterator[list[Turn]]:
-        """Newest first. A call without all its results, and a result without its call, are left out."""
+        """Newest first. A call without all its results is left out."""
         group: list[Turn] = []
         query = f"SELECT id FROM messages WHERE session = ? AND {rating.visible(work)} ORDER BY place DESC"
         for (item,) in work.execute(query, (session,)):
@@ -78,6 +83,7 @@ class Turns:
                 # A result after a call that is still unmatched begins an earlier group.
                 group = [turn] if group and group[0].calls else [turn, *group]
             elif not turn.calls:
+                yield from _as_text_alone(group)
                 group = []
                 yield [turn]
             else:
@@ -89,6 +95,13 @@ class Turns:
                     yield group
                 if not calls < answers:
                     group = []
+        yield from _as_text_alone(group)
+
+
+def _as_text_alone(group: list[Turn]) -> Iterator[list[Turn]]:
+    """Results whose calls were never stored can be quoted, but no API would take them as messages."""
+    if not any(turn.calls for turn in group):
+        yield from ([replace(turn, message="")] for turn in reversed(group))
 
 
 def _prepare(row: Row, most_chars: int) -> Turn | None:
@@ -98,19 +111,18 @@ def _prepare(row: Row, most_chars: int) -> Turn | None:
         return None
 
     def cut(words: str) -> str:
-        pointer = f"… [{len(words)} characters in all: recall message {row['message_id']}]"
-        return (
-            words
-            if len(words) <= max(most_chars, len(pointer))
-            else words[: max(0, most_chars - len(pointer))] + pointer
-        )
+        pointer = f"… [{len(words)} characters in all: use recall, or read message {row['message_id']}]"
+        is_short = len(words) <= max(most_chars, len(pointer))
+        return words if is_short else words[: max(0, most_chars - len(pointer))] + pointer
 
     def shown(key: str, words: str) -> str:
-        return cut(text.without_own_blocks(words)) if key in _CUT_KEYS else words
+        if key == "arguments" and cut(words) != words:
+            return json.dumps({"shortened": cut(words)}, ensure_ascii=False)
+        return words if key in _WHOLE_KEYS else cut(text.without_own_blocks(words))
 
-    message = json.dumps(
-        masking.mask_value(masking.map_strings(_without_media(tools.unwrapped(raw)), shown)), ensure_ascii=False
-    )
+    # Masked before it is cut, since half a secret is not recognised.
+    masked = masking.mask_value(_without_media(tools.unwrapped(raw)))
+    message = json.dumps(masking.map_strings(masked, shown), ensure_ascii=False)
     line = quoted(reading.role if reading.role == "tool" or not reading.speaker else reading.speaker, cut(reading.text))
     cost, is_tool = max(len(line) + 1, len(message) + 2), reading.role == "tool"
     return Turn(
@@ -132,6 +144,5 @@ def _without_media(message: dict[str, Any]) -> dict[str, Any]:
         return message
     media = ("image", "image_url", "input_audio", "file", "document")
     note = {"type": "text", "text": "[attachment in the archive]"}
-    return message | {
-        "content": [note if isinstance(part, dict) and part.get("type") in media else part for part in parts]
-    }
+    kept = (_without_media(part) if isinstance(part, dict) else part for part in parts)
+    return message | {"content": [note if isinstance(p, dict) and p.get("type") in media else p for p in kept]}

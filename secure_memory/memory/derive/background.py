@@ -2,7 +2,8 @@
 
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from secure_memory.errors import Erased, Refused, Restricted, VaultError
 from secure_memory.gate.gate import Gate
@@ -11,6 +12,7 @@ from secure_memory.memory.derive.tasks import Tasks
 
 # Callers come first: work waits for a pause in their calls, though not for ever.
 _QUIET_SECONDS, _LONGEST_WAIT_SECONDS = 1.0, 30.0
+_BUSY_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 0.2
 _MOST_WAITING = 100_000
 
 
@@ -22,6 +24,7 @@ class Background:
         self._changed = threading.Condition()
         self._waiting: dict[str, tuple[str, float]] = {}
         self._last_call, self._is_closed = 0.0, False
+        self._long_calls = 0
         self._thread: threading.Thread | None = None
 
     def note(self, tenant: str, store_id: str | None) -> None:
@@ -34,6 +37,18 @@ class Background:
                 self._thread = threading.Thread(target=self._serve, name="secure-memory background", daemon=True)
                 self._thread.start()
             self._changed.notify()
+
+    @contextmanager
+    def standing_back(self) -> Iterator[None]:
+        """For a long call, during which no other is noted."""
+        with self._changed:
+            self._long_calls += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._long_calls -= 1
+            self._last_call = time.monotonic()
 
     def finish(self, tenant: str, store_id: str) -> None:
         """Do a store's work now, in the caller's thread."""
@@ -54,12 +69,19 @@ class Background:
         while found := self._next():
             store_id, tenant = found
             try:
-                Tasks(self._gate, tenant, store_id, lambda: not self._is_closed).run()
+                Tasks(self._gate, tenant, store_id, self._give_way).run()
             except Refused:
                 continue
             except Exception as error:
                 cause = error.code if isinstance(error, VaultError) else type(error).__name__
                 log.warning("background work failed", store=store_id, cause=cause)
+
+    def _give_way(self) -> bool:
+        """Pause while callers are at work, since this thread would take Python's interpreter from them."""
+        deadline = time.monotonic() + _LONGEST_PAUSE_SECONDS
+        while (now := time.monotonic()) < deadline and (self._long_calls or now < self._last_call + _BUSY_SECONDS):
+            time.sleep(min(_BUSY_SECONDS, deadline - now))
+        return not self._is_closed
 
     def _next(self) -> tuple[str, str] | None:
         with self._changed:

@@ -1,6 +1,6 @@
 """The background's work on one store. A step reads under the lock, computes outside it, and saves what holds."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import TypeVar
 
@@ -47,13 +47,12 @@ class Tasks:
         done, rows, recent = self._peek(_unmined)
         if not rows:
             return False
-        ratings = {row["id"]: archive.rated(row) for row in rows if not row["importance"]}
+        ratings = {row["id"]: archive.rated(row) for row in self._paced(rows) if not row["importance"]}
         rows = [ratings[row["id"]].row if row["id"] in ratings else row for row in rows]
-        forgets = self._gate.authority.standing.forgets.get(self._store_id, ())
-        rejected = {item for forget in forgets for item in from_ranges(forget.details["unmined"])}
+        rejected = self._rejected()
         self._read_lately = {row["id"]: Said(row) for row in rows}
         candidates: list[extraction.Candidate] = []
-        for item, said in self._read_lately.items():
+        for item, said in self._paced(self._read_lately.items()):
             before = recent[said.row["session"]]
             before[:] = [*before[-extraction.LOOK_BACK :], said]
             if item not in rejected:
@@ -86,6 +85,7 @@ class Tasks:
                 if model and is_model_up:
                     try:
                         sentences, candidates = writer.write(model, self._released(said))
+                        candidates = [found for found in candidates if self._rejected().isdisjoint(found.sources)]
                     except writer.WriterFailed:
                         log.warning("language model failed")
                         is_model_up = False
@@ -96,6 +96,11 @@ class Tasks:
                 )
                 saves.append(partial(extraction.save, candidates=candidates))
             self._commit("context.summarise", lambda work, saves=saves: [save(work) for save in saves])  # type: ignore[misc]
+
+    def _rejected(self) -> set[int]:
+        """The messages from which nothing is to be extracted again."""
+        forgets = self._gate.authority.standing.forgets.get(self._store_id, ())
+        return {item for forget in forgets for item in from_ranges(forget.details["unmined"])}
 
     def _released(self, block: list[Said]) -> list[Said]:
         """Sending text to a language model is a read like any other, and quarantine holds for it too."""
@@ -126,6 +131,12 @@ class Tasks:
 
         self._commit("recall.embed", save)
         return True
+
+    def _paced(self, items: Iterable[T]) -> Iterator[T]:
+        for item in items:
+            if not self._may_go_on():
+                raise Erased
+            yield item
 
     def _peek(self, look: Callable[[Work], T]) -> T:
         def task(opened: OpenedStore) -> list[T]:

@@ -131,6 +131,8 @@ class Index:
         positions = np.flatnonzero(is_match)
         for offset, choices in enumerate(phrase):
             positions = positions[is_among(self._terms.take(positions + offset, mode="clip"), choices)]
+            if not len(positions):
+                break
         return np.searchsorted(self._ends, positions, side="right")
 
     def terms_of(self, row: int) -> set[int]:

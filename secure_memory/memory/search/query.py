@@ -9,6 +9,7 @@ from secure_memory.memory.search import dates, languages, terms
 from secure_memory.memory.search.index import Index
 
 _MOST_PHRASES, _MOST_IDENTIFIERS, _MOST_SPANS = 48, 8, 40
+_FEWEST_QUOTED_WORDS, _MOST_SCANNED = 5, 8
 _UNSPACED = re.compile(f"[{terms.UNSPACED}]")
 _UNSPACED_RUN = re.compile(f"[{terms.UNSPACED}]+")
 _ASKS_WHEN = re.compile(r"\b(?:when|how long|what (?:date|day|month|year|time)|wann|quand|cuando|quando|wanneer|kdy)\b")
@@ -61,10 +62,16 @@ def parse(text: str, index: Index, today: date) -> Query:
     distinct = list(dict.fromkeys(wanted or [(word,) for word in words]))[:_MOST_PHRASES]
     phrases = [phrase_of(list(part), index, _WEIGHT_OF_A_POINTER if part[0] in pointers else 1.0) for part in distinct]
     exact = list(dict.fromkeys(names.identifiers(folded)))[:_MOST_IDENTIFIERS]
+    # A whole sentence, quoted back, is as exact as an identifier.
+    quotation = [folded.strip()] * (len(words) >= _FEWEST_QUOTED_WORDS)
     topic = " ".join(part for part in text.split() if speakers.keys().isdisjoint(terms.words_of(terms.fold(part))))
     return Query(
         phrases=list({str(phrase.terms): phrase for phrase in phrases}.values()),
-        identifiers=[phrase_of(parts, index, needle=found) for found in exact if (parts := terms.words_of(found))],
+        identifiers=[
+            phrase_of(parts[:_MOST_SCANNED], index, needle=found)
+            for found in exact + quotation
+            if (parts := terms.words_of(found))
+        ],
         speakers=list(speakers.values()),
         spans=spans,
         topic=topic or text,

@@ -133,9 +133,11 @@ class Ranking:
         """The index knows an identifier's words; only the text knows its punctuation and endings."""
         lift = float(self._scores.max(initial=0) - self._scores.min(initial=0)) + 1
         for phrase in self._query.identifiers:
+            if not len(found := self.index.occurrences(phrase.terms)):
+                continue
             self.features.needles[phrase.needle] = 100.0
             exact = re.compile(rf"(?<![a-z0-9]){re.escape(phrase.needle)}(?![a-z0-9])")
-            places = np.flatnonzero(np.isin(self.features.rows, self.index.occurrences(phrase.terms)) & self._allowed)
+            places = np.flatnonzero(np.isin(self.features.rows, found) & self._allowed)
             for place in places[np.argsort(-self._scores[places])][:_MOST_VERIFIED]:
                 if (row := self.row(place)) and exact.search(terms.fold(text.of_row(row))):
                     self._exact[place] += lift

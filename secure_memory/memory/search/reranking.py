@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from secure_memory import models
-from secure_memory.errors import ModelUnavailable
+from secure_memory.errors import Refused
 from secure_memory.memory import names
 from secure_memory.memory.search.terms import fold
 from secure_memory.records import Hit
@@ -15,7 +15,7 @@ DEPTH = 30
 
 def require_model() -> models.Reranker:
     if not (model := models.reranker()):
-        raise ModelUnavailable("No reranker is installed.")
+        raise Refused("No reranker is installed; see `secure-memory model install --help`.")
     return model
 
 

@@ -173,7 +173,7 @@ class _Execution:
         if not terms:
             return ["Any mention in other people's stores, which were not searched."]
         return [
-            f"Any mention that a search for {terms} terms in {stores} other stores missed, or a reviewer dismissed."
+            f"Any mention that the search (terms: {terms}, other stores: {stores}) missed, or a reviewer dismissed."
         ]
 
     def _decisions(self) -> list[Decision]:

@@ -1,5 +1,6 @@
 """What other people's stores say about a person. A case keeps where, never what, so their erasure reaches it."""
 
+import json
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -82,34 +83,43 @@ def redact(gate: Gate, request: Request, store_id: str, here: Found, terms: Term
     old = {layer: [m["item"] for m in here.values() if m["layer"] == layer] for layer in ITEM_TABLES}
     items = [mention["item"] for mention in here.values()]
 
+    copies: dict[int, int] = {}
+
     def replace_items(work: Work) -> None:
         doomed = work.with_derived(items)
         if ages.protection(work, work.rules).items.intersection(item for ids in doomed.values() for item in ids):
             raise MustRetain
-        rows = [(mention["layer"], row) for mention in here.values() if (row := _row(work, mention))]
+        rows = [
+            (layer, _row(work, {"layer": layer, "item": item})) for layer in _TEXT_COLUMNS for item in doomed[layer]
+        ]
         work.delete(doomed)
+        copies.clear()
         for layer, row in rows:
-            _insert_redacted(work, layer, row, terms)
+            if row:
+                _insert_copy(work, layer, row, terms if row["id"] in items or row.get("derived") else Terms([]), copies)
 
     def check_holds(transaction: Transaction, store: StoreRow, _: None) -> None:
         marks.check_deletion(transaction.authority.standing, store)
 
     def decide(transaction: Transaction, store: StoreRow, _: None) -> None:
-        forgetting.decide_to_forget(transaction, store, old, rekey=True, kept=kept)
+        forgetting.decide_to_forget(transaction, store, old, rekey=True, kept=kept, unmined=copies.values())
 
     gate.on_store(request, store_id, replace_items, check_holds)
     gate.on_store(request, store_id, lambda _: None, decide)
 
 
-def _insert_redacted(work: Work, layer: str, row: Row, terms: Terms) -> None:
+def _insert_copy(work: Work, layer: str, row: Row, terms: Terms, copies: dict[int, int]) -> None:
+    """Entries that rest on a redacted message are copied too, to rest on its copy."""
     content = terms.redact(_content(row))
     if layer == "archive":
+        copies[row["id"]] = work.next_item
         archive.insert_changed(work, row, content["raw"])
     elif layer == "anchors":
         work.insert("anchors", [row | {"body": inputs.encode_object(content["body"], "anchor")}])
-    elif not row["derived"]:
+    elif not row["derived"] or content == _content(row):
         key = f"{REDACTED} {row['entry_id']}" if content["key"] != row["key"] else row["key"]
-        entries.insert_changed(work, row | {"key": key}, content["body"])
+        sources = json.dumps([copies.get(item, item) for item in json.loads(row["sources"])])
+        entries.insert_changed(work, row | {"key": key, "sources": sources}, content["body"])
 
 
 def _matches(work: Work, terms: Terms) -> Iterator[tuple[str, int]]:
