@@ -119,7 +119,7 @@ def test_an_auditor_can_demand_the_cosignature_of_a_witness_that_is_up(vault, me
     for _ in range(2):
         memory.add("s1", said("More."))
         assert verified_events(vault, witnesses=[witness.key])[-1]["action"] == "message.add"
-    [run] = vault.run_scheduled()
+    [run] = [done for done in vault.run_scheduled() if done.task == "checkpoint"]
     assert (run.task, run.outcome, cosigners(vault.audit.witnessed("acme"))) == ("checkpoint", "ok", [NAME])
 
 

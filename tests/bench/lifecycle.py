@@ -27,6 +27,7 @@ def verify():
     """The events are those of single writes, made by the log's own code but 10,000 to a commit."""
     with fresh_vault() as vault:
         key, private, written = sealing.new_key(), {"put": [(1, bytes(32))], "position": 1}, 0
+        vault._background.close()
         vault.memory("acme", "alice").add("s1", {"content": "hello"})
         store_id = vault.memory("acme", "alice").binding
 
