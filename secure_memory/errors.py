@@ -246,6 +246,21 @@ class EpochRetired(Refused):
     hint = "Name a backup from after the last rotation with --keys-from."
 
 
+class RateLimited(Refused):
+    """The tenant has sent more requests than its limit allows."""
+
+    code = "rate_limited"
+    hint = "Try again after the time in Retry-After; nothing was changed."
+    http_status = 429
+
+
+class QuotaExceeded(RateLimited):
+    """The tenant has used up its quota."""
+
+    code = "quota_exceeded"
+    hint = "Wait for the next period, or ask the operator for a larger quota; nothing was changed."
+
+
 class Unavailable(VaultError):
     """The vault cannot work at present."""
 
@@ -293,6 +308,20 @@ class ServerUnreachable(Unavailable):
 
     code = "server_unreachable"
     hint = "Check the URL and the server. A write may have arrived; a message sent with an id is safe to send again."
+
+
+class DatabaseUnavailable(Unavailable):
+    """The control database or the keyring's database does not answer."""
+
+    code = "database_unavailable"
+    hint = "Try again. A write may have arrived; a message sent with an id is safe to send again."
+
+
+class IssuerUnavailable(Unavailable):
+    """The identity provider does not answer."""
+
+    code = "issuer_unavailable"
+    hint = "Check the OIDC issuer's URL and its certificate, then try again."
 
 
 class DiskFull(Unavailable):
