@@ -2,9 +2,10 @@ import json
 from datetime import timedelta
 
 import pytest
-from support import purpose_policy, said, use_policy
+from support import purpose_policy, reopen, said, use_policy
 
 from secure_memory import clock, errors
+from secure_memory.memory.context.earlier import Earlier
 from secure_memory.memory.text import CLOSING, OPENING
 
 RULE = "Refunds over 5000 need\n two approvers "
@@ -201,3 +202,45 @@ def test_an_anchor_that_holds_the_delimiters_starts_no_feedback_loop(memory):
     memory.add("s1", said(memory.context("s1").text))
     memory.flush()
     assert len(memory.entries()) == len(memory.recall("adyen")) == 1
+
+
+def test_a_kept_context_follows_time_and_other_processes(vault, memory, travel):
+    now = clock.now()
+    memory.add("s1", said("Hello."))
+    memory.remember("Lives in Linz", key="home")
+    memory.remember("Lives in Graz", key="home", valid_from=now + timedelta(hours=2))
+    memory.remember("Is at the fair", ttl=timedelta(hours=1))
+    memory.remember("The queue is empty", live_state=True)
+
+    def shown():
+        text = memory.context("s1").text
+        return [word for word in ("Linz", "Graz", "fair", "0 days", "1 days", "cello") if word in text]
+
+    assert shown() == ["Linz", "fair", "0 days"]
+    travel(minutes=90)
+    assert shown() == ["Linz", "0 days"]
+    travel(hours=1)
+    assert shown() == ["Graz", "0 days"]
+    travel(hours=22)
+    assert shown() == ["Graz", "1 days"]
+    with reopen(vault) as other:
+        other.memory("acme", "alice").remember("Plays the cello")
+        chat(other.memory("acme", "alice"), 300)
+    assert shown() == ["Graz", "1 days", "cello"]
+    context = memory.context("s1", max_chars=2000)
+    assert context.left_out["messages"] + len(context.messages) - 1 == 301
+
+
+def test_the_background_ranks_for_the_next_context(memory, monkeypatch):
+    chat(memory, 100)
+    memory.context("s1")
+    memory.add("s1", said("We decided to use Adyen for all card payments."))
+    chat(memory, 100)
+    memory.flush()
+    monkeypatch.setattr(Earlier, "_rank", None)
+    assert "Adyen" in memory.context("s1", max_chars=1500).text
+
+
+def test_a_tokenizer_must_be_a_function(memory):
+    with pytest.raises(errors.InvalidInput):
+        memory.context("s1", max_tokens=100, tokenizer=3)

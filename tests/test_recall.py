@@ -260,3 +260,10 @@ def test_a_reranker_is_blended_in_and_keeps_identifiers_first(memory, monkeypatc
     monkeypatch.setattr(models, "reranker", lambda: reranker)
     reranked = found(memory, "roof PAY-4471", rerank=True)
     assert first == reranked[0] == "ticket PAY-4471" and reranked[-1] != last
+
+
+def test_a_stem_counts_only_in_its_own_language(memory):
+    memory.add("s1", said("Ik heb het niet gezien, maar hij is er wel."))
+    memory.add_many("s2", [said("Pets make us happy."), said("My pet is a turtle.")])
+    memory.add("s3", said("Who does not love Peter Parker?"))
+    assert [hit.text for hit in memory.recall("Peter", layers=["archive"])] == ["Who does not love Peter Parker?"]

@@ -166,8 +166,7 @@ def rated(row: Row) -> Prepared:
 
 
 def save_ratings(work: Work, batch: list[Prepared]) -> None:
-    query = f"SELECT id FROM messages WHERE importance IS NULL AND id {AMONG}"
-    waiting = {item for (item,) in work.execute(query, (json.dumps([found.row["id"] for found in batch]),))}
+    waiting = work.existing("messages", [found.row["id"] for found in batch], "importance IS NULL")
     if batch := [found for found in batch if found.row["id"] in waiting]:
         work.put("messages", [found.row for found in batch])
         index.replace(work, [found.row["id"] for found in batch], [found.search_row for found in batch])

@@ -10,6 +10,7 @@ from secure_memory import clock, inputs
 from secure_memory.crypto.sealing import new_id
 from secure_memory.errors import InvalidInput, NotFound
 from secure_memory.memory import archive, masking, names, rating
+from secure_memory.memory.importance import Classification
 from secure_memory.memory.search import index
 from secure_memory.records import Entry, EntryKind
 from secure_memory.store.work import AMONG, Row, Work
@@ -26,6 +27,7 @@ SELECT * FROM (
 )
 """
 VALID = "valid_from <= :moment AND (ends IS NULL OR ends > :moment)"
+TIMES = ("valid_from", "valid_until", "expires_at")
 _LONGEST_TTL = timedelta(days=36_600)
 _MOST_ENTITIES = 50
 
@@ -40,6 +42,7 @@ class Prepared:
 
 def prepare(
     text: str,
+    *,
     kind: str = "fact",
     key: str | None = None,
     valid_from: datetime | None = None,
@@ -54,6 +57,7 @@ def prepare(
     core: bool = False,
     live_state: bool = False,
     ttl: timedelta | None = None,
+    rated: Classification | None = None,
 ) -> Prepared:
     now = clock.now()
     start = now if valid_from is None else inputs.check_time(valid_from, "valid_from")
@@ -72,7 +76,7 @@ def prepare(
     found = [*names.links(body["text"]), *names.names(body["text"][:4000])][:_MOST_ENTITIES]
     body |= {"entities": list(dict.fromkeys(given + found)), "live_state": bool(live_state)}
     body["metadata"] = masking.mask_value(metadata or {})
-    row = rating.rate(body["text"], "user", importance) | {
+    row = rating.rate(body["text"], "user", importance, rated) | {
         "entry_id": new_id(),
         "kind": inputs.check_choice(kind, "kind", get_args(EntryKind)),
         "key": None if key is None else inputs.check_id(key, "key"),
@@ -162,7 +166,9 @@ def correct(work: Work, entry_id: str, text: str) -> Entry:
     old = current(work, entry_id)
     start = clock.from_micros(max(old["valid_from"], clock.to_micros(clock.now())))
     metadata = {} if old["special"] and work.rules.hides_special else inputs.decode_object(old["body"])["metadata"]
-    prepared = prepare(text, old["kind"], old["key"], start, metadata=metadata, core=old["tier"] == "core")
+    prepared = prepare(
+        text, kind=old["kind"], key=old["key"], valid_from=start, metadata=metadata, core=old["tier"] == "core"
+    )
     prepared.row["expires_at"] = old["expires_at"]
     work.update("entries", old["id"], valid_until=prepared.row["valid_from"], status="corrected")
     work.delete({"summaries": work.with_derived(json.loads(old["sources"]))["summaries"]})

@@ -7,7 +7,6 @@ from secure_memory.memory.search import languages, terms
 _LINK = re.compile(r"\[\[([^\[\]|#\n]{1,200})[^\[\]\n]{0,200}\]\]")
 _TOKEN = re.compile(r"[^\W_]+(?:[-_./:@\\]{1,3}[^\W_]+)*")
 _IDENTIFIER = re.compile(r".*?(?:\d[-_./:\\]*[^\W\d]|[^\W\d][-_./:\\]*\d|[_@\\]|\w\w[./]+\w\w|\d[-./]\d+[-./]\d)")
-_FUNCTION_WORDS = frozenset().union(*languages.STOP_WORDS)
 _SENTENCE_ENDS = frozenset('.!?:\n"“([-–—*')
 
 
@@ -31,7 +30,7 @@ def names(text: str) -> list[str]:
     is_opening, end = False, 0
     for match in _TOKEN.finditer(text):
         token, gap = match[0], text[end : match.start()]
-        is_capitalised = token[0].isupper() and token.lower() not in _FUNCTION_WORDS
+        is_capitalised = token[0].isupper() and token.lower() not in languages.EVERY_STOP_WORD
         if run and not (is_capitalised and gap == " "):
             found += [" ".join(run)] * (len(run) > is_opening)
             run = []

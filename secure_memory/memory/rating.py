@@ -4,7 +4,7 @@ from typing import Any, get_args
 
 from secure_memory import inputs
 from secure_memory.errors import SpecialCategoryRefused
-from secure_memory.memory.importance import classify, special_category_of
+from secure_memory.memory.importance import Classification, classify, special_category_of
 from secure_memory.memory.masking import map_strings
 from secure_memory.records import Importance
 from secure_memory.store.work import Row, Work
@@ -16,9 +16,9 @@ UNRATED: Row = {"importance": None, "score": 0.5, "kind": "none", "special": 1}
 MOST_RATED_AT_ONCE = 100
 
 
-def rate(text: str, role: str, label: str | None) -> Row:
+def rate(text: str, role: str, label: str | None, known: Classification | None = None) -> Row:
     """A caller's own label wins."""
-    found = classify(text, role)
+    found = known or classify(text, role)
     importance = found.importance if label is None else inputs.check_choice(label, "importance", get_args(Importance))
     score = found.score if label is None else SCORE_OF_LABEL[importance]
     return {"importance": importance, "score": score, "kind": found.kind, "special": int(found.special_category)}

@@ -11,7 +11,6 @@ from secure_memory.memory.search import languages, terms
 from secure_memory.records import Hit
 
 _READ_CHARS, _QUERY_CHARS, _MOST_NAMES, _MOST_REMEMBERED = 4000, 500, 16, 10_000
-_FUNCTION_WORDS = frozenset().union(*languages.STOP_WORDS)
 
 
 def as_block(hits: list[Hit]) -> str:
@@ -104,7 +103,7 @@ def _names_in(said: str) -> dict[str, bool]:
     """A sentence's first word may or may not be a name. A file is known by its last part, wherever it lies."""
     openers = (re.match(r"\w*", sentence) for sentence in text.sentences(said))
     found = {word[0]: False for word in openers if word and word[0].istitle()}
-    found = {word: False for word in found if terms.fold(word) not in _FUNCTION_WORDS}
+    found = {word: False for word in found if terms.fold(word) not in languages.EVERY_STOP_WORD}
     for name in names.names(said) + names.links(said):
         last = re.split(r"[/\\]", name)[-1]
         found[last if "." in last else name] = True

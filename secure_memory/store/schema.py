@@ -15,9 +15,9 @@ IN_CONTEXT = "tier <> 'demoted' AND (derived = 0 OR status = 'confirmed' OR kind
 TABLES = f"""
 CREATE TABLE state (
     version INTEGER NOT NULL, position INTEGER NOT NULL, next_item INTEGER NOT NULL,
-    forgets INTEGER NOT NULL, removals INTEGER NOT NULL
+    forgets INTEGER NOT NULL, removals INTEGER NOT NULL, revisions INTEGER NOT NULL
 );
-INSERT INTO state VALUES ({VERSION}, 0, 1, 0, 0);
+INSERT INTO state VALUES ({VERSION}, 0, 1, 0, 0, 0);
 CREATE TABLE messages (
     id INTEGER PRIMARY KEY, salt BLOB NOT NULL, message_id TEXT NOT NULL UNIQUE, session TEXT NOT NULL,
     place INTEGER NOT NULL, at INTEGER NOT NULL, utc_offset INTEGER NOT NULL, stored_at INTEGER NOT NULL,

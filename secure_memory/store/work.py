@@ -41,7 +41,7 @@ class Work:
         version, *state = self.execute("SELECT * FROM state").fetchone()
         if version > schema.VERSION:
             raise NewerFormat("The store was written by a newer version.")
-        self.position, next_item, self.forgets, self.removals = state
+        self.position, next_item, self.forgets, self.removals, self.revisions = state
         self.next_item: int = max(next_item, vault_generation - 1 << _GENERATION_SHIFT)
         self._forgets_before = self.forgets
         self._steps: list[tuple[str, list[str] | None, list[Any]]] = []
@@ -86,6 +86,10 @@ class Work:
         if table in schema.ITEM_TABLES.values():
             self._written += [(row["id"], commitment(table, row)) for row in rows]
 
+    def existing(self, table: str, items: Iterable[int], condition: str = "1") -> set[int]:
+        query = f"SELECT id FROM {table} WHERE {condition} AND id {AMONG}"
+        return {item for (item,) in self.execute(query, (json.dumps(list(items)),))}
+
     def with_derived(self, items: Collection[int]) -> dict[str, list[int]]:
         """Those of the items that exist, and all that was derived from them, by layer."""
         found, fresh = set(items), set(items)
@@ -95,11 +99,7 @@ class Work:
                 query = f"SELECT item.id FROM {table} item, json_each(item.sources) s WHERE s.value {AMONG}"
                 fresh |= {item for (item,) in self.execute(query, (among,))} - found
             found |= fresh
-        among = json.dumps(list(found))
-        return {
-            layer: [item for (item,) in self.execute(f"SELECT id FROM {table} WHERE id {AMONG}", (among,))]
-            for layer, table in schema.ITEM_TABLES.items()
-        }
+        return {layer: sorted(self.existing(table, found)) for layer, table in schema.ITEM_TABLES.items()}
 
     def delete(self, items_by_layer: dict[str, list[int]], why: str | None = None) -> None:
         """With `why`, a short hash of each message's and entry's id stays, so that a trace can tell what happened."""
@@ -141,14 +141,15 @@ class Work:
 
     def save_state(self, position: int) -> None:
         self.position = position
-        state = (position, self.next_item, self.forgets, self.removals)
-        self.execute("UPDATE state SET position = ?, next_item = ?, forgets = ?, removals = ?", state)
+        state = (position, self.next_item, self.forgets, self.removals, self.revisions)
+        self.execute("UPDATE state SET position = ?, next_item = ?, forgets = ?, removals = ?, revisions = ?", state)
 
     def _step(self, table: str, columns: list[str] | None, values: list[Any]) -> None:
         self._apply(table, columns, values)
         self._steps.append((table, columns, values))
 
     def _apply(self, table: str, columns: list[str] | None, values: list[Any]) -> None:
+        self.revisions += table in schema.DERIVED_TABLES
         if columns is None:
             self.execute(f"DELETE FROM {table} WHERE id {AMONG}", (json.dumps(values),))
             self.removals += table in schema.CACHE_TABLES

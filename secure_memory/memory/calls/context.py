@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from secure_memory import inputs
+from secure_memory.errors import InvalidInput
 from secure_memory.memory import anchors, archive
 from secure_memory.memory.calls.base import Calls
 from secure_memory.memory.compaction import judging, preserving, recovering
@@ -63,6 +64,8 @@ class ContextCalls(Calls):
         chars = inputs.check_count(max_chars, "max_chars") if max_chars is not None else 2**40 if max_tokens else 8000
         if max_tokens is None:
             return self._access("context", lambda work: assembly.build(work, session, chars))
+        if not (tokenizer is None or callable(tokenizer)):
+            raise InvalidInput("`tokenizer` must be a function that counts a text's tokens.")
         tokens, count = inputs.check_count(max_tokens, "max_tokens"), tokenizer or estimate_tokens
         return self._access("context", lambda work: assembly.within_tokens(work, session, chars, tokens, count))
 

@@ -5,38 +5,28 @@ import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from secure_memory import clock, inputs
+from secure_memory import clock
 from secure_memory.errors import BudgetTooSmall
-from secure_memory.memory import anchors, entries, rating
-from secure_memory.memory.context.earlier import Earlier, day_of
-from secure_memory.memory.context.quoting import PREFACE, quoted
+from secure_memory.memory import anchors, rating
+from secure_memory.memory.context.earlier import Earlier
+from secure_memory.memory.context.quoting import PREFACE, Line
+from secure_memory.memory.context.remembered import Remembered
 from secure_memory.memory.context.turns import Turn, Turns
 from secure_memory.memory.text import CLOSING, OPENING
 from secure_memory.records import Anchor, Context
-from secure_memory.store.schema import IN_CONTEXT
-from secure_memory.store.work import Row, Work
+from secure_memory.store.work import Work
 
 CORE_CHARS = 3500
 _HEADINGS = {"rule": "Rules", "todo": "To do", "decision": "Decisions", "progress": "Progress"}
 _NOTE = "{} more messages and {} entries of this session and person are not shown: use recall."
-_SHARE_OF_LATEST, _MOST_ENTRIES, _MOST_UNSUMMARISED, _MISSES_UNTIL_FULL = 0.25, 300, 200, 20
+_SHARE_OF_LATEST, _MOST_UNSUMMARISED, _MISSES_UNTIL_FULL = 0.25, 200, 20
 # The headings of the quoted sections, the note, and the wrapping of the block as a message.
 _RESERVED = len(PREFACE) + len(_NOTE) + 110
 
 
-@dataclass(frozen=True, slots=True)
-class _Candidate:
-    worth: float
-    line: str
-    items: list[int]
-    section: str
-    order: tuple[int, ...]
-    day: int | None = None
-
-
 @dataclass(slots=True)
 class _Chosen:
-    lines: list[_Candidate] = field(default_factory=list)
+    lines: list[Line] = field(default_factory=list)
     turns: list[Turn] = field(default_factory=list)
 
 
@@ -79,32 +69,28 @@ def within_tokens(work: Work, session: str, max_chars: int, max_tokens: int, cou
 
 def build(work: Work, session: str, max_chars: int) -> Context:
     pinned = anchors.listed(work, session)
-    [[total]] = work.execute("SELECT count(*) FROM messages WHERE session = ?", (session,))
-    [[upto, is_degraded]] = work.execute(
-        "SELECT coalesce(max(upto), 0), coalesce(max(degraded), 0) FROM summaries WHERE session = ?", (session,)
-    )
-    known = entries.shown(
-        work, f"{IN_CONTEXT} AND {entries.VALID}", f"tier = 'core' DESC, score DESC, id DESC LIMIT {_MOST_ENTRIES}"
-    )
+    total, known = Turns.of(work).count(work, session), Remembered.of(work).items
     head = [OPENING, *anchor_lines(pinned)]
     room = max_chars - sum(len(line) + 1 for line in head) - len(CLOSING)
     if room < 0:
         return _anchors_alone(pinned, max_chars, total, len(known))
 
-    chosen = _choose(work, session, known, upto, room - _RESERVED) if room > _RESERVED else _Chosen()
+    chosen = _choose(work, session, room - _RESERVED) if room > _RESERVED else _Chosen()
     shown = {turn.item for turn in chosen.turns} | {item for line in chosen.lines for item in line.items}
     work.release(shown)
     left_out = {
         "anchors": 0,
         "messages": total - len(chosen.turns),
-        "entries": sum(row["id"] not in shown for row in known),
+        "entries": len(known - shown),
     }
     note = [_NOTE.format(left_out["messages"], left_out["entries"])] * (any(left_out.values()) and room > _RESERVED)
     before = [*head, *[PREFACE] * bool(shown), *_sections(chosen.lines)]
     latest = ["## Latest turns", *(turn.line for turn in chosen.turns)] if chosen.turns else []
     block = {"role": "system", "content": "\n".join([*before, *note, CLOSING])}
     messages = [block, *(json.loads(turn.message) for turn in chosen.turns if turn.message)]
-    return Context("\n".join([*before, *latest, *note, CLOSING]), messages, left_out, bool(is_degraded))
+    return Context(
+        "\n".join([*before, *latest, *note, CLOSING]), messages, left_out, session in Earlier.of(work).degraded
+    )
 
 
 def _anchors_alone(pinned: list[Anchor], max_chars: int, messages: int, known: int) -> Context:
@@ -119,22 +105,20 @@ def _anchors_alone(pinned: list[Anchor], max_chars: int, messages: int, known: i
     return Context(text, [{"role": "system", "content": text}] if text else [], left_out, degraded=False)
 
 
-def _choose(work: Work, session: str, known: list[Row], upto: int, room: int) -> _Chosen:
-    chosen, turns, core_room, others = _Chosen(), Turns.of(work), min(CORE_CHARS, room), []
-    for row in known:
-        line = _entry_line(row)
-        if row["tier"] == "core" and len(line) < core_room:
-            core_room, room = core_room - len(line) - 1, room - len(line) - 1
-            chosen.lines.append(_Candidate(0, line, [row["id"]], "Core", (row["id"],)))
+def _choose(work: Work, session: str, room: int) -> _Chosen:
+    chosen, turns, remembered = _Chosen(), Turns.of(work), Remembered.of(work)
+    core_room, overflow = min(CORE_CHARS, room), []
+    for line in remembered.core:
+        if (cost := len(line.text) + 1) <= core_room:
+            core_room, room = core_room - cost, room - cost
+            chosen.lines.append(line._replace(section="Core", order=(line.items[0],)))
         else:
-            # Someone asked for this to be remembered, which counts for more than having said it.
-            worth = row["score"] + 0.6 * (not row["derived"]) + (row["tier"] == "core")
-            others.append(_Candidate(worth, line, [row["id"]], "Remembered", (row["valid_from"], row["id"])))
-    others.sort(key=lambda found: -found.worth)
+            overflow.append(line)
+    others = sorted(overflow + remembered.others, key=_by_worth)
 
     # A short session is shown whole; a long one leaves most of the room to what came earlier.
     most_chars = 2 ** (room // 2).bit_length() // 2
-    spare = room - min(room // 2, sum(len(found.line) + 1 for found in others))
+    spare = room - min(room // 2, sum(len(line.text) + 1 for line in others))
     ends = "SELECT {}(place) FROM messages WHERE session = ?"
     first, last = (work.execute(ends.format(end), (session,)).fetchone()[0] for end in ("min", "max"))
     if first and (last - first) * 40 < spare:
@@ -145,49 +129,38 @@ def _choose(work: Work, session: str, known: list[Row], upto: int, room: int) ->
     start = chosen.turns[0].place if chosen.turns else (last or 0) + 1
 
     days: set[int | None] = {None}
-    misses, sources = 0, (others, _summarised(work, session, start), _unsummarised(work, turns, session, upto, start))
-    for found in heapq.merge(*sources, key=lambda found: -found.worth):
-        cost = len(found.line) + 1 + (found.day not in days) * len("### 2000-01-01\n")
+    misses, earlier = 0, Earlier.of(work)
+    unsummarised = _unsummarised(work, turns, session, earlier.upto.get(session, 0), start)
+    for line in heapq.merge(others, earlier.lines(session, start), unsummarised, key=_by_worth):
+        cost = len(line.text) + 1 + (line.day not in days) * len("### 2000-01-01\n")
         if cost <= room:
             room -= cost
-            chosen.lines.append(found)
-            days.add(found.day)
+            chosen.lines.append(line)
+            days.add(line.day)
         elif (misses := misses + 1) == _MISSES_UNTIL_FULL:
             break
     return chosen
 
 
-def _summarised(work: Work, session: str, start: int) -> Iterator[_Candidate]:
-    for worth, line in Earlier.of(work).ranked(work, session):
-        if line.session != session or line.place < start:
-            yield _Candidate(worth, line.text, line.items, "Earlier", line.order, line.order[0] // clock.DAY_MICROS)
+def _by_worth(line: Line) -> float:
+    return -line.worth
 
 
-def _unsummarised(work: Work, turns: Turns, session: str, upto: int, start: int) -> Iterator[_Candidate]:
+def _unsummarised(work: Work, turns: Turns, session: str, upto: int, start: int) -> Iterator[Line]:
     """Until the background catches up, messages stand whole, by their own rating."""
     query = f"""SELECT id, at, score FROM messages WHERE session = ? AND place > ? AND place < ?
         AND importance IS NOT 'low' AND {rating.visible(work)} ORDER BY score DESC, place DESC"""
     for item, at, score in work.execute(query, (session, max(upto, start - _MOST_UNSUMMARISED), start)).fetchall():
         if (turn := turns.get(work, item, 512)) and not (turn.is_tool or turn.calls):
-            yield _Candidate(score, turn.line, [item], "Earlier", (at, item, 0), at // clock.DAY_MICROS)
+            yield Line(score, turn.line, [item], "Earlier", (at, item, 0), at // clock.DAY_MICROS)
 
 
-def _entry_line(row: Row) -> str:
-    body = inputs.decode_object(row["body"])
-    label = " ".join(filter(None, [row["kind"], row["key"]]))
-    if row["status"] == "unconfirmed":
-        age = (clock.to_micros(clock.now()) - row["valid_from"]) // clock.DAY_MICROS
-        label = f"unconfirmed, {age} days old, {label}"
-    notes = [f" {name.capitalize()}: {body[name]}" for name in ("rationale", "evidence") if name in body]
-    return quoted(label, "".join([body["text"], *notes]))
-
-
-def _sections(lines: list[_Candidate]) -> Iterator[str]:
+def _sections(lines: list[Line]) -> Iterator[str]:
     for section in ("Core", "Remembered", "Earlier"):
         found, day = sorted((line for line in lines if line.section == section), key=lambda line: line.order), None
         yield from [f"## {section}"] * bool(found)
         for line in found:
             if line.day not in (None, day):
                 day = line.day
-                yield f"### {day_of(line.order[0])}"
-            yield line.line
+                yield f"### {clock.from_micros(line.order[0]).date()}"
+            yield line.text

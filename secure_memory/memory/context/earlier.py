@@ -1,9 +1,10 @@
 """Everything before the latest turns, as lines in the order in which a budget should take them."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from secure_memory import clock, inputs
-from secure_memory.memory.context.quoting import quoted
+from secure_memory.memory.context.quoting import Line, quoted
 from secure_memory.memory.context.summaries import Sentence
 from secure_memory.store.work import Work
 
@@ -14,81 +15,86 @@ _SHARE_OF_OTHER_SESSIONS = 0.8
 _WORTH_OF_RECENCY, _COST_OF_A_CHARACTER = 0.1, 0.0004
 
 
-@dataclass(frozen=True, slots=True)
-class Line:
-    text: str
-    items: list[int]
+@dataclass(slots=True, eq=False)
+class _Said:
     session: str
-    place: int
     order: tuple[int, int, int]
+    chars: int
     sentence: Sentence
+    line: str | None = None
 
 
 class Earlier:
-    """A store's summaries, which stay in memory with it. A change in the table replaces the ranking whole."""
+    """One state of a store's summaries. It never changes, so the background can rank it without the person's lock."""
 
-    def __init__(self) -> None:
-        self._lines: dict[int, list[Line]] = {}
-        self._version: tuple[object, ...] = ()
-        self._ranked: dict[str, list[tuple[float, Line]]] = {}
-        self.nbytes = 0
+    def __init__(self, work: Work, summaries: list[tuple[int, str, int, int]], before: "Earlier | None") -> None:
+        known = before._said if before else {}
+        self._said = {item: known.get(item) or _said_in(work, item, session) for item, session, *_ in summaries}
+        self._summaries, self._hides_special, self._revisions = summaries, work.rules.hides_special, work.revisions
+        # The sessions whose context was asked for lately, with their rankings once made.
+        self._ranked: dict[str, list[tuple[float, _Said]] | None] = dict.fromkeys(before._ranked if before else ())
+        # In the order of the index, so each session's last block comes last.
+        self.upto = {session: upto for _, session, upto, _ in summaries}
+        self.degraded = {session for _, session, _, is_degraded in summaries if is_degraded}
+        self.nbytes = 1200 * sum(map(len, self._said.values()))
 
     @classmethod
     def of(cls, work: Work) -> "Earlier":
-        earlier: Earlier = work.cache.setdefault("earlier", cls())
-        return earlier
+        kept: Earlier | None = work.cache.get("earlier")
+        if kept and (kept._revisions, kept._hides_special) == (work.revisions, work.rules.hides_special):
+            return kept
+        summaries = work.execute("SELECT id, session, upto, degraded FROM summaries ORDER BY session, block").fetchall()
+        if not kept or (kept._summaries, kept._hides_special) != (summaries, work.rules.hides_special):
+            kept = work.cache["earlier"] = cls(work, summaries, kept)
+        kept._revisions = work.revisions
+        return kept
 
-    def ranked(self, work: Work, session: str) -> list[tuple[float, Line]]:
-        [table] = work.execute("SELECT count(*), max(id) FROM summaries INDEXED BY summaries_by_block")
-        if self._version != (table, work.rules.hides_special):
-            self._load(work)
-            self._ranked, self._version = {}, (table, work.rules.hides_special)
-        if session not in self._ranked:
-            self._ranked = dict(list(self._ranked.items())[1 - _SESSIONS_CACHED :])
-            self._ranked[session] = self._rank(session, work.rules.hides_special)
-        return self._ranked[session]
+    @classmethod
+    def if_in_use(cls, work: Work) -> "Earlier | None":
+        return cls.of(work) if "earlier" in work.cache else None
 
-    def _load(self, work: Work) -> None:
-        ids = [item for (item,) in work.execute("SELECT id FROM summaries INDEXED BY summaries_by_block")]
-        self._lines = {item: self._lines[item] if item in self._lines else _lines_of(work, item) for item in ids}
-        self.nbytes = 1200 * sum(map(len, self._lines.values()))
+    def get_ready(self) -> None:
+        for session in list(self._ranked):
+            self._ranking(session)
 
-    def _rank(self, session: str, hides_special: bool) -> list[tuple[float, Line]]:
-        every = (line for lines in self._lines.values() for line in lines)
-        lines = sorted(
-            (line for line in every if not (hides_special and line.sentence["special"])), key=lambda line: line.order
-        )
+    def lines(self, session: str, before_place: int) -> Iterator[Line]:
+        for worth, said in self._ranking(session):
+            if said.session != session or said.sentence["place"] < before_place:
+                said.line = said.line or quoted(said.sentence["by"], said.sentence["text"])
+                day = said.order[0] // clock.DAY_MICROS
+                yield Line(worth, said.line, said.sentence["items"], "Earlier", said.order, day)
+
+    def _ranking(self, session: str) -> list[tuple[float, _Said]]:
+        if (ranking := self._ranked.get(session)) is None:
+            ranking = self._rank(session)
+            self._ranked = dict(list((self._ranked | {session: ranking}).items())[-_SESSIONS_CACHED:])
+        return ranking
+
+    def _rank(self, session: str) -> list[tuple[float, _Said]]:
+        every = [said for summary in self._said.values() for said in summary]
+        shown = [said for said in every if not said.sentence["special"]] if self._hides_special else every
+        shown.sort(key=lambda said: said.order)
         # The line that gives each name most cheaply, from this session if it has one. Repeats count once.
-        bearers: dict[str, Line] = {}
-        for line in sorted(
-            lines, key=lambda line: (line.session == session, line.sentence["score"] - len(line.text) / 200)
+        bearers: dict[str, _Said] = {}
+        for said in sorted(
+            (said for said in shown if said.sentence["names"]),
+            key=lambda said: (said.session == session, said.sentence["score"] - said.chars / 200),
         ):
-            bearers |= dict.fromkeys(line.sentence["names"], line)
-        named = {id(line) for line in bearers.values()}
-        ranked: dict[str, tuple[float, Line]] = {}
-        for position, line in enumerate(lines):
-            worth = line.sentence["score"] + _WORTH_OF_A_NEW_NAME * (id(line) in named)
-            worth += _WORTH_OF_RECENCY * position / len(lines) - _COST_OF_A_CHARACTER * len(line.text)
-            worth *= 1 if line.session == session else _SHARE_OF_OTHER_SESSIONS
-            if worth > ranked.get(line.sentence["text"], (0,))[0]:
-                ranked[line.sentence["text"]] = worth, line
+            bearers |= dict.fromkeys(said.sentence["names"], said)
+        named = set(bearers.values())
+        ranked: dict[str, tuple[float, _Said]] = {}
+        for position, said in enumerate(shown):
+            worth = said.sentence["score"] + _WORTH_OF_A_NEW_NAME * (said in named)
+            worth += _WORTH_OF_RECENCY * position / len(shown) - _COST_OF_A_CHARACTER * said.chars
+            worth *= 1 if said.session == session else _SHARE_OF_OTHER_SESSIONS
+            if worth > ranked.get(said.sentence["text"], (0,))[0]:
+                ranked[said.sentence["text"]] = worth, said
         return sorted(ranked.values(), key=lambda found: -found[0])
 
 
-def day_of(micros: int) -> str:
-    return f"{clock.from_micros(micros):%Y-%m-%d}"
-
-
-def _lines_of(work: Work, item: int) -> list[Line]:
-    [[session, body]] = work.execute("SELECT session, body FROM summaries WHERE id = ?", (item,))
+def _said_in(work: Work, item: int, session: str) -> list[_Said]:
+    [[body]] = work.execute("SELECT body FROM summaries WHERE id = ?", (item,))
     return [
-        Line(
-            quoted(found["by"], found["text"]),
-            found["items"],
-            session,
-            found["place"],
-            (found["at"], found["items"][-1], number),
-            found,
-        )
+        _Said(session, (found["at"], found["items"][-1], number), len(found["by"]) + len(found["text"]) + 4, found)
         for number, found in enumerate(inputs.decode_object(body)["sentences"])
     ]

@@ -2,13 +2,13 @@
 
 import json
 from dataclasses import dataclass
-from typing import TypedDict
+from typing import NamedTuple, TypedDict
 
 from secure_memory import clock, inputs
 from secure_memory.memory import archive, names
 from secure_memory.memory.derive.said import Said
 from secure_memory.records import Summary
-from secure_memory.store.work import AMONG, Row, Work
+from secure_memory.store.work import Row, Work
 
 BLOCK = 20
 _LEAST_SCORE = 0.15
@@ -38,11 +38,26 @@ class Block:
         return work.select(query, (self.session, self.number * BLOCK, self.upto))
 
 
+class Written(NamedTuple):
+    block: Block
+    sources: list[int]
+    sentences: list[Sentence]
+    is_degraded: bool
+
+
 def missing(work: Work, *, retry_degraded: bool) -> list[Block]:
     """Blocks that have grown, or whose summary went with a deleted message."""
     query = f"""SELECT session, (place - 1) / {BLOCK}, max(place) FROM messages GROUP BY 1, 2
         EXCEPT SELECT session, block, upto FROM summaries WHERE NOT (degraded AND ?)"""
     return [Block(*found) for found in work.execute(query, (retry_degraded,))]
+
+
+def grown(work: Work, among: list[tuple[str, int]]) -> list[Block]:
+    """The same among some blocks, given by session and number."""
+    query = f"""SELECT max(place) FROM messages WHERE session = ?1
+        AND place > ?2 * {BLOCK} AND place <= (?2 + 1) * {BLOCK}
+        EXCEPT SELECT upto FROM summaries WHERE session = ?1 AND block = ?2"""
+    return [Block(*block, upto) for block in among for (upto,) in work.execute(query, block) if upto]
 
 
 def sentence(said: list[Said], words: str, score: float, *, is_special: bool = False) -> Sentence:
@@ -74,14 +89,21 @@ def extract(block: list[Said]) -> list[Sentence]:
     return kept
 
 
-def save(work: Work, block: Block, sources: list[int], sentences: list[Sentence], *, is_degraded: bool) -> None:
+def save(work: Work, summaries: list[Written]) -> None:
+    query = "SELECT s.value FROM entries e, json_each(e.sources) s WHERE e.status = 'corrected'"
+    corrected = {item for (item,) in work.execute(query)}
+    for written in summaries:
+        _save(work, *written, corrected)
+
+
+def _save(
+    work: Work, block: Block, sources: list[int], sentences: list[Sentence], is_degraded: bool, corrected: set[int]
+) -> None:
     """Nothing is saved unless the block still holds exactly the messages that were read."""
     query = "SELECT id FROM messages WHERE session = ? AND place > ? AND place <= ? ORDER BY place"
     now = [item for (item,) in work.execute(query, (block.session, block.number * BLOCK, block.upto))]
     if now != sources:
         return
-    query = f"SELECT s.value FROM entries e, json_each(e.sources) s WHERE e.status = 'corrected' AND s.value {AMONG}"
-    corrected = {item for (item,) in work.execute(query, (json.dumps(sources),))}
     body = {"sentences": [found for found in sentences if corrected.isdisjoint(found["items"])]}
     older = work.execute("SELECT id FROM summaries WHERE session = ? AND block = ?", (block.session, block.number))
     work.delete({"summaries": [item for (item,) in older]})

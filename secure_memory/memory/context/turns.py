@@ -35,17 +35,29 @@ class Turns:
     def __init__(self, removals: int) -> None:
         self._removals = removals
         self._prepared: dict[tuple[int, int], Turn | None] = {}
+        self._counted: dict[str, tuple[int, int]] = {}
 
     @classmethod
     def of(cls, work: Work) -> "Turns":
         turns: Turns | None = work.cache.get("turns")
-        if turns is None or turns._removals != work.removals or len(turns._prepared) > _MOST_CACHED:
+        if (
+            turns is None
+            or turns._removals != work.removals
+            or len(turns._prepared) + len(turns._counted) > _MOST_CACHED
+        ):
             turns = work.cache["turns"] = cls(work.removals)
         return turns
 
     @property
     def nbytes(self) -> int:
         return 2000 * len(self._prepared)
+
+    def count(self, work: Work, session: str) -> int:
+        count, last = self._counted.get(session, (0, 0))
+        query = "SELECT count(*), max(place) FROM messages WHERE session = ? AND place > ?"
+        [[more, place]] = work.execute(query, (session, last))
+        self._counted[session] = count + more, place or last
+        return int(count + more)
 
     def get(self, work: Work, item: int, most_chars: int) -> Turn | None:
         """None for a message that only repeats memory."""

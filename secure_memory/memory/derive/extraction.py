@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from secure_memory import clock, inputs
 from secure_memory.memory import entries, names, tools
 from secure_memory.memory.derive.said import Said
+from secure_memory.memory.importance import Classification
 from secure_memory.memory.search import index
-from secure_memory.store.work import AMONG, Work
+from secure_memory.store.work import Work
 
 # A rule that was only said, and not pinned, is that speaker's wish.
 _ENTRY_KINDS = {"rule": "preference", "none": None}
@@ -27,11 +28,18 @@ class Candidate:
 
 
 def candidate(
-    said: list[Said], words: str, kind: str, importance: str | None, evidence: str | None = None
+    said: list[Said],
+    words: str,
+    kind: str,
+    importance: str | None,
+    evidence: str | None = None,
+    rated: Classification | None = None,
 ) -> Candidate:
     last = said[-1]
     at = clock.from_micros(last.row["at"])
-    prepared = entries.prepare(words, kind, valid_from=at, importance=importance, evidence=evidence, by=last.by)
+    prepared = entries.prepare(
+        words, kind=kind, valid_from=at, importance=importance, evidence=evidence, by=last.by, rated=rated
+    )
     body = prepared.body | {"session": last.row["session"]}
     row = prepared.row | {"derived": 1, "status": "unconfirmed", "body": inputs.encode_object(body, "entry")}
     row["special"] = int(any([row["special"], *(source.row["special"] for source in said)]))
@@ -50,7 +58,7 @@ def statements(said: Said) -> Iterator[Candidate]:
         )
         is_specific = rating.kind != "fact" or rating.importance == "high" or bool(names.names(sentence))
         if kind and is_own and is_specific and is_statement and rating.score >= _LEAST_SCORE:
-            yield candidate([said], sentence, kind, rating.importance)
+            yield candidate([said], sentence, kind, rating.importance, rated=rating)
 
 
 def lesson(recent: list[Said]) -> Iterator[Candidate]:
@@ -78,8 +86,7 @@ def save(work: Work, candidates: list[Candidate]) -> None:
     if not candidates:
         return
     known = {terms for (terms,) in work.execute("SELECT terms FROM entries CROSS JOIN search USING (id)")}
-    sources = json.dumps([item for found in candidates for item in found.sources])
-    alive = {item for (item,) in work.execute(f"SELECT id FROM messages WHERE id {AMONG}", (sources,))}
+    alive = work.existing("messages", [item for found in candidates for item in found.sources])
     rows, search_rows = [], []
     for found in candidates:
         row, search_row = found.prepared.row, found.prepared.search_row

@@ -13,12 +13,13 @@ from secure_memory.gate.roles import BACKGROUND, Request
 from secure_memory.logs import log
 from secure_memory.memory import archive, rating, text
 from secure_memory.memory.context import summaries
+from secure_memory.memory.context.earlier import Earlier
 from secure_memory.memory.derive import extraction, writer
 from secure_memory.memory.derive.said import Said
 from secure_memory.memory.search import meaning, vectors
 from secure_memory.models import Embedder
 from secure_memory.store.schema import SEARCHED_TABLES
-from secure_memory.store.work import AMONG, Row, Work
+from secure_memory.store.work import Row, Work
 
 _MESSAGES_A_STEP, _BYTES_A_STEP, _VECTORS_A_STEP, _BLOCKS_A_STEP, _EMBEDDED_CHARS = 400, 8 * 2**20, 64, 20, 2000
 _MESSAGES_AFTER = "SELECT * FROM messages WHERE id > ? ORDER BY id"
@@ -38,8 +39,10 @@ class Tasks:
 
     def run(self) -> None:
         while self._extract():
-            self._summarise(retry_degraded=False, as_far_as_read=True)
-        self._summarise(retry_degraded=self._policy.language_model is not None, as_far_as_read=False)
+            self._summarise(as_far_as_read=True)
+        self._summarise(as_far_as_read=False)
+        if earlier := self._peek(Earlier.if_in_use):
+            earlier.get_ready()
         while (model := meaning.usable_model()) and self._embed(model):
             pass
 
@@ -67,35 +70,34 @@ class Tasks:
         self._commit("entry.derive", save)
         return True
 
-    def _summarise(self, *, retry_degraded: bool, as_far_as_read: bool) -> None:
-        blocks, model = (
-            self._peek(partial(summaries.missing, retry_degraded=retry_degraded)),
-            self._policy.language_model,
-        )
-        if as_far_as_read:
-            read = {(said.row["session"], said.row["place"]) for said in self._read_lately.values()}
-            blocks = [block for block in blocks if (block.session, block.upto) in read and not model]
+    def _summarise(self, *, as_far_as_read: bool) -> None:
+        model = self._policy.language_model
+        if as_far_as_read and model:
+            return
+        # Looking at every message after each step would make a long import quadratic.
+        read = {(said.row["session"], said.row["place"]) for said in self._read_lately.values()}
+        among = sorted({(session, (place - 1) // summaries.BLOCK) for session, place in read})
+        look = partial(summaries.missing, retry_degraded=bool(model))
+        blocks = self._peek(partial(summaries.grown, among=among) if as_far_as_read else look)
+        blocks = [block for block in blocks if not as_far_as_read or (block.session, block.upto) in read]
         is_model_up, step = model is not None, 1 if model else _BLOCKS_A_STEP
         for start in range(0, len(blocks), step):
-            saves = []
+            written: list[summaries.Written] = []
+            candidates: list[extraction.Candidate] = []
             for block in blocks[start : start + step]:
                 said = [self._read_lately.get(row["id"]) or Said(row) for row in self._peek(block.rows)]
                 sentences = None
-                candidates: list[extraction.Candidate] = []
                 if model and is_model_up:
                     try:
-                        sentences, candidates = writer.write(model, self._released(said))
-                        candidates = [found for found in candidates if self._rejected().isdisjoint(found.sources)]
+                        sentences, found = writer.write(model, self._released(said))
+                        candidates += [one for one in found if self._rejected().isdisjoint(one.sources)]
                     except writer.WriterFailed:
                         log.warning("language model failed")
                         is_model_up = False
                 sources, is_degraded = [source.row["id"] for source in said], bool(model) and sentences is None
-                written = summaries.extract(said) if sentences is None else sentences
-                saves.append(
-                    partial(summaries.save, block=block, sources=sources, sentences=written, is_degraded=is_degraded)
-                )
-                saves.append(partial(extraction.save, candidates=candidates))
-            self._commit("context.summarise", lambda work, saves=saves: [save(work) for save in saves])  # type: ignore[misc]
+                sentences = summaries.extract(said) if sentences is None else sentences
+                written.append(summaries.Written(block, sources, sentences, is_degraded))
+            self._commit("context.summarise", partial(_save_written, written=written, candidates=candidates))
 
     def _rejected(self) -> set[int]:
         """The messages from which nothing is to be extracted again."""
@@ -107,8 +109,7 @@ class Tasks:
 
         def release(work: Work) -> list[Said]:
             shown = [said for said in block if not (said.row["special"] and work.rules.hides_special)]
-            query = f"SELECT id FROM messages WHERE id {AMONG}"
-            alive = {item for (item,) in work.execute(query, (str([said.row["id"] for said in shown]),))}
+            alive = work.existing("messages", [said.row["id"] for said in shown])
             work.release(alive)
             return [said for said in shown if said.row["id"] in alive]
 
@@ -124,9 +125,7 @@ class Tasks:
             if vectors.last_embedded(work, model) == done:
                 if vectors.made_by(work) not in (None, vectors.model_number(model)):
                     work.delete_rows("vectors", [item for (item,) in work.execute("SELECT id FROM vectors")])
-                alive = {
-                    item for (item,) in work.execute(f"SELECT id FROM search WHERE id {AMONG}", (str(list(texts)),))
-                }
+                alive = work.existing("search", texts)
                 work.put("vectors", [row for row in rows if row["id"] in alive])
 
         self._commit("recall.embed", save)
@@ -155,6 +154,11 @@ class Tasks:
         if not isinstance(result, list):
             raise Erased
         return result[0]
+
+
+def _save_written(work: Work, written: list[summaries.Written], candidates: list[extraction.Candidate]) -> None:
+    summaries.save(work, written)
+    extraction.save(work, candidates)
 
 
 def _progress(work: Work) -> int:

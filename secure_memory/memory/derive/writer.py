@@ -23,7 +23,6 @@ Reply with JSON alone, in the messages' language, keeping every name and number 
  "entries": [{"text": "a lasting statement", "kind": "fact|decision|commitment|preference|lesson",
               "message": number, "quote": "its exact words"}]}"""
 _MOST_CHARS_EACH, _MOST_REPLY_BYTES, _LONGEST_TEXT = 4000, 2**18, 600
-_FUNCTION_WORDS = frozenset().union(*languages.STOP_WORDS)
 
 
 class WriterFailed(Exception):
@@ -77,7 +76,7 @@ def write(model: LanguageModel, block: list[Said]) -> tuple[list[summaries.Sente
 def _is_grounded(claim: str, cited: list[Said]) -> bool:
     """Each name and number must be in the cited messages. A first word counts, since it may be a name."""
     source = " ".join(f"{said.by} {said.reading.text}" for said in cited)
-    known = set(terms.words_of(terms.fold(source))) | _FUNCTION_WORDS
+    known = set(terms.words_of(terms.fold(source))) | languages.EVERY_STOP_WORD
     capitalised = [word for word in re.findall(r"[^\W\d_]+", claim) if word[0].isupper()]
     numbers = set(re.findall(r"\d+(?:[.,:]\d+)*", claim)) <= set(re.findall(r"\d+(?:[.,:]\d+)*", source))
     has_identifiers = all(found in source for found in names.identifiers(claim))

@@ -122,18 +122,25 @@ class Index:
     def nbytes(self) -> int:
         return self._terms.nbytes + self._low_bits.nbytes + len(self.items) * (_FACTS.itemsize + 32)
 
-    def occurrences(self, phrase: list[list[int]]) -> NDArray[np.intp]:
-        """The item's row for each occurrence of a phrase, whose every word is given as its possible terms."""
+    def occurrences(self, phrase: list[dict[int, int]]) -> NDArray[np.intp]:
+        """The item's row for each occurrence of a phrase.
+
+        Each word is given as its possible terms, each with a bit for the languages in which it is that word's stem:
+        a Dutch stemmer makes `pet` of `Peter`, which must not find English pets.
+        """
         first, *others = phrase[0]
         is_match = self._low_bits == first & 0xFFFF
         for other in others:
             is_match |= self._low_bits == other & 0xFFFF
         positions = np.flatnonzero(is_match)
+        rows = np.searchsorted(self._ends, positions, side="right")
         for offset, choices in enumerate(phrase):
-            positions = positions[is_among(self._terms.take(positions + offset, mode="clip"), choices)]
-            if not len(positions):
-                break
-        return np.searchsorted(self._ends, positions, side="right")
+            found, fitting = self._terms.take(positions + offset, mode="clip"), np.zeros(len(positions), np.int64)
+            for term, bits in choices.items():
+                fitting[found == term] = bits
+            is_kept = (fitting >> self.facts["language"][rows] & 1).astype(bool)
+            positions, rows = positions[is_kept], rows[is_kept]
+        return rows
 
     def terms_of(self, row: int) -> set[int]:
         end = self._ends[row] - 1

@@ -37,6 +37,7 @@ _FUNCTION_WORDS = {
 }
 NAMES = list(_FUNCTION_WORDS)
 STOP_WORDS = [frozenset(words.split()) for words in _FUNCTION_WORDS.values()]
+EVERY_STOP_WORD = frozenset().union(*STOP_WORDS)
 ENGLISH = 0
 _FOREIGN = frozenset().union(*STOP_WORDS[1:]) - STOP_WORDS[ENGLISH]
 

@@ -21,7 +21,7 @@ _WEIGHT_OF_A_POINTER = 0.1
 class Phrase:
     """`terms` has, for each word, its stem in every language that the store holds. `needle` finds it in folded text."""
 
-    terms: list[list[int]]
+    terms: list[dict[int, int]]
     needle: str
     weight: float = 1.0
 
@@ -40,9 +40,13 @@ class Query:
 
 def phrase_of(words: list[str], index: Index, weight: float = 1.0, needle: str | None = None) -> Phrase:
     spellings = [[word, *languages.OTHER_FORMS.get(word, ())] for word in words]
-    stems = [[stem for language in index.languages for stem in terms.stems(forms, language)] for forms in spellings]
-    needle = needle or ("".join(words) if len(words) > 1 else min(words[0], stems[0][0], key=len))
-    return Phrase([sorted(set(map(terms.term, choices))) for choices in stems], needle, weight)
+    choices: list[dict[int, int]] = [{} for _ in words]
+    for forms, of_word in zip(spellings, choices, strict=True):
+        for language in index.languages:
+            for term in sorted(map(terms.term, terms.stems(forms, language))):
+                of_word[term] = of_word.get(term, 0) | 1 << language
+    stem = terms.stems(words[:1], index.languages[0])[0]
+    return Phrase(choices, needle or ("".join(words) if len(words) > 1 else min(words[0], stem, key=len)), weight)
 
 
 def parse(text: str, index: Index, today: date) -> Query:
@@ -66,7 +70,7 @@ def parse(text: str, index: Index, today: date) -> Query:
     quotation = [folded.strip()] * (len(words) >= _FEWEST_QUOTED_WORDS)
     topic = " ".join(part for part in text.split() if speakers.keys().isdisjoint(terms.words_of(terms.fold(part))))
     return Query(
-        phrases=list({str(phrase.terms): phrase for phrase in phrases}.values()),
+        phrases=list({str([sorted(word) for word in phrase.terms]): phrase for phrase in phrases}.values()),
         identifiers=[
             phrase_of(parts[:_MOST_SCANNED], index, needle=found)
             for found in exact + quotation
