@@ -1,7 +1,9 @@
 """Clients of the HTTP API, with the library's methods, arguments, results and errors."""
 
+import random
 import re
 import ssl
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -10,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
+import anyio
 import anyio.from_thread
 import anyio.to_thread
 import httpx2
@@ -27,14 +30,14 @@ from secure_memory.privacy.audit import Export, write_export
 from secure_memory.wire import codec
 from secure_memory.wire.calls import MemoryCalls, VaultCalls
 from secure_memory.wire.operation import Async, Calls, Download, Link, Mode, Operation, Sync
-from secure_memory.wire.transport import ExportHead, Failure, is_loopback
+from secure_memory.wire.transport import SAFE_TO_REPEAT, ExportHead, Failure, is_loopback
 
 __all__ = ["AsyncClient", "AsyncRemoteMemory", "Client", "RemoteMemory"]
 
 RemoteMemory = MemoryCalls[Sync]
 AsyncRemoteMemory = MemoryCalls[Async]
 
-_TIMEOUT_SECONDS, _CONNECT_SECONDS = 120.0, 10.0
+_TIMEOUT_SECONDS, _CONNECT_SECONDS, _RETRY_SECONDS = 120.0, 10.0, 5.0
 _as_failure, _as_export_head = codec.converter(Failure), codec.converter(ExportHead)
 
 
@@ -47,8 +50,15 @@ class _Connection(VaultCalls[Mode], ABC):
         timeout_seconds: float | None = _TIMEOUT_SECONDS,
         tls_ca: files.StrPath | None = None,
         allow_plain_http: bool = False,
+        retry_seconds: float = _RETRY_SECONDS,
     ) -> None:
-        """`tls_ca` is a PEM file to trust instead of the system's authorities."""
+        """`tls_ca` is a PEM file to trust instead of the system's authorities.
+
+        For up to `retry_seconds`, a request that the server turned away untouched is sent again when the server says.
+        """
+        if not isinstance(retry_seconds, int | float) or not retry_seconds >= 0:
+            raise InvalidInput("`retry_seconds` must be a number, and not negative.")
+        self._retry_seconds = retry_seconds
         super().__init__(self._connect(_settings(url, token, timeout_seconds, tls_ca, allow_plain_http)))
 
     @abstractmethod
@@ -56,11 +66,11 @@ class _Connection(VaultCalls[Mode], ABC):
 
 
 class Client(_Connection[Sync]):
-    """A vault behind a server, as a credential sees it. Threads may share it. It never repeats a request."""
+    """A vault behind a server, as a credential sees it. Threads may share it."""
 
     def _connect(self, settings: dict[str, Any]) -> Link:
         self._http = httpx2.Client(**settings)
-        return _SyncLink(self._http)
+        return _SyncLink(self._http, self._retry_seconds)
 
     def close(self) -> None:
         self._http.close()
@@ -77,7 +87,7 @@ class AsyncClient(_Connection[Async]):
 
     def _connect(self, settings: dict[str, Any]) -> Link:
         self._http = httpx2.AsyncClient(**settings)
-        return _AsyncLink(self._http)
+        return _AsyncLink(self._http, self._retry_seconds)
 
     async def close(self) -> None:
         await self._http.aclose()
@@ -90,35 +100,46 @@ class AsyncClient(_Connection[Async]):
 
 
 class _SyncLink:
-    def __init__(self, http: httpx2.Client) -> None:
-        self._http = http
+    def __init__(self, http: httpx2.Client, retry_seconds: float) -> None:
+        self._http, self._retry_seconds = http, retry_seconds
 
     def call(self, operation: Operation[..., Any], calls: Calls[Any], /, *args: Any, **kwargs: Any) -> Any:
-        exchange = _Exchange(self._http, operation, calls, args, kwargs)
-        with _named_errors(), self._http.stream("POST", exchange.path, content=exchange.body) as response:
-            if exchange.is_download(response):
-                return exchange.save(response.iter_bytes())
-            return exchange.result(response.status_code, response.read())
+        exchange = _Exchange(self._http, operation, calls, args, kwargs, self._retry_seconds)
+        while True:
+            with _named_errors(), self._http.stream("POST", exchange.path, content=exchange.body) as response:
+                if exchange.is_download(response):
+                    return exchange.save(response.iter_bytes())
+                response.read()
+            if (pause := exchange.pause_after(response)) is None:
+                return exchange.result(response)
+            time.sleep(pause)
 
 
 class _AsyncLink:
-    def __init__(self, http: httpx2.AsyncClient) -> None:
-        self._http = http
+    def __init__(self, http: httpx2.AsyncClient, retry_seconds: float) -> None:
+        self._http, self._retry_seconds = http, retry_seconds
 
     async def call(self, operation: Operation[..., Any], calls: Calls[Any], /, *args: Any, **kwargs: Any) -> Any:
-        exchange = _Exchange(self._http, operation, calls, args, kwargs)
-        with _named_errors():
-            async with self._http.stream("POST", exchange.path, content=exchange.body) as response:
-                if not exchange.is_download(response):
-                    return exchange.result(response.status_code, await response.aread())
-                chunks = response.aiter_bytes()
+        exchange = _Exchange(self._http, operation, calls, args, kwargs, self._retry_seconds)
+        while True:
+            with _named_errors():
+                async with self._http.stream("POST", exchange.path, content=exchange.body) as response:
+                    if exchange.is_download(response):
+                        return await self._save(exchange, response)
+                    await response.aread()
+            if (pause := exchange.pause_after(response)) is None:
+                return exchange.result(response)
+            await anyio.sleep(pause)
 
-                async def next_chunk() -> bytes | None:
-                    return await anext(chunks, None)
+    async def _save(self, exchange: "_Exchange", response: httpx2.Response) -> int:
+        chunks = response.aiter_bytes()
 
-                # The files are written in a thread, which fetches each chunk from the event loop.
-                pulled = iter(partial(anyio.from_thread.run, next_chunk), None)
-                return await anyio.to_thread.run_sync(exchange.save, pulled)
+        async def next_chunk() -> bytes | None:
+            return await anext(chunks, None)
+
+        # The files are written in a thread, which fetches each chunk from the event loop.
+        pulled = iter(partial(anyio.from_thread.run, next_chunk), None)
+        return await anyio.to_thread.run_sync(exchange.save, pulled)
 
 
 class _Exchange:
@@ -131,10 +152,12 @@ class _Exchange:
         calls: Calls[Any],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
+        retry_seconds: float,
     ) -> None:
         if http.is_closed:
             raise VaultClosed("The client has been closed.")
         self._operation, self._calls = operation, calls
+        self._last_try_at = time.monotonic() + retry_seconds
         self._arguments = operation.signature.bind(calls, *args, **kwargs).arguments
         self.path, self.body = operation.write_request(calls, self._arguments)
         if isinstance(operation, Download):
@@ -143,12 +166,22 @@ class _Exchange:
     def is_download(self, response: httpx2.Response) -> bool:
         return response.status_code == 200 and isinstance(self._operation, Download)
 
-    def result(self, status: int, body: bytes) -> Any:
-        with _understanding(status):
-            if status == 200:
-                return self._operation.read_answer(self._calls, body)
-            failure = _as_failure(codec.loads(body))
-        raise error_classes().get(failure.code, VaultError)(failure.message)
+    def pause_after(self, response: httpx2.Response) -> float | None:
+        """How long to wait before sending the request again, or None if this answer is the last."""
+        if response.status_code not in (429, 503) or response.headers.get(SAFE_TO_REPEAT) != "true":
+            return None
+        asked, left = _retry_after(response), self._last_try_at - time.monotonic()
+        # Callers who were turned away together should not come back together.
+        return min(asked + random.uniform(0, min(asked, 1)), left) if asked and asked <= left else None
+
+    def result(self, response: httpx2.Response) -> Any:
+        with _understanding(response.status_code):
+            if response.status_code == 200:
+                return self._operation.read_answer(self._calls, response.content)
+            failure = _as_failure(codec.loads(response.content))
+        error = error_classes().get(failure.code, VaultError)(failure.message)
+        error.retry_after_seconds = _retry_after(response)
+        raise error
 
     def save(self, chunks: Iterable[bytes]) -> int:
         lines = _lines(chunks)
@@ -157,6 +190,11 @@ class _Exchange:
         export = Export(**asdict(head), lines=_exactly(head.size - head.first, lines))
         write_export(export, Path(self._arguments["directory"]), self._arguments.get("progress"))
         return head.size
+
+
+def _retry_after(response: httpx2.Response) -> float | None:
+    given = response.headers.get("retry-after", "")
+    return float(given) if re.fullmatch(r"[0-9]{1,9}", given) else None
 
 
 def _lines(chunks: Iterable[bytes]) -> Iterator[bytes]:

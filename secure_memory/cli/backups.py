@@ -92,13 +92,11 @@ def restore(
     with output.progress("Restoring") as progress:
         restored = Vault.restore(
             file,
-            opening.directory("vault"),
-            keyring=opening.directory("keyring"),
             keys_from=keys_from,
             accept_older_ledger=accept_older_ledger,
             accept_abandoned=accept_abandoned,
             progress=progress,
-            **opening.custody(),
+            **opening.vault_arguments(),
         )
     flags = ", ".join(f"--accept-restore {number} for {name}" for name, number in restored.log_generations.items())
     advice = f"Auditors must now pass to `audit verify`: {flags}."

@@ -19,7 +19,9 @@ from rich.text import Text
 
 from secure_memory import Vault, VaultError
 from secure_memory.cli import opening, output
+from secure_memory.cli.options import common
 from secure_memory.crypto import mlkem
+from secure_memory.settings.model import Settings, is_url
 
 commands = typer.Typer()
 
@@ -103,17 +105,21 @@ def _open_files() -> Finding:
 
 def _installation() -> Iterator[Finding]:
     try:
-        if opening.given_directory("vault") is None and opening.given_directory("keyring") is None:
+        settings = common.load()
+        if not (settings.vault or settings.keyring or settings.keyring_file):
             yield Finding("Vault", "advice", "None is named.", "Set SECURE_MEMORY_VAULT and SECURE_MEMORY_KEYRING.")
             return
-        directory, keyring = opening.directory("vault"), opening.directory("keyring")
-        if not directory.exists() and not keyring.exists():
+        directory = opening.directory("vault")
+        keyring = None if is_url(opening.keyring()) else opening.directory("keyring")
+        if keyring and not directory.exists() and not keyring.exists():
             yield Finding(
                 "Vault", "advice", f"{directory} does not exist yet.", "Run `secure-memory init --tenant NAME`."
             )
             return
-        if keyring.is_dir():
+        if keyring and keyring.is_dir():
             yield _permissions("Keyring permissions", [keyring, *keyring.iterdir()], "fault")
+        if holders := _secret_files(settings):
+            yield _permissions("Permissions of secrets", holders, "advice")
         if directory.is_dir():
             yield _permissions("Vault permissions", [directory], "advice")
             yield _disk_space(directory)
@@ -126,11 +132,17 @@ def _installation() -> Iterator[Finding]:
         yield Finding("Vault", "fault", f"{error.filename}: {error.strerror}.", "Run this as the vault's owner.")
 
 
+def _secret_files(settings: Settings) -> list[Path]:
+    named = [settings.passphrase_file, settings.hsm.pin_file, settings.database_file, settings.keyring_file]
+    return [path for path in (*named, settings.metrics.token_file) if path and path.is_file()]
+
+
 def _permissions(name: str, paths: list[Path], verdict: output.Verdict) -> Finding:
     for path in paths:
         if (mode := stat.S_IMODE(path.stat().st_mode)) & 0o077:
             detail = f"{path} is open to other users (mode {mode:04o})."
-            return Finding(name, verdict, detail, f"Run `chmod -R go-rwx {quote(str(paths[0]))}`.")
+            whole = paths[0] if paths[0].is_dir() else path
+            return Finding(name, verdict, detail, f"Run `chmod -R go-rwx {quote(str(whole))}`.")
     return Finding(name, "ok", "Only the owner has access.")
 
 

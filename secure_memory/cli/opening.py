@@ -1,18 +1,18 @@
-"""Opening the vault that the options and the environment name. Secrets never come as arguments."""
+"""Opening the vault that the settings name. Secrets never come as arguments."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Literal, TypedDict
+from typing import Any, Literal, NoReturn, TypedDict
 
 from secure_memory import Hsm, Memory, Vault
-from secure_memory.cli import saved
 from secure_memory.cli.options import common
-from secure_memory.errors import InvalidInput, Sealed, UnreadableFile
-from secure_memory.inputs import check_choice
+from secure_memory.errors import InvalidInput, Sealed
+from secure_memory.settings import PREFIX as PREFIX
+from secure_memory.settings import Sources, secret
+from secure_memory.settings.model import CustodySettings, check_keyring, check_url, is_url, without_secrets
 
-PREFIX = "SECURE_MEMORY_"
 TOKEN = PREFIX + "TOKEN"
 
 
@@ -21,47 +21,63 @@ class Custody(TypedDict):
     hsm: Hsm | None
 
 
-def given_directory(name: Literal["vault", "keyring"]) -> str | None:
-    option: str | None = getattr(common, name)
-    return os.environ.get(PREFIX + name.upper()) if option is None else option
-
-
-def directory(name: Literal["vault", "keyring"]) -> Path:
-    if given := given_directory(name):
-        return Path(given).expanduser()
-    raise InvalidInput(f"No {name} is named. Give --{name} DIR, or set {PREFIX}{name.upper()}.")
-
-
-def _secret(variable: str) -> str | None:
-    secret, path = os.environ.get(variable), os.environ.get(f"{variable}_FILE")
-    if path is not None:
-        if secret is not None:
-            raise InvalidInput(f"Set {variable} or {variable}_FILE, not both.")
-        try:
-            secret = saved.read_text(Path(path), f"file in {variable}_FILE,", errors="strict").rstrip("\r\n")
-        except UnreadableFile as error:
-            raise Sealed(str(error)) from None
-    # A script whose lookup of the secret failed must not go on without protection.
-    if secret == "":
-        raise InvalidInput(f"{variable} is set but empty, or its file is.")
-    return secret
-
-
 def custody(prefix: str = PREFIX) -> Custody:
-    module, token = (os.environ.get(f"{prefix}HSM_{name}") for name in ("MODULE", "TOKEN"))
-    pin = _secret(f"{prefix}HSM_PIN")
+    """Under another prefix, the environment alone counts."""
+    given = common.load() if prefix == PREFIX else Sources(None, os.environ, prefix).load(CustodySettings)
+    module, token, pin = given.hsm.module, given.hsm.token, secret(given.hsm.pin, given.hsm.pin_file, "hsm.pin")
     hsm = Hsm(module, token, pin) if module and token and pin else None
     if not hsm and (module or token or pin):
         raise Sealed(f"An HSM needs all of {prefix}HSM_MODULE, {prefix}HSM_TOKEN and {prefix}HSM_PIN.")
-    return {"passphrase": _secret(f"{prefix}PASSPHRASE"), "hsm": hsm}
+    return {"passphrase": secret(given.passphrase, given.passphrase_file, "passphrase"), "hsm": hsm}
+
+
+def keyring() -> str:
+    """A directory, or a URL that may hold a password."""
+    given = common.load()
+    return secret(given.keyring, given.keyring_file, "keyring", check_keyring) or _missing("keyring")
+
+
+def database() -> str | None:
+    given = common.load()
+    return secret(given.database, given.database_file, "database", check_url)
+
+
+def shown_keyring() -> str:
+    return without_secrets(place) if is_url(place := keyring()) else str(Path(place).resolve())
+
+
+def directory(name: Literal["vault", "keyring"]) -> Path:
+    if name == "vault":
+        return common.load().vault or _missing(name)
+    if is_url(place := keyring()):
+        raise InvalidInput("This needs a keyring that is a directory.")
+    return Path(place)
+
+
+def _missing(name: str) -> NoReturn:
+    raise InvalidInput(f"No {name} is named. Give --{name} DIR or --settings FILE, or set {PREFIX}{name.upper()}.")
+
+
+def vault_arguments() -> dict[str, Any]:
+    """What `Vault.create`, `open` and `restore` share: `path`, `keyring`, the custody and any `database`."""
+    arguments = {"path": directory("vault"), "keyring": keyring(), **custody()}
+    return arguments | ({"database": url} if (url := database()) else {})
+
+
+def as_flags() -> list[str]:
+    """What names this vault to a command that another program starts, from any directory."""
+    given, file = common.load(), common.sources.file
+    flags = [f"--settings={file.absolute()}"] if file else []
+    flags.append(f"--vault={directory('vault').absolute()}")
+    if not (given.keyring_file or is_url(keyring())):
+        flags.append(f"--keyring={directory('keyring').absolute()}")
+    return flags
 
 
 def open_as_holder(*, create: bool = False) -> Vault:
     """With the rights of whoever holds the keyring."""
-    variable = PREFIX + "WIPE_MEMORY"
-    wipe = check_choice(os.environ.get(variable) or "0", variable, ("0", "1")) == "1"
-    way_in = Vault.create if create else Vault.open
-    return way_in(directory("vault"), keyring=directory("keyring"), wipe_memory=wipe, **custody())
+    given, way_in = common.load(), Vault.create if create else Vault.open
+    return way_in(**vault_arguments(), max_open_stores=given.max_open_stores, wipe_memory=given.wipe_memory)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Running the HTTP API."""
+"""Running the HTTP API, and checking the settings for it."""
 
 import logging
 from pathlib import Path
@@ -6,12 +6,13 @@ from typing import Annotated
 
 import typer
 
-from secure_memory.cli import opening
+from secure_memory.cli import opening, output
+from secure_memory.cli.options import common
 
 commands = typer.Typer()
 
-Host = Annotated[str, typer.Option(help="The address to listen on.", metavar="ADDRESS")]
-Port = Annotated[int, typer.Option(help="The port to listen on.", metavar="N", min=0, max=65535)]
+Host = Annotated[str | None, typer.Option(help="The address to listen on, if not 127.0.0.1.", metavar="ADDRESS")]
+Port = Annotated[int | None, typer.Option(help="The port to listen on, if not 8770.", metavar="N", min=0, max=65535)]
 TlsCert = Annotated[Path | None, typer.Option(help="The TLS certificate chain, as PEM.", metavar="FILE")]
 TlsKey = Annotated[Path | None, typer.Option(help="Its private key, as PEM.", metavar="FILE")]
 AllowPlainHttp = Annotated[
@@ -27,8 +28,8 @@ def log_to_stderr() -> None:
 
 @commands.command()
 def serve(
-    port: Port = 8770,
-    host: Host = "127.0.0.1",
+    port: Port = None,
+    host: Host = None,
     tls_cert: TlsCert = None,
     tls_key: TlsKey = None,
     allow_plain_http: AllowPlainHttp = False,
@@ -40,12 +41,32 @@ def serve(
     # FastAPI takes longer to import than most commands take to run.
     from secure_memory import server
 
+    given = {"port": port, "host": host, "tls_cert": tls_cert, "tls_key": tls_key}
+    flags = {f"server.{name}": value for name, value in given.items()}
+    flags |= {"server.allow_plain_http": allow_plain_http or None}
+    settings = common.sources.load(server.ServerSettings, common.flags | flags)
     log_to_stderr()
-    server.serve(
-        opening.open_as_holder,
-        host=host,
-        port=port,
-        tls_cert=tls_cert,
-        tls_key=tls_key,
-        allow_plain_http=allow_plain_http,
-    )
+    server.serve(opening.open_as_holder, settings)
+
+
+@commands.command()
+def settings() -> None:
+    """Check the settings, and show each with its value and where it comes from. Secrets are hidden.
+
+    It reads the files that they name, as `serve` would, but opens no vault and no connection.
+    """
+    from secure_memory.server import ServerSettings
+    from secure_memory.server.keeper import Keeper
+    from secure_memory.server.listening import configuration
+
+    checked = common.sources.load(ServerSettings, common.flags)
+    configuration(Keeper(opening.open_as_holder), checked)
+    opening.custody()
+    opening.database()
+    if checked.keyring_file:
+        opening.keyring()
+    rows = [
+        {"setting": key, "value": value, "source": source}
+        for key, value, source in common.sources.shown(ServerSettings, common.flags)
+    ]
+    output.report({"settings": rows}, output.table(rows, "setting", "value", "source"))

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from itertools import islice, takewhile
 
 from secure_memory.errors import (
+    Busy,
     Damaged,
     InvalidInput,
     MessageConflict,
+    RateLimited,
     SpecialCategoryRefused,
     Unavailable,
     VaultError,
@@ -19,6 +21,8 @@ from secure_memory.records import NewMessage
 
 _BATCH_MESSAGES = 64
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 5.0
+# A quota says to wait until midnight, but an operator may raise it before then.
+_LONGEST_HOLD_SECONDS = 60.0
 ABOUT_ONE_MESSAGE = (InvalidInput, MessageConflict, SpecialCategoryRefused)
 
 
@@ -50,7 +54,7 @@ class Outbox:
         self._waiting: deque[Parcel] = deque()
         self._dropped: Counter[str] = Counter()
         self._bytes = self._failures = self._accepted = self._finished = 0
-        self._is_running = False
+        self._is_running = self._is_held = False
         self._shut_because: str | None = None
 
     def counts(self) -> tuple[int, dict[str, int]]:
@@ -85,7 +89,8 @@ class Outbox:
             goal, failures = self._accepted, self._failures
             self._hurry.set()
             self._changed.wait_for(
-                lambda: self._finished >= goal or (not is_patient and self._failures > failures + 1), seconds
+                lambda: self._finished >= goal or (not is_patient and (self._is_held or self._failures > failures + 1)),
+                seconds,
             )
             return self._finished >= goal
 
@@ -120,8 +125,12 @@ class Outbox:
                 self._send([message for parcel in batch for message in parcel.messages], batch[0].is_window)
             except Exception as error:
                 self._on_error(error)
+                asked = getattr(error, "retry_after_seconds", None) or 0.0
+                if isinstance(error, RateLimited) or (isinstance(error, Busy) and asked):
+                    self._hold(asked or _LONGEST_PAUSE_SECONDS)
+                    continue
                 if isinstance(error, Unavailable | Damaged):
-                    pause = self._wait_after_failure(pause)
+                    pause = self._wait_after_failure(max(pause, asked / 2))
                     continue
                 if isinstance(error, ABOUT_ONE_MESSAGE) and len(batch) > 1:
                     # A batch is refused whole, so its messages go singly to find the one that is meant.
@@ -130,6 +139,14 @@ class Outbox:
                 reason = code_of(error)
             pause, suspects = 0.0, max(0, suspects - 1)
             self._finish(len(batch), reason)
+
+    def _hold(self, seconds: float) -> None:
+        """A server that asks for less work is not hurried."""
+        with self._changed:
+            self._is_held = True
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: self._shut_because, min(seconds, _LONGEST_HOLD_SECONDS))
+            self._is_held = False
 
     def _wait_after_failure(self, last_pause: float) -> float:
         with self._changed:

@@ -1,66 +1,172 @@
-"""From a request to a library call: authenticate, read the body, and work in a thread."""
+"""From a request to a library call: authenticate, apply the limits, read the body, and work in a thread."""
 
 import asyncio
-import contextvars
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from hashlib import sha256
+import time
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable, Hashable
+from dataclasses import dataclass
 from typing import TypeVar
 
 from fastapi import Request
 
-from secure_memory.errors import Unauthenticated
+from secure_memory.errors import Busy, InvalidInput, LimitExceeded, Unauthenticated
+from secure_memory.server.identity import Identities
 from secure_memory.server.keeper import Keeper
+from secure_memory.server.limits import Account
+from secure_memory.server.middleware import IS_UNTOUCHED, TENANT
+from secure_memory.server.settings import ServerSettings
+from secure_memory.server.sharing import Shared, Workers
 from secure_memory.vault import Vault
 from secure_memory.wire import codec
 
 T = TypeVar("T")
 
-# Callers that wait together share a commit, so there are more threads than cores.
-_THREADS = 64
 # What uvicorn buffers of any request before the application asks for it.
 _SMALL_BODY_BYTES = 2**16
-_MOST_REMEMBERED = 10_000
+_MOST_REMEMBERED = 50_000
+_REMEMBER_SECONDS = 10.0
+_STRANGERS_THREADS = 12
+_LANE = "secure_memory.lane"
+
+
+@dataclass(slots=True)
+class _Known:
+    """A credential that passed last time. This says whose share a request waits in, and grants nothing."""
+
+    # Each role of each tenant has a share of its own, so that a DPO never waits behind agents.
+    lane: Hashable
+    account: Account
+    is_agent: bool
+    passed_at: float
 
 
 class Door:
-    def __init__(self, keeper: Keeper) -> None:
-        self._keeper = keeper
-        self._threads = ThreadPoolExecutor(_THREADS, "secure-memory-request")
-        # Digests of the tokens that passed last time. They save a thread hop, and grant nothing.
-        self._passed: set[bytes] = set()
+    def __init__(self, keeper: Keeper, settings: ServerSettings) -> None:
+        self._keeper, self._limits, server = keeper, settings.limits, settings.server
+        self.identities = Identities(settings.oidc, settings.client_certificates)
+        self.workers = Workers("request", server.threads, server.max_requests, server.wait_seconds)
+        self.entrance = Workers("stranger", _STRANGERS_THREADS, server.max_requests, server.wait_seconds)
+        self.body_bytes, self._body_seconds = Shared(server.max_body_bytes), server.wait_seconds
+        self._accounts: dict[str, Account] = {}
+        # By hash, because a token may hold a user id.
+        self._known: OrderedDict[int, _Known] = OrderedDict()
 
-    async def admit(self, request: Request, job: Callable[[Vault, bytearray], T]) -> T:
-        """Run a job on the vault as the request's credential sees it, with the request's body."""
-        vault, token = self._keeper.vault, _bearer_token(request)
-        digest = sha256(token.encode()).digest()
-        declared = int(request.headers.get("content-length", 0))
+    async def admit(
+        self,
+        request: Request,
+        job: Callable[[Vault, bytearray], T],
+        *,
+        stores: Callable[[bytearray], bool] | None = None,
+        then: Callable[[T], Awaitable[None]] | None = None,
+    ) -> T:
+        """Run a job on the vault as the request's credential sees it, with the request's body.
+
+        `stores` says whether a body counts against the quota. `then` finishes the job while it still has its place.
+        """
+        scope = request.scope
+        scope[IS_UNTOUCHED] = True
+        vault, presented = self._keeper.vault, self.identities.presented(request)
+        key, declared = hash(presented), int(request.headers.get("content-length", 0))
         is_small = declared <= _SMALL_BODY_BYTES and "transfer-encoding" not in request.headers
+
+        def view() -> Vault:
+            return self.identities.view(vault, presented)
+
+        def work() -> T:
+            seen = view()
+            known.passed_at = time.monotonic()
+
+            def begin() -> T:
+                scope[IS_UNTOUCHED] = False
+                return job(seen, body.data)
+
+            if known.is_agent and known.account.quota and stores and stores(body.data):
+                return known.account.quota.spend(vault._authority, len(body.data), begin)
+            return begin()
+
         try:
             # 1. Nothing is read from a stranger, and nothing large from anyone, before the credential is checked.
-            if not (is_small and digest in self._passed):
-                await self.in_thread(lambda: vault.acting_as(token))
-                if len(self._passed) >= _MOST_REMEMBERED:
-                    self._passed.clear()
-                self._passed.add(digest)
-            # 2. The body is bounded, whether or not its length was declared.
-            codec.require_within_limit(declared)
-            body = bytearray()
-            async for chunk in request.stream():
-                codec.require_within_limit(len(body) + len(chunk))
-                body += chunk
-            # 3. Every request is authenticated afresh before its body is parsed.
-            return await self.in_thread(lambda: job(vault.acting_as(token), body))
+            if not (remembered := self._known.get(key)):
+                remembered = self._remember(key, await self.for_stranger(request, view))
+            elif not is_small or time.monotonic() - remembered.passed_at > _REMEMBER_SECONDS:
+                remembered = self._remember(key, await self.workers.visit(remembered.lane, view))
+            known = remembered
+            scope[TENANT], scope[_LANE] = known.account.name, known.lane
+            # 2. The request is within its tenant's limits, and the server has room for it.
+            if known.is_agent:
+                known.account.charge_request(self.workers.places.held_by(known.lane))
+            self.workers.enter(known.lane)
+            body = _Body(self.body_bytes, known.lane)
+            try:
+                # 3. The body is bounded, whether or not its length was declared.
+                await body.read(request, declared, self._body_seconds)
+                # 4. Every request is authenticated afresh before its body is parsed.
+                result = await self.workers.run(known.lane, work)
+                if then:
+                    await then(result)
+                return result
+            finally:
+                self.workers.leave(known.lane)
+                body.release()
         except Unauthenticated:
-            self._passed.discard(digest)
+            self._known.pop(key, None)
             raise
 
-    async def in_thread(self, job: Callable[[], T]) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._threads, contextvars.copy_context().run, job)
+    async def in_thread(self, job: Callable[[], T], admitted: Request | None = None) -> T:
+        """Work for the console, or more work for a request that `admit` has passed."""
+        if admitted:
+            return await self.workers.run(admitted.scope[_LANE], job)
+        return await self.workers.visit("console", job)
+
+    async def for_stranger(self, request: Request, job: Callable[[], T]) -> T:
+        """Work for a caller who is not authenticated yet, in threads of its own that are shared by address."""
+        return await self.entrance.visit(request.client and request.client.host, job)
+
+    def settle_quotas(self) -> None:
+        for account in list(self._accounts.values()):
+            if account.quota and account.quota.unsettled:
+                account.quota.settle(self._keeper.vault._authority)
+
+    def _remember(self, key: int, view: Vault) -> _Known:
+        tenant_id, role = view.caller.tenant_id or "", view.caller.role
+        if not (tenant := view._authority.standing.tenants.get(tenant_id)):
+            raise Unauthenticated
+        if tenant_id not in self._accounts:
+            self._accounts[tenant_id] = Account(tenant_id, tenant.name, self._limits.of(tenant.name))
+        if len(self._known) >= _MOST_REMEMBERED:
+            self._known.popitem(last=False)
+        self._known[key] = _Known((tenant_id, role), self._accounts[tenant_id], role == "agent", time.monotonic())
+        return self._known[key]
 
 
-def _bearer_token(request: Request) -> str:
-    scheme, _, token = request.headers.get("authorization", "").partition(" ")
-    if scheme.lower() != "bearer":
-        raise Unauthenticated("The request has no `Authorization: Bearer` header.")
-    return token.strip()
+class _Body:
+    """A request's body, and the room that it takes among the bytes in flight."""
+
+    def __init__(self, room: Shared, lane: Hashable) -> None:
+        self._room, self._lane, self._reserved = room, lane, 0
+        self.data = bytearray()
+
+    async def read(self, request: Request, declared: int, pause_seconds: float) -> None:
+        self._reserve(declared)
+        try:
+            async with asyncio.timeout(pause_seconds) as deadline:
+                async for chunk in request.stream():
+                    self._reserve(len(self.data) + len(chunk))
+                    self.data += chunk
+                    if self._reserved:
+                        deadline.reschedule(asyncio.get_running_loop().time() + pause_seconds)
+        except TimeoutError:
+            raise InvalidInput("The body stopped arriving.") from None
+
+    def release(self) -> None:
+        self._room.give_back(self._lane, self._reserved)
+
+    def _reserve(self, size: int) -> None:
+        codec.require_within_limit(size)
+        if size <= _SMALL_BODY_BYTES or size <= self._reserved:
+            return
+        if size > self._room.most_for_one:
+            raise LimitExceeded(f"This server takes a body of at most {self._room.most_for_one} bytes.")
+        if not self._room.take(self._lane, size - self._reserved):
+            raise Busy("The server holds too many bytes of other requests.")
+        self._reserved = size

@@ -4,8 +4,9 @@ import threading
 from collections.abc import Callable
 from dataclasses import asdict
 
-from secure_memory.errors import Sealed, VaultError, WrongSecret
+from secure_memory.errors import DatabaseUnavailable, Sealed, VaultError, WrongSecret
 from secure_memory.logs import log
+from secure_memory.server.metrics import Metrics
 from secure_memory.vault import Vault
 
 _SCHEDULE_SECONDS = 1.0
@@ -19,6 +20,10 @@ class Keeper:
         self._thread: threading.Thread | None = None
         self._stopping = threading.Event()
         self._last_trouble: dict[str, str] | None = None
+        self._lacks_database = False
+        self.metrics = Metrics()
+        # Set once a stop is asked for, while requests are still served.
+        self.is_leaving = False
 
     @property
     def is_sealed(self) -> bool:
@@ -27,19 +32,21 @@ class Keeper:
     @property
     def vault(self) -> Vault:
         if self._vault is None:
+            if self._lacks_database:
+                raise DatabaseUnavailable("The server has not reached its database yet.")
             # Why it is sealed is for the log, not for callers whom it cannot authenticate.
             raise Sealed("The server is sealed: it cannot reach its keys. Its log says why.")
         return self._vault
 
     def start(self) -> None:
-        """Open the vault, or start sealed. Any other error is raised."""
+        """Open the vault, or start without it if its keys or its database are away. Any other error is raised."""
         if self._thread:
             return
         self._stopping.clear()
         self._thread = threading.Thread(target=self._tend, name="secure-memory-schedule", daemon=True)
         try:
             self._open()
-        except Sealed as error:
+        except (Sealed, DatabaseUnavailable) as error:
             if not self._may_go_on(error):
                 return
         self._thread.start()
@@ -64,6 +71,7 @@ class Keeper:
                     self._open()
                 for run in self.vault.run_scheduled():
                     (log.info if run.outcome == "ok" else log.error)("schedule.ran", **asdict(run))
+                    self.metrics.count_task(run.task, run.outcome)
                 self._last_trouble = None
             except Exception as error:
                 if not self._may_go_on(error):
@@ -72,8 +80,12 @@ class Keeper:
     def _may_go_on(self, error: Exception) -> bool:
         """Log a trouble once for as long as it lasts. A wrong secret ends the tries, which could lock an HSM's PIN."""
         trouble, will_retry = loggable(error), not isinstance(error, WrongSecret)
+        self._lacks_database = isinstance(error, DatabaseUnavailable)
+        if not self.is_sealed:
+            self.metrics.count_task("schedule", trouble.get("code", VaultError.code))
         if trouble != self._last_trouble:
-            log.error("server.sealed" if self.is_sealed else "schedule.failed", **trouble, will_retry=will_retry)
+            closed = "server.waiting" if self._lacks_database else "server.sealed"
+            log.error(closed if self.is_sealed else "schedule.failed", **trouble, will_retry=will_retry)
         self._last_trouble = trouble
         return will_retry
 

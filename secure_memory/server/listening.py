@@ -3,8 +3,10 @@
 import logging
 import os
 import socket
+import time
 from collections.abc import Callable
 from types import FrameType
+from typing import Any
 
 import uvicorn
 
@@ -13,65 +15,77 @@ from secure_memory.errors import InvalidInput, Unavailable
 from secure_memory.files import StrPath
 from secure_memory.logs import log
 from secure_memory.server.app import app_for
+from secure_memory.server.door import Door
 from secure_memory.server.keeper import Keeper
+from secure_memory.server.settings import ServerSettings
 from secure_memory.vault import Vault
 from secure_memory.wire.transport import is_loopback
 
 
 def serve(
     open_vault: Callable[[], Vault],
+    settings: ServerSettings | None = None,
     *,
-    host: str = "127.0.0.1",
-    port: int = 8770,
+    host: str | None = None,
+    port: int | None = None,
     tls_cert: StrPath | None = None,
     tls_key: StrPath | None = None,
-    allow_plain_http: bool = False,
+    allow_plain_http: bool | None = None,
 ) -> None:
     """Serve until SIGINT or SIGTERM, then finish the requests under way, close the vault and return.
 
-    If `open_vault` raises Sealed, the server starts sealed; any other error is raised. Port 0 takes a free port.
+    The keyword arguments override `settings.server`. Port 0 takes a free port. If `open_vault` raises Sealed or
+    DatabaseUnavailable, the server starts not ready and tries again; any other error is raised.
     """
-    inputs.check_text(host, "host", most=255)
-    inputs.check_count(port, "port", least=0, most=65535)
-    if (tls_cert is None) != (tls_key is None):
-        raise InvalidInput("TLS needs both a certificate and its key.")
-    if tls_cert is None and not allow_plain_http and not is_loopback(host):
-        raise InvalidInput("Plain HTTP is for loopback only. Give a TLS certificate and key, or allow plain HTTP.")
-    _log_as_json()
+    settings = settings or ServerSettings()
+    given = {"host": host, "port": port, "tls_cert": tls_cert, "tls_key": tls_key, "allow_plain_http": allow_plain_http}
+    server = settings.server.model_copy(update={name: value for name, value in given.items() if value is not None})
     keeper = Keeper(open_vault)
-    config = _configuration(keeper, tls_cert, tls_key)
-    with _listen(host, port) as listener:
+    config = configuration(keeper, settings.model_copy(update={"server": server}))
+    _log_as_json()
+    with _listen(server.host, server.port) as listener:
         try:
             # Here and not in the lifespan, where uvicorn would turn a named error into a traceback and an exit.
             keeper.start()
-            log.info("server.listening", host=host, port=listener.getsockname()[1], tls=config.is_ssl)
-            _Server(config).run([listener])
+            log.info("server.listening", host=server.host, port=listener.getsockname()[1], tls=config.is_ssl)
+            _DrainingServer(config, keeper, server.drain_seconds).run([listener])
         finally:
             keeper.stop()
 
 
-def _configuration(keeper: Keeper, tls_cert: StrPath | None, tls_key: StrPath | None) -> uvicorn.Config:
-    config = uvicorn.Config(
-        app_for(keeper),
-        loop="uvloop",
-        http="httptools",
-        ws="none",
-        lifespan="on",
-        log_config=None,
-        access_log=False,
-        proxy_headers=False,
-        server_header=False,
+def configuration(keeper: Keeper, settings: ServerSettings) -> uvicorn.Config:
+    """This checks all that can be checked without listening or opening the vault."""
+    server = settings.server
+    inputs.check_text(server.host, "host", most=255)
+    inputs.check_count(server.port, "port", least=0, most=65535)
+    if (server.tls_cert is None) != (server.tls_key is None):
+        raise InvalidInput("TLS needs both a certificate and its key.")
+    if server.tls_cert is None and settings.client_certificates:
+        raise InvalidInput("`client_certificates` needs TLS: set `server.tls_cert` and `server.tls_key`.")
+    if server.tls_cert is None and not server.allow_plain_http and not is_loopback(server.host):
+        raise InvalidInput("Plain HTTP is for loopback only. Give a TLS certificate and key, or allow plain HTTP.")
+    door = Door(keeper, settings)
+    options: dict[str, Any] = {
+        "loop": "uvloop",
+        "http": "httptools",
+        "ws": "none",
+        "lifespan": "on",
+        "log_config": None,
+        "access_log": False,
+        "proxy_headers": False,
+        "server_header": False,
         # Longer than clients and proxies keep a connection, so that none sends on one that is being closed.
-        timeout_keep_alive=75,
-        timeout_graceful_shutdown=30,
-        ssl_certfile=tls_cert,
-        ssl_keyfile=tls_key,
-    )
+        "timeout_keep_alive": 75,
+        "timeout_graceful_shutdown": server.shutdown_seconds,
+        "ssl_certfile": server.tls_cert,
+        "ssl_keyfile": server.tls_key,
+    }
+    config = uvicorn.Config(app_for(keeper, door, settings), **options | door.identities.uvicorn_options())
     try:
         config.load()
     except OSError:
         raise InvalidInput("The TLS certificate and key must be readable PEM files that belong together.") from None
-    if tls_cert is not None and not config.ssl:
+    if server.tls_cert is not None and not config.ssl:
         raise InvalidInput("The paths of the TLS certificate and key must not be empty.")
     return config
 
@@ -84,10 +98,27 @@ def _listen(host: str, port: int) -> socket.socket:
         raise Unavailable(f"Cannot listen on {host}, port {port}: {reason}. Choose another host or port.") from None
 
 
-class _Server(uvicorn.Server):
+class QuietServer(uvicorn.Server):
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Uvicorn would raise the signal again afterwards, and so make a clean stop look like a failure."""
         self.force_exit, self.should_exit = self.should_exit, True
+
+
+class _DrainingServer(QuietServer):
+    """After the first signal it is not ready but goes on serving for a while, so that a load balancer can notice."""
+
+    def __init__(self, config: uvicorn.Config, keeper: Keeper, drain_seconds: float) -> None:
+        super().__init__(config)
+        self._keeper, self._drain_seconds, self._stop_at = keeper, drain_seconds, float("inf")
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if self._keeper.is_leaving or not self._drain_seconds:
+            super().handle_exit(sig, frame)
+        self._keeper.is_leaving, self._stop_at = True, time.monotonic() + self._drain_seconds
+
+    async def on_tick(self, counter: int) -> bool:
+        self.should_exit |= time.monotonic() >= self._stop_at
+        return await super().on_tick(counter)
 
 
 class _Relay(logging.Handler):

@@ -1,5 +1,6 @@
-"""What every request gets: an id, safe headers, one form of error, and one log line."""
+"""What every request gets: an id, safe headers, one form of error, one log line, and its place in the metrics."""
 
+import math
 import os
 import time
 
@@ -8,18 +9,22 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from structlog.contextvars import bound_contextvars
 
-from secure_memory.errors import InvalidInput, VaultError, WrongMethod
+from secure_memory.errors import Busy, InvalidInput, VaultError, WrongMethod
 from secure_memory.logs import log
 from secure_memory.server.keeper import loggable
+from secure_memory.server.metrics import Metrics
 from secure_memory.wire import codec
-from secure_memory.wire.transport import Failure
+from secure_memory.wire.transport import SAFE_TO_REPEAT, Failure
 
+# What the door notes in a request's scope: its credential's tenant, and that its work has not begun.
+TENANT, IS_UNTOUCHED = "secure_memory.tenant", "secure_memory.is_untouched"
+_RETRY_SECONDS = 3
+_BUSY_RETRY_SECONDS = 1
 _ALWAYS = [(b"cache-control", b"no-store"), (b"x-content-type-options", b"nosniff")]
 _BY_STATUS = {
     401: [(b"www-authenticate", b"Bearer")],
     # Otherwise the rest of an endless body would still be received.
     413: [(b"connection", b"close")],
-    503: [(b"retry-after", b"3")],
 }
 
 
@@ -31,14 +36,19 @@ def _failure_response(error: VaultError, scope: Scope) -> Response:
     response = json_response(codec.dumps(Failure.of(error)), error.http_status)
     if isinstance(error, WrongMethod):
         response.headers["allow"] = ", ".join(scope["route"].methods)
+    if error.http_status in (429, 503):
+        usual = _BUSY_RETRY_SECONDS if isinstance(error, Busy) else _RETRY_SECONDS
+        response.headers["retry-after"] = str(math.ceil(getattr(error, "retry_after_seconds", None) or usual))
+        if scope.get(IS_UNTOUCHED):
+            response.headers[SAFE_TO_REPEAT] = "true"
     return response
 
 
 class Accounting:
     """Plain ASGI, because Starlette's BaseHTTPMiddleware costs a task and a stream for each request."""
 
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
+    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
+        self._app, self._metrics = app, metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -51,9 +61,12 @@ class Accounting:
             if message["type"] == "http.response.start":
                 status = message["status"]
                 added = [*_ALWAYS, *_BY_STATUS.get(status, ()), (b"x-request-id", request_id.encode())]
+                if status == 503 and b"retry-after" not in dict(message["headers"]):
+                    added.append((b"retry-after", b"%d" % _RETRY_SECONDS))
                 message["headers"] = [*message["headers"], *added]
             await send(message)
 
+        self._metrics.in_flight += 1
         with bound_contextvars(request_id=request_id):
             try:
                 await self._app(scope, receive, send_marked)
@@ -65,12 +78,18 @@ class Accounting:
                     unexpected = VaultError(f"The server failed unexpectedly on request {request_id}.")
                     response = _failure_response(error if isinstance(error, VaultError) else unexpected, scope)
                     await response(scope, receive, send_marked)
+            finally:
+                self._metrics.in_flight -= 1
             # The path itself is the caller's text, so only the route's template is logged.
+            route, seconds = getattr(scope.get("route"), "path", None), time.perf_counter() - began
+            self._metrics.count_request(route, status, seconds)
+            if trouble:
+                self._metrics.count_error(trouble.get("code", VaultError.code), scope.get(TENANT))
             (log.error if trouble and not 400 <= status < 500 else log.info)(
                 "request",
                 method=scope["method"],
-                route=getattr(scope.get("route"), "path", None),
+                route=route,
                 status=status,
-                duration_ms=round((time.perf_counter() - began) * 1000, 2),
+                duration_ms=round(seconds * 1000, 2),
                 **trouble,
             )

@@ -3,7 +3,6 @@
 import asyncio
 import socket
 from collections.abc import Iterable
-from contextlib import suppress
 from http import HTTPStatus
 
 import uvicorn
@@ -15,6 +14,8 @@ from secure_memory.audit.witness import MAX_BODY_BYTES, Reply, Witness, witness_
 from secure_memory.errors import InvalidInput, Unavailable, VaultError
 from secure_memory.files import StrPath
 from secure_memory.logs import log
+from secure_memory.server.app import NO_TELEMETRY
+from secure_memory.server.listening import QuietServer
 
 __all__ = ["serve_witness", "witness_app", "witness_key"]
 
@@ -24,7 +25,7 @@ _BODY_SECONDS = 10
 def serve_witness(
     state_directory: StrPath, log_keys: Iterable[str], *, name: str, host: str = "127.0.0.1", port: int = 8771
 ) -> None:
-    """Cosign for the logs whose keys are given, each as `audit key` prints it, until interrupted."""
+    """Cosign for the logs whose keys are given, each as `audit key` prints it, until a signal."""
     if not 0 <= port <= 65535:
         raise InvalidInput("A port is a number up to 65535.")
     app = witness_app(Witness(state_directory, log_keys, name=name))
@@ -33,13 +34,13 @@ def serve_witness(
     except OSError as error:
         raise Unavailable(f"The witness cannot listen on port {port}: {error.strerror}.") from None
     config = uvicorn.Config(app, log_config=None, access_log=False, server_header=False)
-    with listener, suppress(KeyboardInterrupt):
+    with listener:
         log.info("witness.listening", host=host, port=listener.getsockname()[1])
-        uvicorn.Server(config).run([listener])
+        QuietServer(config).run([listener])
 
 
 def witness_app(witness: Witness) -> FastAPI:
-    app = FastAPI(openapi_url=None)
+    app = FastAPI(openapi_url=None, telemetry=NO_TELEMETRY)
 
     @app.post("/add-checkpoint")
     async def add_checkpoint(request: Request) -> Response:

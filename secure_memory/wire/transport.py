@@ -7,6 +7,9 @@ from typing import Self
 
 from secure_memory.errors import VaultError
 
+# The header on a 429 or 503 that came before any of the request's work began.
+SAFE_TO_REPEAT = "x-safe-to-repeat"
+
 
 @dataclass(frozen=True, slots=True)
 class Failure:

@@ -105,7 +105,7 @@ def document(url, token):
 @pytest.fixture
 def walk(vault, url, document):
     """Call every route of the OpenAPI document with a token, and give each one's status and error code."""
-    assert set(document["paths"]) == {"/v1/health", "/v1/openapi.json", *(TENANT_ROUTES + route for route in ACCESS)}
+    assert set(document["paths"]) == {*FOR_ANY_CREDENTIAL, *(TENANT_ROUTES + route for route in ACCESS)}
     ids = seed(vault)
 
     def statuses(token):
@@ -114,7 +114,7 @@ def walk(vault, url, document):
             assert list(document["paths"][TENANT_ROUTES + route]) == ["post"]
             answer = call(url, route, token, filled(body, ids))
             found[route] = (answer.status, answer.code)
-        for path in ("/v1/health", "/v1/openapi.json"):
+        for path in FOR_ANY_CREDENTIAL:
             answer = call(url, path, token, method="GET")
             found[path] = (answer.status, answer.code)
         return found
@@ -123,8 +123,9 @@ def walk(vault, url, document):
 
 
 OK, FORBIDDEN, UNAUTHENTICATED = (200, None), (403, "forbidden"), (401, "unauthenticated")
-FOR_ANY_CREDENTIAL = {"/v1/health": OK, "/v1/openapi.json": OK}
-FOR_A_STRANGER = dict.fromkeys([*ACCESS, "/v1/openapi.json"], UNAUTHENTICATED) | {"/v1/health": OK}
+PROBES = {"/v1/health": OK, "/v1/live": OK}
+FOR_ANY_CREDENTIAL = PROBES | {"/v1/openapi.json": OK}
+FOR_A_STRANGER = dict.fromkeys([*ACCESS, "/v1/openapi.json"], UNAUTHENTICATED) | PROBES
 
 
 def test_each_role_reaches_its_own_routes_and_every_refusal_is_logged(vault, walk):

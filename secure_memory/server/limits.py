@@ -1,0 +1,108 @@
+"""What a tenant's agents may use: a rate and a number of requests on this node, and bytes a day on all nodes."""
+
+import threading
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from secure_memory import clock
+from secure_memory.control.database import Sql
+from secure_memory.control.sealed_rows import SealedRows
+from secure_memory.errors import QuotaExceeded, RateLimited
+from secure_memory.gate.authority import Authority
+from secure_memory.settings import Allowance
+
+T = TypeVar("T")
+
+SETTLE_SECONDS = 2.0
+_DAY_SECONDS = 86_400
+
+
+def _refusal(error: RateLimited, seconds: float) -> RateLimited:
+    error.retry_after_seconds = seconds
+    return error
+
+
+class Account:
+    """One tenant's use of this node."""
+
+    def __init__(self, tenant_id: str, name: str, allowance: Allowance) -> None:
+        self.name, self._allowance = name, allowance
+        self._burst = allowance.burst or max(1.0, allowance.requests_per_second)
+        self._tokens, self._filled_at = self._burst, time.monotonic()
+        self.quota = Quota(tenant_id, allowance.bytes_per_day) if allowance.bytes_per_day else None
+
+    def charge_request(self, under_way: int) -> None:
+        """Called on the event loop. A refusal costs nothing."""
+        if 0 < self._allowance.concurrent_requests <= under_way:
+            raise _refusal(RateLimited("The tenant has as many requests under way as its limit allows."), 1)
+        if rate := self._allowance.requests_per_second:
+            now = time.monotonic()
+            self._tokens, self._filled_at = min(self._burst, self._tokens + (now - self._filled_at) * rate), now
+            if self._tokens < 1:
+                raise _refusal(RateLimited(), (1 - self._tokens) / rate)
+            self._tokens -= 1
+
+
+class Quota:
+    """Each node counts for itself, and every few seconds adds its count to one row that all nodes share."""
+
+    def __init__(self, tenant_id: str, bytes_per_day: int) -> None:
+        self._tenant_id, self._most = tenant_id, bytes_per_day
+        self._lock, self._settling = threading.Lock(), threading.Lock()
+        self._day = 0
+        # The row as last seen, what this node has stored since, and what it is storing now.
+        self._shared = self.unsettled = self._reserved = 0
+        self._settled_at: float | None = None
+
+    def spend(self, authority: Authority, size: int, store: Callable[[], T]) -> T:
+        """Run `store` if the day has room for it, and count it if it succeeds."""
+        if self._settled_at is None or time.monotonic() - self._settled_at > 2 * SETTLE_SECONDS:
+            self.settle(authority, wait=self._settled_at is None)
+        with self._lock:
+            seconds_left = self._turn_day()
+            if self._shared + self.unsettled + self._reserved + size > self._most:
+                cause = f"This would take the tenant beyond its quota of {self._most} bytes a day."
+                raise _refusal(QuotaExceeded(cause), seconds_left)
+            self._reserved += size
+        spent = 0
+        try:
+            result, spent = store(), size
+            return result
+        finally:
+            with self._lock:
+                self._reserved -= size
+                self.unsettled += spent
+
+    def settle(self, authority: Authority, *, wait: bool = True) -> None:
+        if not self._settling.acquire(wait):
+            return
+        try:
+            with self._lock:
+                self._turn_day()
+                day, added = self._day, self.unsettled
+            total = authority.commit(lambda sql: self._add(authority, sql, day, added))
+            with self._lock:
+                if day == self._day:
+                    self._shared, self.unsettled = total, self.unsettled - added
+            self._settled_at = time.monotonic()
+        finally:
+            self._settling.release()
+
+    def _add(self, authority: Authority, sql: Sql, day: int, added: int) -> int:
+        rows = SealedRows(sql, authority.keyring.mac_key, self._tenant_id, "usage")
+        row = rows.get("bytes") or {"day": day, "bytes": 0}
+        # Around midnight another node's clock may be in tomorrow already. Any later day was a clock's mistake.
+        if row["day"] == day + 1:
+            return self._shared + added
+        total: int = added + (row["bytes"] if row["day"] == day else 0)
+        if added and self._tenant_id in authority.standing.tenants:
+            rows.put("bytes", {"day": day, "bytes": total})
+        return total
+
+    def _turn_day(self) -> float:
+        """Returns the seconds until midnight in UTC."""
+        day, seconds = divmod(clock.now().timestamp(), _DAY_SECONDS)
+        if day != self._day:
+            self._day, self._shared, self.unsettled = int(day), 0, 0
+        return _DAY_SECONDS - seconds

@@ -1,0 +1,59 @@
+"""Reading the settings file, and the files that hold secrets. No error here repeats what they hold."""
+
+import json
+import re
+import tomllib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from pydantic import SecretStr
+
+from secure_memory.errors import InvalidInput, Sealed, UnreadableFile
+
+_MOST_BYTES = 2**20
+
+
+def read_toml(file: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(_read_text(file, "settings file"))
+    except (ValueError, RecursionError) as error:
+        place = re.search(r" \(at (line \d+, column \d+|end of document)\)$", str(error))
+        raise UnreadableFile(f"The settings file {file} is not valid TOML{place[0] if place else ''}.") from None
+
+
+def read_value(text: str, variable: str) -> object:
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except (ValueError, RecursionError):
+        raise InvalidInput(f'{variable} must be written as in TOML, such as ["a", "b"] or {{a = "b"}}.') from None
+
+
+def secret(given: SecretStr | str | None, file: Path | None, key: str, check: Callable[[str], str] = str) -> str | None:
+    """A file is read each time, so that a sealed server finds it when it arrives."""
+    if file is None:
+        return given.get_secret_value() if isinstance(given, SecretStr) else given
+    try:
+        text = _read_text(file, f"`{key}_file`").rstrip("\r\n")
+    except UnreadableFile as error:
+        raise Sealed(str(error)) from None
+    try:
+        # A script whose lookup of the secret failed must not go on without protection.
+        if not text:
+            raise ValueError("it is empty")
+        return check(text)
+    except ValueError as error:
+        raise InvalidInput(f"The `{key}_file` {file} is not valid: {error}.") from None
+
+
+def _read_text(file: Path, what: str) -> str:
+    try:
+        with file.open("rb") as opened:
+            data = opened.read(_MOST_BYTES + 1)
+        if len(data) > _MOST_BYTES:
+            raise UnreadableFile(f"The {what} {file} is too large to be one.")
+        return data.decode(json.detect_encoding(data))
+    except OSError as error:
+        raise UnreadableFile(f"The {what} {file} cannot be read: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise UnreadableFile(f"The {what} {file} is not UTF-8 or UTF-16 text.") from None
