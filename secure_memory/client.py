@@ -5,7 +5,7 @@ import re
 import ssl
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
@@ -45,21 +45,29 @@ class _Connection(VaultCalls[Mode], ABC):
     def __init__(
         self,
         url: str,
-        token: str,
+        token: str | Callable[[], str] | None = None,
         *,
         timeout_seconds: float | None = _TIMEOUT_SECONDS,
         tls_ca: files.StrPath | None = None,
+        tls_cert: files.StrPath | None = None,
+        tls_key: files.StrPath | None = None,
         allow_plain_http: bool = False,
         retry_seconds: float = _RETRY_SECONDS,
     ) -> None:
-        """`tls_ca` is a PEM file to trust instead of the system's authorities.
+        """`token` may be a function that gives the current one, and with a client certificate it may be left out.
+
+        `tls_ca` is a PEM file to trust instead of the system's authorities. `tls_cert` is a client certificate, with
+        its key in the same file or in `tls_key`.
 
         For up to `retry_seconds`, a request that the server turned away untouched is sent again when the server says.
         """
         if not isinstance(retry_seconds, int | float) or not retry_seconds >= 0:
             raise InvalidInput("`retry_seconds` must be a number, and not negative.")
         self._retry_seconds = retry_seconds
-        super().__init__(self._connect(_settings(url, token, timeout_seconds, tls_ca, allow_plain_http)))
+        settings = _settings(url, timeout_seconds, allow_plain_http) | {"verify": _tls(tls_ca, tls_cert, tls_key)}
+        if token is not None or tls_cert is None:
+            settings["auth"] = _bearing(token)
+        super().__init__(self._connect(settings))
 
     @abstractmethod
     def _connect(self, settings: dict[str, Any]) -> Link: ...
@@ -229,9 +237,41 @@ def _understanding(status: int) -> Iterator[None]:
         raise ServerUnreachable(f"The answer (HTTP {status}) is not that of a secure-memory server.") from None
 
 
-def _settings(
-    url: str, token: str, timeout_seconds: float | None, tls_ca: files.StrPath | None, allow_plain_http: bool
-) -> dict[str, Any]:
+def _bearing(token: str | Callable[[], str] | None) -> Callable[[httpx2.Request], httpx2.Request]:
+    if not callable(token):
+        _authorization(token)
+
+    def authorize(request: httpx2.Request) -> httpx2.Request:
+        request.headers["authorization"] = _authorization(token() if callable(token) else token)
+        return request
+
+    return authorize
+
+
+def _authorization(token: object) -> str:
+    # Checked here, because the HTTP library's complaint about a header would quote it.
+    if not isinstance(token, str) or not re.fullmatch(r"[!-~]+", token.strip()):
+        raise Unauthenticated("The token is empty, or holds characters that no token has.")
+    return f"Bearer {token.strip()}"
+
+
+def _tls(ca: files.StrPath | None, cert: files.StrPath | None, key: files.StrPath | None) -> ssl.SSLContext | bool:
+    if ca is cert is key is None:
+        return True
+    try:
+        context = httpx2.create_ssl_context() if ca is None else ssl.create_default_context(cafile=ca)
+    except OSError:
+        raise InvalidInput("`tls_ca` must be a readable PEM file.") from None
+    try:
+        if cert is not None or key is not None:
+            # Without a password, OpenSSL would ask for an encrypted key's at the terminal.
+            context.load_cert_chain(cert or "", key, password="")
+    except OSError:
+        raise InvalidInput("`tls_cert` and `tls_key` must be readable PEM files that belong together.") from None
+    return context
+
+
+def _settings(url: str, timeout_seconds: float | None, allow_plain_http: bool) -> dict[str, Any]:
     try:
         base = httpx2.URL(url)
     except (httpx2.InvalidURL, TypeError):
@@ -240,18 +280,10 @@ def _settings(
         raise InvalidInput("The URL must be http:// or https:// and a host, with no user name and no query.")
     if base.scheme == "http" and not allow_plain_http and not is_loopback(base.host):
         raise InvalidInput("Plain HTTP is for loopback only. Use https://, or pass allow_plain_http=True.")
-    # Checked here, because the HTTP library's complaint about a header would quote it.
-    if not isinstance(token, str) or not re.fullmatch(r"[!-~]+", token.strip()):
-        raise Unauthenticated("The token is empty, or holds characters that no token has.")
-    try:
-        verify = True if tls_ca is None else ssl.create_default_context(cafile=tls_ca)
-    except OSError:
-        raise InvalidInput("`tls_ca` must be a readable PEM file.") from None
     return {
         "base_url": base,
-        "headers": {"authorization": f"Bearer {token.strip()}", "content-type": "application/json"},
+        "headers": {"content-type": "application/json"},
         "timeout": httpx2.Timeout(timeout_seconds, connect=min(timeout_seconds or _CONNECT_SECONDS, _CONNECT_SECONDS)),
-        "verify": verify,
         # A proxy or a redirect would take the token and the content somewhere that the caller did not name.
         "trust_env": not is_loopback(base.host),
         "follow_redirects": False,

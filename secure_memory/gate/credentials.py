@@ -14,9 +14,12 @@ from secure_memory.control.sealed_rows import SealedRows
 from secure_memory.errors import InvalidInput, NotFound, Unauthenticated, UnknownPurpose
 from secure_memory.gate.authority import Authority, Transaction
 from secure_memory.gate.roles import Caller, Request, Role, check_credential
+from secure_memory.gate.sessions import Session
+from secure_memory.gate.vouched import KIND, Unmapped, Vouched, caller_for
 from secure_memory.inputs import check_choice, check_id, check_list, check_name
 
-_KIND = "credential"
+Proof = str | Vouched | Unmapped | Session
+
 _LONGEST = timedelta(days=731)
 # A tenant's id, the credential's id, the secret, and the user id where the credential is for one user.
 # The vault keeps only the hash, so it holds no user id that an erasure would miss.
@@ -25,16 +28,22 @@ _TOKEN = re.compile(r"sm1_([0-9a-f]{32})_([0-9a-f]{16})_[0-9a-f]{64}(?:_([A-Za-z
 
 @dataclass(frozen=True, slots=True)
 class Credential:
-    """`token` is present only in the answer to `create`."""
+    """`token` is present only in the answer to `create`.
+
+    `issuer` and `account` name a caller of an OIDC provider or with a client certificate. Its expiry, purposes and
+    user come with each request, and are not listed.
+    """
 
     id: str
     role: Role
     label: str | None
     purposes: list[str] | None
     is_for_one_user: bool
-    expires_at: datetime
+    expires_at: datetime | None
     is_revoked: bool
     token: str | None = field(default=None, repr=False)
+    issuer: str | None = None
+    account: str | None = None
 
 
 class Credentials:
@@ -73,7 +82,7 @@ class Credentials:
             if not set(purposes or ()) <= transaction.tenant.policy.purposes.keys():
                 raise UnknownPurpose
             token = f"sm1_{transaction.tenant.id}_{credential_id}_{os.urandom(32).hex()}{suffix.rstrip('=')}"
-            transaction.rows(_KIND).put(credential_id, fields | {"hash": sha256(token.encode()).digest()})
+            transaction.rows(KIND).put(credential_id, fields | {"hash": sha256(token.encode()).digest()})
             transaction.log(detail={"credential": credential_id, "role": role})
             return self._describe(credential_id, fields, token)
 
@@ -90,8 +99,9 @@ class Credentials:
         self._authority.run(self._caller, tenant, "credential.revoke", decide)
 
     def list(self, tenant: str) -> list[Credential]:
-        rows = self._authority.run(self._caller, tenant, "credential.list", lambda txn: txn.rows(_KIND).all())
-        return sorted((self._describe(*row) for row in rows.items()), key=lambda found: found.expires_at)
+        rows = self._authority.run(self._caller, tenant, "credential.list", lambda txn: txn.rows(KIND).all())
+        described = [self._describe(*row) for row in rows.items()]
+        return sorted(described, key=lambda found: (not found.expires_at, found.expires_at or found.label, found.id))
 
     def _describe(self, credential_id: str, fields: dict[str, Any], token: str | None = None) -> Credential:
         return Credential(
@@ -100,36 +110,49 @@ class Credentials:
             fields["label"],
             fields["purposes"],
             fields["is_for_one_user"],
-            clock.from_micros(fields["expires_at"]),
+            fields["expires_at"] and clock.from_micros(fields["expires_at"]),
             credential_id in self._authority.standing.revoked,
             token,
+            fields.get("issuer"),
+            fields.get("account"),
         )
 
 
-def authenticate(authority: Authority, token: str) -> Caller:
-    """Find who holds a token. Each transaction checks again that it has not expired or been revoked."""
+def authenticate(authority: Authority, proof: Proof) -> Caller:
+    """Find who is calling. Each transaction checks again that their credential has not expired or been revoked."""
+    if isinstance(proof, Session):
+        caller = proof.caller
+    elif isinstance(proof, Vouched | Unmapped):
+        caller = caller_for(authority, proof)
+    else:
+        caller = _holder(authority, proof)
+    if not (tenant := authority.standing.tenants.get(caller.tenant_id or "")):
+        raise Unauthenticated
+    with authority.logging_refusals(Request(caller, tenant.name, "authenticate")):
+        check_credential(caller, authority.standing)
+    return caller
+
+
+def _holder(authority: Authority, token: str) -> Caller:
     match = _TOKEN.fullmatch(token) if isinstance(token, str) else None
     if not match:
         raise Unauthenticated
     tenant_id, credential_id, encoded_user = match.groups()
     with authority.control.read() as sql:
-        fields = SealedRows(sql, authority.keyring.mac_key, tenant_id, _KIND).get(credential_id)
-    if not fields or not hmac.compare_digest(fields["hash"], sha256(token.encode()).digest()):
+        fields = SealedRows(sql, authority.keyring.mac_key, tenant_id, KIND).get(credential_id)
+    if not fields or not hmac.compare_digest(fields.get("hash", b""), sha256(token.encode()).digest()):
         raise Unauthenticated
     if tenant_id not in authority.standing.tenants or authority.ledger.has_grown():
         authority.refresh()
     user = encoded_user and base64.urlsafe_b64decode(encoded_user + "==").decode()
     expires_at = clock.from_micros(fields["expires_at"])
-    caller = Caller(credential_id, fields["role"], tenant_id, fields["purposes"], user, expires_at, fields["label"])
-    with authority.logging_refusals(Request(caller, authority.standing.tenants[tenant_id].name, "authenticate")):
-        check_credential(caller, authority.standing)
-    return caller
+    return Caller(credential_id, fields["role"], tenant_id, fields["purposes"], user, expires_at, fields["label"])
 
 
 def labels(transaction: Transaction) -> dict[str, str]:
-    return {key: fields["label"] for key, fields in transaction.rows(_KIND).all().items() if fields["label"]}
+    return {key: fields["label"] for key, fields in transaction.rows(KIND).all().items() if fields["label"]}
 
 
 def require_known(transaction: Transaction, credential_id: str) -> None:
-    if not transaction.rows(_KIND).get(credential_id):
+    if not transaction.rows(KIND).get(credential_id):
         raise NotFound("The tenant has no credential with this id.")

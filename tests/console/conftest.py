@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 from console_support import Person, Plain
+from identity.identity_support import issuer, running_issuer  # noqa: F401
 from playwright.sync_api import sync_playwright
 from server.http_support import running
 from support import require

@@ -19,7 +19,8 @@ addEventListener("DOMContentLoaded", () => console.info(document.title));
 class Person:
     """`troubles` collects script errors, CSP violations, and any address or title that it should not be."""
 
-    def __init__(self, browser, url, credential):
+    def __init__(self, browser, url, credential, provider=()):
+        self._signing_on = provider and (provider, f"{url}/console/sign-in/return?")
         self.url, self.credential, self.troubles = url, credential, []
         self.page = page = browser.new_context(viewport={"width": 1280, "height": 800}, locale="en-GB").new_page()
         page.set_default_timeout(15_000)
@@ -32,6 +33,8 @@ class Person:
         page.goto(f"{url}/console")
 
     def _on_console(self, message):
+        if not message.text:
+            return
         is_refusal = message.text.startswith("Failed to load resource")
         if message.type == "error" and not is_refusal:
             self.troubles.append(message.text)
@@ -39,6 +42,8 @@ class Person:
             self.troubles.append(f"title: {message.text}")
 
     def _on_request(self, request):
+        if request.url.startswith(self._signing_on):
+            return
         if not (request.url.startswith(self.url) and _HARMLESS.fullmatch(request.url.removeprefix(self.url))):
             self.troubles.append(f"request: {request.url}")
 

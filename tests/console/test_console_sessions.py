@@ -5,9 +5,13 @@ import re
 
 import pytest
 from console_support import Plain
-from server.http_support import call
+from server.http_support import call, running
+from support import edit_control, readable_in, reopen, verified_events
 
-from secure_memory.server.console import auditing, cases, entrance, registers, sessions
+from secure_memory import Vault
+from secure_memory.errors import Unauthenticated
+from secure_memory.gate import sessions
+from secure_memory.server.console import auditing, cases, entrance, registers
 
 ROUTES = [route for module in (auditing, cases, entrance, registers) for route in module.routes]
 
@@ -87,12 +91,86 @@ def test_signing_out_revocation_and_expiry_end_a_session(vault, plain, url, trav
 
 def test_sessions_are_bounded_and_a_credential_displaces_its_own_first(plain, url, monkeypatch):
     monkeypatch.setattr(sessions, "MOST_FOR_A_CREDENTIAL", 2)
-    monkeypatch.setattr(sessions, "MOST_SESSIONS", 4)
+    monkeypatch.setattr(sessions, "MOST_FOR_A_TENANT", 4)
     oldest, eager = plain(), plain()
     again = [Plain(url).sign_in(eager.credential) for _ in range(2)]
     assert [officer.is_signed_in for officer in (oldest, eager, *again)] == [True, False, True, True]
     later = [plain(), plain()]
     assert [officer.is_signed_in for officer in (oldest, *again, *later)] == [False, True, True, True, True]
+
+
+def at_node(url, visitor):
+    moved = Plain(url)
+    moved.headers = visitor.headers | {"Origin": url}
+    return moved
+
+
+def test_a_session_its_notices_its_idle_time_and_its_end_are_the_same_on_every_node(vault, plain, travel):
+    first, idle, revoked = plain(), plain(), plain()
+    with running(lambda: reopen(vault)) as elsewhere:
+        second = at_node(elsewhere, first)
+        assert first.post("/holds", user="alice", reason="A dispute.").status == 200
+        assert ["The hold is in force." in one.get("/holds").text for one in (second, first)] == [True, False]
+        vault.credentials.revoke("acme", revoked.credential.id)
+        assert not at_node(elsewhere, revoked).is_signed_in
+        travel(minutes=14)
+        assert second.get("/cases").status == 200
+        travel(minutes=14)
+        assert [one.is_signed_in for one in (first, idle, at_node(elsewhere, idle))] == [True, False, False]
+        second.post("/sign-out")
+        assert not first.is_signed_in
+
+
+def test_the_progress_of_a_step_on_one_node_shows_on_another(vault, plain, monkeypatch):
+    auditor, seen, real = plain("auditor"), [], type(vault.audit).deep_check
+    with running(lambda: reopen(vault)) as elsewhere:
+
+        def watched(audit, tenant, *, progress):
+            for done in (1, 4):
+                progress(done, 4)
+                seen.append(at_node(elsewhere, auditor).post("/pulse").json["progress"])
+            return real(audit, tenant)
+
+        monkeypatch.setattr(type(vault.audit), "deep_check", watched)
+        assert auditor.post("/verification/deep").status == 200
+    assert seen == [[1, 4], None]
+
+
+def test_sessions_are_logged_and_nothing_stored_would_sign_anyone_in(vault, plain, url):
+    officer, agent = plain(label="h.weiss"), vault.credentials.create("acme", "agent")
+    secrets = officer.headers["Cookie"][-64:], officer.headers["X-CSRF-Token"], officer.credential.token[-64:]
+    assert readable_in(vault.path.parent, *secrets, "h.weiss") == []
+    officer.post("/sign-out")
+    Plain(url).post("/sign-in", credential=agent.token)
+    events = [(e["action"], e["outcome"], e["credential"]) for e in verified_events(vault) if "session" in e["action"]]
+    own = officer.credential.id
+    assert events == [
+        ("session.begin", "ok", own),
+        ("session.end", "ok", own),
+        ("session.begin", "forbidden", agent.id),
+    ]
+
+
+def test_a_request_under_way_cannot_revive_a_session_and_idle_rows_are_cleared(vault, plain, travel):
+    officer, store = plain(), sessions.Sessions(vault._authority)
+    under_way = store.find(officer.headers["Cookie"].partition("=")[2])
+    officer.post("/sign-out")
+    with pytest.raises(Unauthenticated):
+        store.update(under_way, idle_seconds=0)
+    plain()
+    travel(minutes=16)
+    plain()
+    assert len(edit_control(vault, "SELECT id FROM sealed_rows WHERE kind = 'session'")) == 1
+
+
+def test_a_restore_brings_no_session_back(vault, plain, tmp_path):
+    officer = plain()
+    vault.backups.create(tmp_path / "backup")
+    officer.post("/sign-out")
+    Vault.restore(tmp_path / "backup", tmp_path / "restored", keyring=tmp_path / "keys")
+    with running(lambda: Vault.open(tmp_path / "restored", keyring=tmp_path / "keys")) as elsewhere:
+        assert not at_node(elsewhere, officer).is_signed_in
+        assert Plain(elsewhere).sign_in(officer.credential).is_signed_in
 
 
 def test_each_role_is_kept_from_the_others_pages_and_each_tenant_from_the_others(vault, plain, url):

@@ -68,7 +68,7 @@ def verify(visit: Visit) -> Response:
     audit, since, accepted = visit.vault.audit, visit.form.optional("since"), visit.form.numbers("restores")
     with tempfile.TemporaryDirectory() as directory:
         try:
-            audit.export(visit.tenant, directory, progress=visit.session.note_progress)
+            audit.export(visit.tenant, directory, progress=visit.note_progress)
             verified = verify_export(directory, audit.key(visit.tenant), since=since, accept_restores=accepted)
         except (VerificationFailed, ControlDamaged) as failure:
             return render("verdict.html", failure=failure)
@@ -77,7 +77,7 @@ def verify(visit: Visit) -> Response:
 
 @routes.post("/verification/deep")
 def deep_check(visit: Visit) -> Response:
-    return render("verdict.html", deep=visit.vault.audit.deep_check(visit.tenant, progress=visit.session.note_progress))
+    return render("verdict.html", deep=visit.vault.audit.deep_check(visit.tenant, progress=visit.note_progress))
 
 
 @routes.post("/verification/witnesses")

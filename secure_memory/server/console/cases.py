@@ -123,7 +123,7 @@ def mentions_page(visit: Visit, case_id: str) -> Response:
 
 @routes.post("/cases/{case_id}/search")
 def search(visit: Visit, case_id: str) -> Response:
-    terms, progress = visit.form.lines("terms"), visit.session.note_progress
+    terms, progress = visit.form.lines("terms"), visit.note_progress
     case = visit.vault.cases.search_mentions(visit.tenant, case_id, terms, progress=progress)
     return visit.done(f"Searched: {case.history[-1].note}", f"/cases/{case_id}/mentions")
 

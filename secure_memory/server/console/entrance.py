@@ -1,43 +1,69 @@
 """Signing in and out, staying signed in, and the files that every page loads."""
 
+import secrets
+from contextlib import suppress
 from importlib.resources import files
-from typing import Any
+from typing import TYPE_CHECKING
 
-from fastapi import Request, Response
+from fastapi import Response
 from fastapi.responses import JSONResponse, RedirectResponse
 
-from secure_memory.errors import Forbidden, NotFound
-from secure_memory.server.console.rendering import render
-from secure_memory.server.console.sessions import COOKIE, IDLE
-from secure_memory.server.console.visit import Arrival, Routes, Visit, go_to
+from secure_memory.errors import NotFound, Unauthenticated, VaultError
+from secure_memory.server.console.rendering import logged, render
+from secure_memory.server.console.visit import COOKIE, Arrival, Routes, Visit, go_to, sessions_of
+from secure_memory.vault import Vault
+
+if TYPE_CHECKING:
+    from secure_memory.server.identity.sign_in import SignIn
 
 routes = Routes()
 
 _HOMES: dict[str | None, str] = {"dpo": "/cases", "auditor": "/log"}
 _ASSETS = {"console.css": "text/css", "console.js": "text/javascript", "icon.svg": "image/svg+xml"}
+_PENDING_COOKIE, _PENDING_PATH = "secure_memory_sign_in", "/console/sign-in"
 
 
 @routes.get("/sign-in", "public")
-def sign_in_page(arrival: Arrival) -> Response:
-    return render("sign_in.html", has_ended="ended" in arrival.form.values)
+def sign_in_page(arrival: Arrival, error: VaultError | None = None) -> Response:
+    status, provider = error.http_status if error else 200, arrival.identities.sign_in
+    return render("sign_in.html", status, has_ended="ended" in arrival.form.values, provider=provider, error=error)
 
 
 @routes.post("/sign-in", "public")
 def sign_in(arrival: Arrival) -> Response:
-    token = arrival.form.text("credential").strip()
-    vault = arrival.keeper.vault.acting_as(token)
-    if vault.caller.role not in _HOMES:
-        raise Forbidden("The console takes the credential of a data protection officer or an auditor.")
-    if earlier := arrival.sessions.find(arrival.request.cookies.get(COOKIE, "")):
-        arrival.sessions.end(earlier)
-    response = go_to(_HOMES[vault.caller.role])
-    response.set_cookie(COOKIE, arrival.sessions.begin(token, vault.tenants()[0]), **_cookie_rules(arrival.request))
+    vault = arrival.keeper.vault.acting_as(arrival.form.text("credential").strip())
+    # The origin, which has been checked, also tells of TLS that a proxy ended.
+    return _welcome(arrival, vault, go_to(_HOMES.get(vault.caller.role)), arrival.request.headers["origin"])
+
+
+@routes.get("/sign-in/provider", "public")
+def leave_for_provider(arrival: Arrival) -> Response:
+    provider, secret = _provider(arrival), secrets.token_urlsafe()
+    response = RedirectResponse(provider.address(secret), 303)
+    # Lax, because the way back from the provider begins on another site.
+    seconds, secure = provider.lifetime.seconds, provider.origin.startswith("https:")
+    response.set_cookie(
+        _PENDING_COOKIE, secret, seconds, path=_PENDING_PATH, secure=secure, httponly=True, samesite="lax"
+    )
+    return response
+
+
+@routes.get("/sign-in/return", "public")
+def return_from_provider(arrival: Arrival) -> Response:
+    provider, answer = _provider(arrival), {name: arrival.form.text(name) for name in arrival.form.values}
+    try:
+        vouched = provider.finish(arrival.request.cookies.get(_PENDING_COOKIE, ""), answer)
+        # After a redirect the browser would hold back the strict cookie, so a page of our own takes it further.
+        response = _welcome(arrival, arrival.keeper.vault.acting_as(vouched), render("welcome.html"), provider.origin)
+    except VaultError as error:
+        response = sign_in_page(arrival, logged(error))
+    response.delete_cookie(_PENDING_COOKIE, path=_PENDING_PATH)
     return response
 
 
 @routes.post("/sign-out")
 def sign_out(visit: Visit) -> Response:
-    visit.sessions.end(visit.session)
+    sessions_of(visit.vault).end(visit.session)
     response = go_to("/sign-in")
     response.delete_cookie(COOKIE, path="/console")
     return response
@@ -46,8 +72,8 @@ def sign_out(visit: Visit) -> Response:
 @routes.post("/pulse", "background")
 def pulse(visit: Visit) -> Response:
     """An open page says how long ago it was last used, and learns how long it may stay."""
-    visit.session.note_activity(min(visit.form.number("idle_seconds"), IDLE.seconds))
-    return JSONResponse({"seconds_left": visit.session.seconds_left, "progress": visit.session.progress})
+    session = sessions_of(visit.vault).update(visit.session, idle_seconds=visit.form.number("idle_seconds"))
+    return JSONResponse({"seconds_left": session.seconds_left, "progress": session.progress})
 
 
 @routes.get("/static/{name}", "public")
@@ -68,7 +94,17 @@ def unknown(_: Visit, rest: str) -> Response:
     raise NotFound("The console has no page at this address.")
 
 
-def _cookie_rules(request: Request) -> dict[str, Any]:
-    # The origin, which has been checked, also tells of TLS that a proxy ended.
-    is_over_tls = request.headers["origin"].startswith("https:")
-    return {"path": "/console", "httponly": True, "samesite": "strict", "secure": is_over_tls}
+def _provider(arrival: Arrival) -> "SignIn":
+    if not arrival.identities.sign_in:
+        raise NotFound("This server has no single sign-on.")
+    return arrival.identities.sign_in
+
+
+def _welcome(arrival: Arrival, vault: Vault, response: Response, origin: str) -> Response:
+    sessions = sessions_of(vault)
+    cookie = sessions.begin(vault.caller)
+    with suppress(Unauthenticated):
+        sessions.end(sessions.find(arrival.request.cookies.get(COOKIE, "")))
+    secure = origin.startswith("https:")
+    response.set_cookie(COOKIE, cookie, path="/console", secure=secure, httponly=True, samesite="strict")
+    return response

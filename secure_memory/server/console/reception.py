@@ -9,12 +9,11 @@ from fastapi import Request, Response
 from fastapi.responses import RedirectResponse
 
 from secure_memory.errors import Forbidden, InvalidInput, LimitExceeded, Unauthenticated, VaultError
-from secure_memory.logs import log
-from secure_memory.server.console.rendering import render
-from secure_memory.server.console.sessions import COOKIE, Session, Sessions
-from secure_memory.server.console.visit import Arrival, Form, Route, Visit
+from secure_memory.gate.sessions import Session, csrf_token
+from secure_memory.server.console.rendering import logged, render
+from secure_memory.server.console.visit import COOKIE, Arrival, Form, Route, Visit, sessions_of
 from secure_memory.server.door import Door
-from secure_memory.server.keeper import Keeper, loggable
+from secure_memory.server.keeper import Keeper
 
 _MOST_FORM_BYTES = 2**17
 # The middleware adds no-store and nosniff to every answer.
@@ -30,7 +29,7 @@ _HEADERS = {
 
 class Reception:
     def __init__(self, keeper: Keeper, door: Door) -> None:
-        self._keeper, self._door, self._sessions = keeper, door, Sessions()
+        self._keeper, self._door = keeper, door
 
     def handler(self, route: Route) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         async def handle(request: Request) -> Response:
@@ -44,7 +43,7 @@ class Reception:
                     ended = "?ended" if COOKIE in request.cookies else ""
                     response = RedirectResponse(f"/console/sign-in{ended}", 303)
                 else:
-                    response = render("error.html", error.http_status, error=_logged(error))
+                    response = render("error.html", error.http_status, error=logged(error))
             response.headers.update(_HEADERS)
             return response
 
@@ -55,34 +54,37 @@ class Reception:
         if request.method == "POST":
             _require_own_origin(request)
         if route.access == "public":
-            arrival = Arrival(request, await _read_form(request), self._keeper, self._sessions)
-            return await self._door.in_thread(lambda: route.job(arrival, **request.path_params))
-        # 2. The cookie names a session that has not been idle for too long.
-        if not (session := self._sessions.find(request.cookies.get(COOKIE, ""))):
+            arrival = Arrival(request, await _read_form(request), self._keeper, self._door.identities)
+            return await self._door.for_stranger(request, lambda: route.job(arrival, **request.path_params))
+        # 2. There is a cookie, and a change carries the token that goes with it.
+        if not (cookie := request.cookies.get(COOKIE)):
             raise Unauthenticated("The session has ended.")
-        # 3. A change carries that session's token.
         sent = request.headers.get("x-csrf-token", "")
-        if request.method == "POST" and not hmac.compare_digest(sent.encode(), session.csrf_token.encode()):
+        if request.method == "POST" and not hmac.compare_digest(sent.encode(), csrf_token(cookie).encode()):
             raise Forbidden("This page belongs to another session. Load it again.")
+        # 3. The cookie names a session that has not been idle for too long.
+        sessions = sessions_of(self._keeper.vault)
+        session = await self._door.for_stranger(request, lambda: sessions.find(cookie))
         form = await _read_form(request)
         return await self._door.in_thread(lambda: self._perform(route, session, form, request.path_params))
 
     def _perform(self, route: Route, session: Session, form: Form, parameters: dict[str, str]) -> Response:
+        sessions = sessions_of(self._keeper.vault)
         try:
-            # 4. The credential has neither expired nor been revoked.
-            visit = Visit(form, self._keeper.vault.acting_as(session.token), session, self._sessions)
+            # 4. Its credential has neither expired nor been revoked.
+            vault = self._keeper.vault.acting_as(session)
         except Unauthenticated:
-            self._sessions.end(session)
+            sessions.end(session)
             raise
         if route.access != "background":
-            session.note_activity()
-            session.progress = None
+            session = sessions.update(session, idle_seconds=0, progress=None)
+        visit = Visit(form, vault, session)
         try:
             return route.job(visit, **parameters)
         except VaultError as error:
             if route.method == "POST":
                 raise
-            return visit.page("error.html", error.http_status, error=_logged(error))
+            return visit.page("error.html", error.http_status, error=logged(error))
 
 
 def _require_own_origin(request: Request) -> None:
@@ -102,8 +104,3 @@ async def _read_form(request: Request) -> Form:
         return Form(parse_qs(encoded.decode(), keep_blank_values=True, errors="strict"))
     except ValueError:
         raise InvalidInput("The form is not UTF-8.") from None
-
-
-def _logged(error: VaultError) -> VaultError:
-    (log.error if error.http_status >= 500 else log.info)("console.error", **loggable(error))
-    return error

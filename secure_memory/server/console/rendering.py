@@ -10,7 +10,10 @@ from fastapi.responses import HTMLResponse
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from secure_memory import clock
+from secure_memory.errors import VaultError
+from secure_memory.logs import log
 from secure_memory.memory import text
+from secure_memory.server.keeper import loggable
 
 ROWS_A_PAGE = 50
 _ONE_OF = {"archive": "message", "entries": "entry", "anchors": "anchor", "summaries": "summary"}
@@ -36,6 +39,12 @@ def render(template: str, status: int = 200, **context: Any) -> Response:
     html = _templates.get_template(template).render(now=clock.now(), **context)
     # A message may hold half a character, which has no UTF-8 form.
     return HTMLResponse(html.encode(errors="backslashreplace"), status)
+
+
+def logged(error: VaultError) -> VaultError:
+    """An error that a page shows never reaches the middleware, which logs the others."""
+    (log.error if error.http_status >= 500 else log.info)("console.error", **loggable(error))
+    return error
 
 
 def _day(moment: datetime) -> str:

@@ -1,6 +1,8 @@
 """What a route's function is given, and the answers that it can give."""
 
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, Literal, TypeVar
@@ -8,11 +10,15 @@ from typing import Any, Literal, TypeVar
 from fastapi import Request, Response
 from fastapi.responses import JSONResponse
 
-from secure_memory.errors import InvalidInput
+from secure_memory.errors import InvalidInput, Unauthenticated
+from secure_memory.gate.sessions import Session, Sessions
 from secure_memory.server.console.rendering import render
-from secure_memory.server.console.sessions import Session, Sessions
+from secure_memory.server.identity import Identities
 from secure_memory.server.keeper import Keeper
 from secure_memory.vault import Vault
+
+COOKIE = "secure_memory_console"
+_PROGRESS_SECONDS = 0.5
 
 Job = TypeVar("Job", bound=Callable[..., Response])
 # A route is for someone signed in, whose activity it proves unless it runs in the `background`; or it is `public`.
@@ -82,30 +88,47 @@ class Arrival:
     request: Request
     form: Form
     keeper: Keeper
-    sessions: Sessions
+    identities: Identities
 
 
-@dataclass(frozen=True, slots=True, repr=False)
+@dataclass(slots=True, repr=False)
 class Visit:
     """`vault` acts as the session's credential, so the gate decides what each page may show."""
 
     form: Form
     vault: Vault
     session: Session
-    sessions: Sessions
+    _progress_due: float = 0.0
 
     @property
     def tenant(self) -> str:
         return self.session.tenant
 
     def page(self, template: str, status: int = 200, **context: Any) -> Response:
-        notice, self.session.notice = self.session.notice, None
+        if notice := self.session.notice:
+            self._note(notice=None)
         return render(template, status, session=self.session, caller=self.vault.caller, notice=notice, **context)
 
     def done(self, notice: str, path: str | None = None) -> Response:
         """Send the browser to a page, by default the one that it is on, which then shows the notice."""
-        self.session.notice = notice
+        self._note(notice=notice)
         return go_to(path)
+
+    def note_progress(self, done: int, total: int) -> None:
+        """The page's next pulse may reach another node, so this is stored with the session."""
+        if done >= total or time.monotonic() >= self._progress_due:
+            self._note(progress=[done, total] if done < total else None)
+            self._progress_due = time.monotonic() + _PROGRESS_SECONDS
+
+    def _note(self, **changes: Any) -> None:
+        # A step that was taken must not look refused because its session ended meanwhile.
+        with suppress(Unauthenticated):
+            sessions_of(self.vault).update(self.session, **changes)
+
+
+def sessions_of(vault: Vault) -> Sessions:
+    """Sessions are the console's alone, and no part of the vault's public interface."""
+    return Sessions(vault._authority)
 
 
 def go_to(path: str | None) -> Response:

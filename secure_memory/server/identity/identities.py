@@ -1,32 +1,60 @@
 """From what a request presents to the vault as that caller sees it."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from fastapi import Request
 
 from secure_memory.errors import Unauthenticated
+from secure_memory.server.identity import certificates as client_certificates
+from secure_memory.server.identity.certificates import Certificate
 from secure_memory.server.identity.settings import ClientCertificateSettings, OidcSettings
 from secure_memory.vault import Vault
 
 
 @dataclass(frozen=True, slots=True, repr=False)
-class Presented:
+class Bearer:
     token: str
+
+
+Presented = Bearer | Certificate
 
 
 class Identities:
     def __init__(self, oidc: OidcSettings | None, certificates: ClientCertificateSettings | None) -> None:
-        self._oidc, self._certificates = oidc, certificates
+        """Connects to nothing: a provider that is away must not keep the server from starting."""
+        self._certificates = certificates
+        self._vouch_for_token = self.sign_in = None
+        if oidc:
+            # Their libraries are slow to import, and most servers need none of them.
+            from secure_memory.server.identity import claims, provider, sign_in
+
+            issuer = provider.Provider(oidc)
+            self._vouch_for_token = partial(claims.vouch_for_access_token, issuer)
+            self.sign_in = sign_in.SignIn(issuer, oidc.console) if oidc.console else None
 
     def presented(self, request: Request) -> Presented:
+        """An `Authorization` header decides alone, even if it is wrong and the connection has a certificate."""
+        certificate: Certificate | None = request.scope.get("state", {}).get(client_certificates.STATE)
+        if certificate and "authorization" not in request.headers:
+            # A browser shows its certificate by itself, whichever site's page sends the request.
+            if "origin" in request.headers or "sec-fetch-site" in request.headers:
+                raise Unauthenticated("From a browser, a client certificate does not stand in for a bearer token.")
+            return certificate
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
         if scheme.lower() != "bearer":
             raise Unauthenticated("The request has no `Authorization: Bearer` header.")
-        return Presented(token.strip())
+        return Bearer(token.strip())
 
     def view(self, vault: Vault, presented: Presented) -> Vault:
+        """Raises Unauthenticated, Forbidden for someone without a role, or IssuerUnavailable."""
+        if isinstance(presented, Certificate):
+            assert self._certificates
+            return vault.acting_as(client_certificates.vouch(self._certificates, presented))
+        if self._vouch_for_token and not presented.token.startswith("sm1_"):
+            return vault.acting_as(self._vouch_for_token(presented.token))
         return vault.acting_as(presented.token)
 
     def uvicorn_options(self) -> dict[str, Any]:
-        return {}
+        return client_certificates.uvicorn_options(self._certificates) if self._certificates else {}

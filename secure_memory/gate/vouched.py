@@ -1,0 +1,93 @@
+"""Callers for whom someone else vouches: an OIDC provider, or a certificate authority.
+
+Each account there is one credential here, entered on first sight, so that it is listed, traced and revoked like
+any other.
+"""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+from secure_memory.control.sealed_rows import SealedRows
+from secure_memory.crypto import sealing
+from secure_memory.errors import Forbidden
+from secure_memory.gate.authority import Authority, Transaction
+from secure_memory.gate.roles import Caller, Request, Role
+from secure_memory.keys.decisions import Tenant
+
+KIND = "credential"
+# In the log for whoever proved who they are and got no role. They may be an end user, so nothing of theirs is kept.
+UNMAPPED = "unmapped"
+
+
+@dataclass(frozen=True, slots=True)
+class Vouched:
+    """What a checked token or certificate says. `account` and `label` are kept for good: never an end user's id."""
+
+    tenant: str
+    role: Role
+    issuer: str
+    account: str
+    label: str
+    expires_at: datetime
+    purposes: list[str] | None = None
+    user: str | None = field(default=None, repr=False)
+    # A person who could change their label could be both approvers, so only the operator's own labels may change.
+    is_label_trusted: bool = False
+    # Revoked credentials whose account the operator has let in again.
+    readmitted: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True, slots=True)
+class Unmapped:
+    """Someone of this tenant whom the settings do not admit."""
+
+    tenant: str
+    reason: str
+
+
+def caller_for(authority: Authority, vouched: Vouched | Unmapped) -> Caller:
+    tenant = _tenant(authority, vouched.tenant)
+    if isinstance(vouched, Unmapped):
+        with authority.logging_refusals(Request(Caller(UNMAPPED, tenant_id=tenant.id), tenant.name, "authenticate")):
+            raise Forbidden(vouched.reason)
+    key = authority.keyring.mac_key
+    credential_id = sealing.mac(key, "vouched", tenant.id, vouched.issuer, vouched.account)[:8].hex()
+    while credential_id in vouched.readmitted:
+        credential_id = sealing.mac(key, "readmitted", credential_id)[:8].hex()
+    request = Request(Caller(credential_id, tenant_id=tenant.id), tenant.name, "credential.enrol")
+
+    def enrol(transaction: Transaction) -> dict[str, Any]:
+        known = transaction.rows(KIND).get(credential_id)
+        if (fields := _fields(vouched, known)) != known:
+            transaction.rows(KIND).put(credential_id, fields)
+            transaction.log(detail={"credential": credential_id, "role": vouched.role})
+        return fields
+
+    with authority.control.read() as sql:
+        known = SealedRows(sql, key, tenant.id, KIND).get(credential_id)
+    if (fields := _fields(vouched, known)) != known:
+        fields = authority.commit(lambda sql: enrol(Transaction(authority, sql, request, tenant)))
+    label = fields["label"]
+    return Caller(credential_id, vouched.role, tenant.id, vouched.purposes, vouched.user, vouched.expires_at, label)
+
+
+def _tenant(authority: Authority, name: str) -> Tenant:
+    if name not in authority.standing.tenant_ids or authority.ledger.has_grown():
+        authority.refresh()
+    if not (tenant := authority.standing.tenants.get(authority.standing.tenant_ids.get(name, ""))):
+        raise Forbidden("The credential is for a tenant that this vault does not have.")
+    return tenant
+
+
+def _fields(vouched: Vouched, known: dict[str, Any] | None) -> dict[str, Any]:
+    """Purposes, a user and an expiry belong to each token, not to the account."""
+    return {
+        "role": vouched.role,
+        "label": known["label"] if known and not vouched.is_label_trusted else vouched.label,
+        "purposes": None,
+        "is_for_one_user": False,
+        "expires_at": None,
+        "issuer": vouched.issuer,
+        "account": vouched.account,
+    }

@@ -1,0 +1,72 @@
+"""Client certificates. OpenSSL checks them in the handshake; this finds whom the settings take one for."""
+
+import asyncio
+import ssl
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from secure_memory.errors import InvalidInput, Unauthenticated
+from secure_memory.gate.vouched import Vouched
+from secure_memory.server.identity.settings import ClientCertificateSettings
+
+STATE = "client_certificate"
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Certificate:
+    names: frozenset[str]
+    issued_at: datetime
+    expires_at: datetime
+
+    @classmethod
+    def of(cls, peer: dict[str, Any]) -> "Certificate":
+        names = [f"{kind}:{value}" for kind, value in peer.get("subjectAltName", ())]
+        names += [f"CN:{value}" for part in peer["subject"] for kind, value in part if kind == "commonName"]
+        span = [datetime.fromtimestamp(ssl.cert_time_to_seconds(peer[end]), UTC) for end in ("notBefore", "notAfter")]
+        return cls(frozenset(names), *span)
+
+
+class CertificateProtocol(HttpToolsProtocol):
+    """Uvicorn tells the application nothing of the peer's certificate, so each connection adds it to its state."""
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        # Python gives the fields only of a certificate that it has verified.
+        if peer := transport.get_extra_info("peercert"):
+            self.app_state = self.app_state | {STATE: Certificate.of(peer)}
+
+
+def uvicorn_options(settings: ClientCertificateSettings) -> dict[str, Any]:
+    trusting(settings.ca_file, "client_certificates")
+    demand = ssl.CERT_REQUIRED if settings.required else ssl.CERT_OPTIONAL
+    return {"ssl_ca_certs": str(settings.ca_file), "ssl_cert_reqs": demand, "http": CertificateProtocol}
+
+
+def trusting(ca_file: Path | None, table: str) -> ssl.SSLContext:
+    try:
+        return ssl.create_default_context(cafile=ca_file)
+    except (OSError, ValueError):
+        raise InvalidInput(f"`{table}.ca_file` must be a readable PEM file of certificates.") from None
+
+
+def vouch(settings: ClientCertificateSettings, certificate: Certificate) -> Vouched:
+    callers = [caller for caller in settings.callers if caller.name in certificate.names]
+    if len(callers) != 1:
+        found = "several callers" if callers else "no caller"
+        raise Unauthenticated(f"The request has no bearer token, and the settings name {found} for its certificate.")
+    [caller] = callers
+    return Vouched(
+        caller.tenant,
+        caller.role,
+        "certificate",
+        caller.name,
+        caller.label,
+        certificate.expires_at,
+        None if caller.purposes is None else list(caller.purposes),
+        is_label_trusted=True,
+        readmitted=settings.readmitted(certificate.issued_at),
+    )
