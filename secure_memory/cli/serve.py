@@ -11,8 +11,10 @@ from secure_memory.cli.options import common
 
 commands = typer.Typer()
 
-Host = Annotated[str | None, typer.Option(help="The address to listen on, if not 127.0.0.1.", metavar="ADDRESS")]
-Port = Annotated[int | None, typer.Option(help="The port to listen on, if not 8770.", metavar="N", min=0, max=65535)]
+_HOST = typer.Option(help="The address to listen on.", metavar="ADDRESS")
+_PORT = typer.Option(help="The port to listen on.", metavar="N", min=0, max=65535)
+Host = Annotated[str, _HOST]
+Port = Annotated[int, _PORT]
 TlsCert = Annotated[Path | None, typer.Option(help="The TLS certificate chain, as PEM.", metavar="FILE")]
 TlsKey = Annotated[Path | None, typer.Option(help="Its private key, as PEM.", metavar="FILE")]
 AllowPlainHttp = Annotated[
@@ -28,13 +30,13 @@ def log_to_stderr() -> None:
 
 @commands.command()
 def serve(
-    port: Port = None,
-    host: Host = None,
+    port: Annotated[int | None, _PORT] = None,
+    host: Annotated[str | None, _HOST] = None,
     tls_cert: TlsCert = None,
     tls_key: TlsKey = None,
     allow_plain_http: AllowPlainHttp = False,
 ) -> None:
-    """Serve the HTTP API, logging JSON lines to stderr.
+    """Serve the HTTP API, by default on 127.0.0.1:8770, logging JSON lines to stderr.
 
     Each request brings its own credential, so SECURE_MEMORY_TOKEN plays no part here.
     """

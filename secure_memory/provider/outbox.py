@@ -125,7 +125,7 @@ class Outbox:
                 self._send([message for parcel in batch for message in parcel.messages], batch[0].is_window)
             except Exception as error:
                 self._on_error(error)
-                asked = getattr(error, "retry_after_seconds", None) or 0.0
+                asked = (error.retry_after_seconds or 0.0) if isinstance(error, VaultError) else 0.0
                 if isinstance(error, RateLimited) or (isinstance(error, Busy) and asked):
                     self._hold(asked or _LONGEST_PAUSE_SECONDS)
                     continue

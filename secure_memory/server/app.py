@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 from collections.abc import AsyncIterator, Callable, Coroutine
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from importlib.metadata import version
 from itertools import islice
 from typing import Annotated, Any, NoReturn
@@ -17,12 +17,13 @@ from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from secure_memory import inputs
-from secure_memory.errors import InvalidInput, UnknownRoute, VaultError, WrongMethod
+from secure_memory.errors import InvalidInput, UnknownRoute, WrongMethod
+from secure_memory.logs import log
 from secure_memory.privacy.audit import Export
 from secure_memory.server import limits
 from secure_memory.server.console import mount_console
 from secure_memory.server.door import Door
-from secure_memory.server.keeper import Keeper
+from secure_memory.server.keeper import Keeper, loggable
 from secure_memory.server.middleware import Accounting, json_response
 from secure_memory.server.probes import Health, Probes
 from secure_memory.server.settings import ServerSettings
@@ -110,9 +111,11 @@ async def _keep_settling(door: Door) -> None:
 
 
 async def _settle(door: Door) -> None:
-    # What cannot be written now stays counted, and goes with the next try.
-    with suppress(VaultError):
+    try:
         await asyncio.to_thread(door.settle_quotas)
+    except Exception as error:
+        # It stays counted, and goes with the next try.
+        log.warning("quota.unsettled", **loggable(error))
 
 
 class _McpExchange(Response):

@@ -11,6 +11,7 @@ from secure_memory.vault import Vault
 
 _SCHEDULE_SECONDS = 1.0
 _UNSEAL_SECONDS = 3.0
+_STOP_SECONDS = 3.0
 
 
 class Keeper:
@@ -54,7 +55,8 @@ class Keeper:
     def stop(self) -> None:
         self._stopping.set()
         if self._thread and self._thread.is_alive():
-            self._thread.join()
+            # A long task is not waited for. It fails once the vault is closed, and is due again at the next start.
+            self._thread.join(_STOP_SECONDS)
         vault, self._vault, self._thread = self._vault, None, None
         if vault:
             vault.close()
@@ -74,7 +76,7 @@ class Keeper:
                     self.metrics.count_task(run.task, run.outcome)
                 self._last_trouble = None
             except Exception as error:
-                if not self._may_go_on(error):
+                if self._stopping.is_set() or not self._may_go_on(error):
                     return
 
     def _may_go_on(self, error: Exception) -> bool:

@@ -96,7 +96,7 @@ class Quota:
         if row["day"] == day + 1:
             return self._shared + added
         total: int = added + (row["bytes"] if row["day"] == day else 0)
-        if added and self._tenant_id in authority.standing.tenants:
+        if added and not authority.standing.tenants[self._tenant_id].is_removed:
             rows.put("bytes", {"day": day, "bytes": total})
         return total
 

@@ -1,5 +1,6 @@
 """What every request gets: an id, safe headers, one form of error, one log line, and its place in the metrics."""
 
+import asyncio
 import math
 import os
 import time
@@ -9,7 +10,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from structlog.contextvars import bound_contextvars
 
-from secure_memory.errors import Busy, InvalidInput, VaultError, WrongMethod
+from secure_memory.errors import Busy, InvalidInput, Unavailable, VaultError, WrongMethod
 from secure_memory.logs import log
 from secure_memory.server.keeper import loggable
 from secure_memory.server.metrics import Metrics
@@ -38,7 +39,7 @@ def _failure_response(error: VaultError, scope: Scope) -> Response:
         response.headers["allow"] = ", ".join(scope["route"].methods)
     if error.http_status in (429, 503):
         usual = _BUSY_RETRY_SECONDS if isinstance(error, Busy) else _RETRY_SECONDS
-        response.headers["retry-after"] = str(math.ceil(getattr(error, "retry_after_seconds", None) or usual))
+        response.headers["retry-after"] = str(math.ceil(error.retry_after_seconds or usual))
         if scope.get(IS_UNTOUCHED):
             response.headers[SAFE_TO_REPEAT] = "true"
     return response
@@ -78,6 +79,12 @@ class Accounting:
                     unexpected = VaultError(f"The server failed unexpectedly on request {request_id}.")
                     response = _failure_response(error if isinstance(error, VaultError) else unexpected, scope)
                     await response(scope, receive, send_marked)
+            except asyncio.CancelledError:
+                # The time for stopping is over. Uvicorn would answer with a bare 500.
+                if not status:
+                    cut_off = Unavailable("The server stopped before the request was finished.")
+                    await _failure_response(cut_off, {})(scope, receive, send_marked)
+                raise
             finally:
                 self._metrics.in_flight -= 1
             # The path itself is the caller's text, so only the route's template is logged.

@@ -98,9 +98,9 @@ class LimitSettings(Allowance):
 
 class Settings(CustodySettings):
     vault: Path | None = None
-    keyring: Annotated[str, AfterValidator(check_keyring)] | None = Field(None, repr=False)
+    keyring: Annotated[str, AfterValidator(check_keyring)] | None = Field(default=None, repr=False)
     keyring_file: Path | None = None
-    database: Annotated[str, AfterValidator(check_url)] | None = Field(None, repr=False)
+    database: Annotated[str, AfterValidator(check_url)] | None = Field(default=None, repr=False)
     database_file: Path | None = None
     max_open_stores: Annotated[Count, Field(ge=1)] = 128
     wipe_memory: bool = False
@@ -110,5 +110,5 @@ class Settings(CustodySettings):
     metrics: MetricsSettings = Field(default_factory=MetricsSettings)
     limits: LimitSettings = Field(default_factory=LimitSettings)
     # The server says what these hold. It is slow to import, and no other command needs them.
-    oidc: Any = Field(None, repr=False)
-    client_certificates: Any = Field(None, repr=False)
+    oidc: Any = Field(default=None, repr=False)
+    client_certificates: Any = Field(default=None, repr=False)

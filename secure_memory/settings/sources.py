@@ -39,7 +39,7 @@ class Sources:
         """Each key in effect, with its value or what stands for a secret, and where it came from."""
         origins = self._merge(model, flags)[1]
         for key, value in _flatten(self.load(model, flags)):
-            origin = _origin(key, origins) or (str(self.file) if _find(self._document, key) is not None else "default")
+            origin = _origin(key, origins) or "default"
             if isinstance(value, SecretStr):
                 value = "(hidden)"
             elif key in (("database",), ("keyring",)) and isinstance(value, str) and is_url(value):

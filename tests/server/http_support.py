@@ -10,8 +10,9 @@ from http.client import HTTPConnection, HTTPResponse
 from types import SimpleNamespace
 
 import uvicorn
+from prometheus_client.parser import text_string_to_metric_families
 
-from secure_memory.server import create_app
+from secure_memory.server import ServerSettings, create_app
 
 
 def wait_until(condition):
@@ -23,10 +24,9 @@ def wait_until(condition):
 
 
 @contextmanager
-def running(open_vault=None, *, app=None):
-    config = uvicorn.Config(
-        app or create_app(open_vault), loop="uvloop", http="httptools", ws="none", log_config=None, access_log=False
-    )
+def running(open_vault=None, *, app=None, **settings):
+    app = app or create_app(open_vault, ServerSettings(**settings))
+    config = uvicorn.Config(app, loop="uvloop", http="httptools", ws="none", log_config=None, access_log=False)
     # Pytest's log capture gives this logger a handler, which would turn the access log on again.
     logging.getLogger("uvicorn.access").disabled = True
     server = uvicorn.Server(config)
@@ -70,6 +70,19 @@ def _answer(response):
     return SimpleNamespace(
         status=response.status, headers=response.headers, text=text, json=parsed, code=parsed.get("code")
     )
+
+
+METRICS = {"token": "a-token-for-the-metrics"}
+
+
+def scraped(url):
+    """Each sample's value, by its name without the prefix and its labels' values in the order of their names."""
+    text = call(url, "/metrics", METRICS["token"], method="GET").text
+    return {
+        (sample.name.removeprefix("secure_memory_"), *(v for _, v in sorted(sample.labels.items()))): sample.value
+        for family in text_string_to_metric_families(text)
+        for sample in family.samples
+    }
 
 
 def logged(caplog, event):

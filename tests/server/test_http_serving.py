@@ -3,26 +3,31 @@
 import ipaddress
 import json
 import logging
+import os
 import signal
 import socket
 import subprocess
 import sys
-from contextlib import contextmanager
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 
 import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
-from http_support import call, logged, running, wait_until
+from http_support import METRICS, call, logged, running, scraped, unfinished_call, wait_until
 from support import said, texts
 
 from secure_memory import errors
 from secure_memory.client import Client
-from secure_memory.server import keeper, listening, serve
+from secure_memory.server import keeper, listening, probes, serve
 
 SERVE = """
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from secure_memory import Vault
 from secure_memory.server import serve
 folder, *tls = sys.argv[1:]
@@ -40,6 +45,7 @@ def hurried(monkeypatch, caplog):
     caplog.set_level(logging.INFO, "secure_memory")
     monkeypatch.setattr(keeper, "_SCHEDULE_SECONDS", 0.01)
     monkeypatch.setattr(keeper, "_UNSEAL_SECONDS", 0.01)
+    monkeypatch.setattr(probes, "_FRESH_SECONDS", 0)
     # `serve` sets up the process's logging, which other tests share.
     monkeypatch.setattr(listening, "_log_as_json", lambda: None)
 
@@ -91,6 +97,67 @@ def test_serve_logs_only_json_and_closes_the_vault_on_a_signal(tmp_path, token, 
     assert events == ["server.ready", "server.listening", "request", "server.http", "server.closed"]
     assert "zorvathine" not in str(lines)
     assert texts(memory) == ["Hello"]
+
+
+def test_a_stop_under_load_keeps_exactly_the_writes_that_it_acknowledged(tmp_path, vault, token):
+    acknowledged, is_loaded = {f"user{number}": [] for number in range(16)}, threading.Event()
+
+    def write(client, user):
+        with suppress(errors.ServerUnreachable):
+            while True:
+                text = f"Message {len(acknowledged[user])}"
+                client.memory("acme", user).add("s1", said(text))
+                acknowledged[user].append(text)
+                if all(len(sent) > 2 for sent in acknowledged.values()):
+                    is_loaded.set()
+
+    with ThreadPoolExecutor(16) as pool, serving(tmp_path) as (port, lines):
+        client = Client(f"http://127.0.0.1:{port}", token)
+        writers = [pool.submit(write, client, user) for user in acknowledged]
+        assert is_loaded.wait(30)
+    client.close()
+    assert [writer.exception() for writer in writers] == [None] * 16
+    assert {line["status"] for line in lines if line["event"] == "request"} == {200}
+    assert lines[-1]["event"] == "server.closed"
+    assert {user: texts(vault.memory("acme", user)) for user in acknowledged} == acknowledged
+
+
+def test_a_draining_server_is_not_ready_but_serves_until_a_second_signal(tmp_path, token):
+    server = "{port = 0, drain_seconds = 600, shutdown_seconds = 0}"
+    (tmp_path / "s.toml").write_text(f'vault = "vault"\nkeyring = "keys"\nserver = {server}')
+    command = [sys.executable, "-m", "secure_memory", "serve", "--settings", tmp_path / "s.toml"]
+    variables = os.environ | {"SECURE_MEMORY_METRICS_TOKEN": METRICS["token"]}
+    with ThreadPoolExecutor() as pool, subprocess.Popen(command, stderr=subprocess.PIPE, env=variables) as process:
+        try:
+            port = next(line["port"] for line in map(json.loads, process.stderr) if "port" in line)
+            url = f"http://127.0.0.1:{port}"
+            assert call(url, "/v1/health", method="GET").status == 200
+            process.terminate()
+            wait_until(lambda: call(url, "/v1/health", method="GET").json["state"] == "stopping")
+            assert call(url, "/v1/health", method="GET").status == 503
+            assert call(url, "/v1/live", method="GET").status == 200
+            assert call(url, "memory/sessions", token, {"user": "alice"}).status == 200
+            unfinished = pool.submit(unfinished_call, url, "memory/add", token, "Content-Length: 100000")
+            wait_until(lambda: scraped(url)["body_bytes_in_flight",])
+            process.terminate()
+            assert (unfinished.result().code, unfinished.result().headers["retry-after"]) == ("unavailable", "3")
+            assert json.loads(process.communicate(timeout=30)[1].splitlines()[-1])["event"] == "server.closed"
+            assert process.returncode == 0
+        finally:
+            process.kill()
+
+
+def test_the_witness_exits_cleanly_on_a_signal(tmp_path, vault):
+    (tmp_path / "log.key").write_text(vault.audit.key("acme"))
+    words = "-m secure_memory audit witness --state state --name witness.example --key log.key --port 0"
+    with subprocess.Popen([sys.executable, *words.split()], cwd=tmp_path, stderr=subprocess.PIPE) as process:
+        try:
+            port = next(line["port"] for line in map(json.loads, process.stderr) if "port" in line)
+            assert call(f"http://127.0.0.1:{port}", "/add-checkpoint", body=b"").status == 400
+            process.terminate()
+            assert process.wait(30) == 0
+        finally:
+            process.kill()
 
 
 def test_serve_speaks_tls_to_a_client_that_checks_it(tmp_path, token):
@@ -151,6 +218,19 @@ def test_a_sealed_server_says_so_and_opens_when_its_keys_arrive(vault, token, ca
         vault.tenants()
 
 
+def test_a_server_waits_for_its_database_at_the_start(vault, token, caplog):
+    is_up = threading.Event()
+    with running(lambda: vault if is_up.is_set() else raising(errors.DatabaseUnavailable)()) as url:
+        health, refused = call(url, "/v1/health", method="GET"), call(url, "memory/sessions", token, {"user": "alice"})
+        assert (health.status, health.json["state"]) == (503, "unavailable")
+        assert (refused.status, refused.code, refused.headers["retry-after"]) == (503, "database_unavailable", "3")
+        assert call(url, "/v1/live", method="GET").json == {"state": "live"}
+        is_up.set()
+        wait_until(lambda: call(url, "/v1/health", method="GET").status == 200)
+        assert call(url, "memory/sessions", token, {"user": "alice"}).status == 200
+    assert [line["code"] for line in logged(caplog, "server.waiting")] == ["database_unavailable"]
+
+
 @pytest.mark.parametrize("before", [[], [errors.HsmUnavailable]])
 def test_a_wrong_secret_is_tried_once(before, caplog):
     answers = [*before, errors.WrongSecret, AssertionError]
@@ -162,6 +242,29 @@ def test_a_wrong_secret_is_tried_once(before, caplog):
     assert sealed.is_sealed
     assert answers == [AssertionError]
     assert logged(caplog, "server.sealed")[-1].items() >= {"code": "wrong_secret", "will_retry": False}.items()
+
+
+def test_a_stop_does_not_wait_for_a_long_scheduled_task(vault, caplog, monkeypatch):
+    has_begun, ended_by = threading.Event(), []
+
+    def scan():
+        has_begun.set()
+        try:
+            wait_until(lambda: not vault.tenants())
+        except Exception as error:
+            ended_by.append(type(error))
+            raise
+
+    monkeypatch.setattr(keeper, "_STOP_SECONDS", 0.01)
+    monkeypatch.setattr(vault, "run_scheduled", scan)
+    kept = keeper.Keeper(lambda: vault)
+    kept.start()
+    thread = kept._thread
+    assert has_begun.wait(30)
+    kept.stop()
+    thread.join()
+    assert ended_by == [errors.VaultClosed]
+    assert "ERROR" not in caplog.text
 
 
 def test_scheduled_work_runs_is_logged_and_outlives_a_failure(vault, caplog, monkeypatch):

@@ -1,0 +1,99 @@
+"""Liveness, readiness and metrics."""
+
+import logging
+import threading
+
+import pytest
+from http_support import METRICS, call, logged, running, scraped, wait_until
+from support import said
+
+from secure_memory import errors
+from secure_memory.server import ServerSettings, create_app, keeper, probes
+
+CANARY = "zorvathine"
+ADD = {"user": CANARY, "session": CANARY, "message": said(CANARY)}
+ROUTE = "/v1/tenants/{tenant}/memory/add"
+
+
+def health(url):
+    return call(url, "/v1/health", method="GET")
+
+
+@pytest.mark.parametrize("fault", [errors.DatabaseUnavailable, errors.LedgerDamaged, errors.HsmUnavailable])
+def test_an_outage_gives_503_and_ends_by_itself(vault, url, token, memory, monkeypatch, caplog, fault):
+    def fail(_):
+        raise fault(CANARY)
+
+    caplog.set_level(logging.INFO, "secure_memory")
+    monkeypatch.setattr(probes, "_FRESH_SECONDS", 0)
+    with monkeypatch.context() as outage:
+        outage.setattr(vault._authority, "commit", fail)
+        for answer in (health(url), health(url)):
+            assert (answer.status, answer.headers["retry-after"]) == (503, "3")
+            assert CANARY not in answer.text
+        refused = call(url, "memory/add", token, ADD)
+        assert (refused.status, refused.code, refused.headers.get_all("retry-after")) == (503, fault.code, ["3"])
+        assert call(url, "/v1/live", method="GET").status == 200
+    assert health(url).json == {"state": "ready"}
+    assert call(url, "memory/add", token, ADD).status == 200
+    assert [line["code"] for line in logged(caplog, "server.not_ready")] == [fault.code]
+
+
+def test_readiness_costs_one_transaction_at_a_time_and_does_not_wait_for_one_that_hangs(vault, url, monkeypatch):
+    checks, go = [], threading.Event()
+    monkeypatch.setattr(vault, "tenants", lambda: (checks.append(1), go.wait(30)))
+    monkeypatch.setattr(probes, "_PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(probes, "_FRESH_SECONDS", 600)
+    try:
+        assert [health(url).json["state"] for _ in range(3)] == ["unavailable"] * 3
+    finally:
+        go.set()
+    wait_until(lambda: health(url).status == 200)
+    assert (health(url).status, checks) == (200, [1])
+
+
+def test_metrics_are_off_without_a_token_and_open_to_that_token_alone(vault, url):
+    operator = vault.credentials.create("acme", "operator").token
+    assert call(url, "/metrics", operator, method="GET").status == 404
+    with running(lambda: vault, metrics=METRICS) as address:
+        for token in (None, operator, "é", METRICS["token"][:-1]):
+            assert call(address, "/metrics", token, method="GET").status == 401
+        assert call(address, "memory/add", METRICS["token"], ADD).status == 401
+
+
+def test_a_weak_or_missing_metrics_token_stops_the_start(tmp_path):
+    for metrics in ({"token": CANARY}, {"token": ""}, {"token_file": tmp_path / "absent"}):
+        with pytest.raises(errors.InvalidInput, match=r"metrics\.token") as caught:
+            create_app(None, ServerSettings(metrics=metrics))
+        assert CANARY not in str(caught.value)
+
+
+def test_metrics_count_requests_errors_and_tasks_with_nothing_of_the_callers(vault, token, monkeypatch):
+    monkeypatch.setattr(keeper, "_SCHEDULE_SECONDS", 0.01)
+    with running(lambda: vault, metrics=METRICS) as url:
+        for _ in range(2):
+            call(url, f"memory/add?{CANARY}", token, ADD)
+        call(url, f"/v1/tenants/{CANARY}/memory/add", token, ADD)
+        call(url, "memory/add", CANARY, ADD)
+        call(url, f"/{CANARY}", token, method="PURGE")
+        wait_until(lambda: ("scheduled_tasks_total", "ok", "checkpoint") in scraped(url))
+        found = scraped(url)
+    assert [found["requests_total", ROUTE, status] for status in ("200", "401", "403")] == [2, 1, 1]
+    assert found["requests_total", "", "404"] == 1
+    assert found["request_seconds_count", ROUTE] == found["request_seconds_bucket", "+Inf", ROUTE] == 4
+    assert {key[1:] for key in found if key[0] == "errors_total"} == {
+        ("forbidden", "acme"),
+        ("unauthenticated", ""),
+        ("unknown_route", ""),
+    }
+    assert [found[name,] for name in ("ready", "requests_in_flight", "requests_queued", "threads_busy")] == [1, 1, 0, 0]
+    assert found["process_resident_memory_bytes",] > 2**20
+    assert CANARY not in str(found)
+
+
+def test_a_sealed_server_still_gives_metrics():
+    def sealed():
+        raise errors.Sealed
+
+    with running(sealed, metrics=METRICS) as url:
+        assert scraped(url)["ready",] == 0
