@@ -10,6 +10,8 @@ class VaultError(Exception):
     hint: ClassVar[str] = "Run `secure-memory doctor`."
     http_status: ClassVar[int] = 500
     exit_code: ClassVar[int] = 3
+    # From a server's Retry-After, where it gave one.
+    retry_after_seconds: float | None = None
 
     def __init__(self, cause: str | None = None) -> None:
         super().__init__(cause or type(self).__doc__)
@@ -117,6 +119,14 @@ class UnknownTenant(NotFound):
     hint = "Create it with `secure-memory init --tenant NAME`."
 
 
+class TenantRemoved(UnknownTenant):
+    """The tenant has been removed, and its keys destroyed."""
+
+    code = "tenant_removed"
+    hint = "Only its audit log and its receipts remain. Its name cannot be used again."
+    http_status = 410
+
+
 class AlreadyExists(Refused):
     """Something is already there, and the vault never overwrites."""
 
@@ -203,7 +213,7 @@ class RetirementUnsafe(Refused):
     """No backup is known to open without the keys that would be destroyed."""
 
     code = "retirement_unsafe"
-    hint = "Copy the keyring, run `backup`, then `backup check FILE --keyring-copy DIR`; or pass --without-backup."
+    hint = "Run `keys copy`, `backup`, then `backup check FILE --keyring-copy DIR`; or pass --without-backup."
 
 
 class VerificationFailed(Refused):

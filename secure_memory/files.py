@@ -78,7 +78,7 @@ def write_atomically(path: Path, data: bytes) -> None:
 
 
 class Lock:
-    """An exclusive lock on a file, between threads and processes alike, which dies with its holder."""
+    """An exclusive lock on a file or directory, between threads and processes alike, which dies with its holder."""
 
     def __init__(self, path: StrPath, *, wait: bool = True) -> None:
         self._path = path
@@ -87,7 +87,10 @@ class Lock:
     def __enter__(self) -> bool:
         """Return whether the lock was taken, which is always so when waiting."""
         try:
-            self._descriptor = os.open(self._path, os.O_RDONLY | os.O_CREAT, 0o600)
+            try:
+                self._descriptor = os.open(self._path, os.O_RDONLY | os.O_CREAT, 0o600)
+            except IsADirectoryError:
+                self._descriptor = os.open(self._path, os.O_RDONLY)
         except OSError as error:
             raise name_os_error(error) from error
         try:

@@ -189,7 +189,7 @@ class Trace:
 
 
 @dataclass(frozen=True, slots=True)
-class IndexStatus:
+class EmbeddingStatus:
     """`mismatch` says that the store's vectors are another model's. Until they are made again, words alone rank."""
 
     model: str | None
@@ -228,3 +228,12 @@ class Upkeep:
     merged: int
     proposed_for_core: list[Entry]
     contradictions: list[list[Entry]]
+
+
+@dataclass(frozen=True, slots=True)
+class Migrated:
+    """`unreadable_stores` could not be copied, and are refused by name in the cluster as they were before."""
+
+    stores: int
+    events: int
+    unreadable_stores: list[str]

@@ -1,5 +1,6 @@
 """The vault: the way in to everything else."""
 
+from contextlib import closing
 from datetime import datetime
 from pathlib import Path
 from typing import Self
@@ -7,10 +8,10 @@ from typing import Self
 from secure_memory import clock, inputs, models
 from secure_memory.audit.receipts import Receipt
 from secure_memory.files import StrPath
-from secure_memory.gate.authority import Authority
-from secure_memory.gate.credentials import Credentials, authenticate, require_known
+from secure_memory.gate.credentials import Credentials, Proof, authenticate, require_known
 from secure_memory.gate.gate import Gate
 from secure_memory.gate.roles import LOCAL, Caller, Request, check_credential, require_local
+from secure_memory.keys.decisions import ERASING
 from secure_memory.keys.hsm import Hsm
 from secure_memory.keys.keyring import Keyring
 from secure_memory.keys.providers import Custody
@@ -26,11 +27,10 @@ from secure_memory.privacy.export import package
 from secure_memory.privacy.holds import Holds
 from secure_memory.privacy.policies import Policies
 from secure_memory.privacy.receipts import Receipts
-from secure_memory.records import Progress
+from secure_memory.records import Migrated, Progress
 from secure_memory.store.file import wipe_freed_memory
 
 _OPEN_STORES = 128
-_ERASING = ("erase", "destroy", "forget")
 
 
 class Vault:
@@ -55,15 +55,16 @@ class Vault:
         path: StrPath,
         *,
         keyring: StrPath,
+        database: str | None = None,
         passphrase: str | None = None,
         hsm: Hsm | None = None,
         max_open_stores: int = _OPEN_STORES,
         wipe_memory: bool = False,
     ) -> Self:
-        """Create a vault and its keyring, each in an empty directory. The arguments are those of `open`."""
+        """Create a vault and its keyring, each in an empty directory or database. The arguments are those of `open`."""
         _apply_settings(max_open_stores, wipe_memory)
-        authority = opening.create(*opening.separate_paths(path, keyring), Custody(passphrase, hsm))
-        return cls._over(authority, max_open_stores)
+        opening.create(opening.site(path, keyring, database), custody := Custody(passphrase, hsm))
+        return cls._over(opening.open_existing(opening.site(path, keyring, database), custody, max_open_stores))
 
     @classmethod
     def open(
@@ -71,6 +72,7 @@ class Vault:
         path: StrPath,
         *,
         keyring: StrPath,
+        database: str | None = None,
         passphrase: str | None = None,
         hsm: Hsm | None = None,
         max_open_stores: int = _OPEN_STORES,
@@ -78,12 +80,13 @@ class Vault:
     ) -> Self:
         """Open a vault, finishing whatever a crash interrupted.
 
+        With `database`, a postgresql:// URL, this is a node of a cluster: `keyring` is a second URL, `path` a cache.
         `passphrase` or `hsm` opens a keyring that is under one. Each open store costs three file descriptors.
         `wipe_memory` has SQLCipher wipe all memory that it frees, for the whole process, at a cost in speed.
         """
         _apply_settings(max_open_stores, wipe_memory)
-        authority = opening.open_existing(*opening.separate_paths(path, keyring), Custody(passphrase, hsm))
-        return cls._over(authority, max_open_stores)
+        at = opening.site(path, keyring, database)
+        return cls._over(opening.open_existing(at, Custody(passphrase, hsm), max_open_stores))
 
     @staticmethod
     def restore(
@@ -91,6 +94,7 @@ class Vault:
         path: StrPath,
         *,
         keyring: StrPath,
+        database: str | None = None,
         keys_from: StrPath | None = None,
         passphrase: str | None = None,
         hsm: Hsm | None = None,
@@ -98,31 +102,47 @@ class Vault:
         accept_abandoned: bool = False,
         progress: Progress | None = None,
     ) -> restore.Restored:
-        """Restore into an empty directory, redo every decision made since, and fence the vault that had the keyring.
+        """Restore into an empty directory or database, redo every decision made since, and fence the old vault.
 
         `keys_from` names a newer backup, for one whose epoch is retired. `accept_older_ledger` goes on from the
         backup's own copy of the ledger where the keyring's is shorter. `accept_abandoned` allows a backup that an
         earlier restore went back behind. After either, the erasures made since the backup must be repeated.
         """
-        directory, keyring_directory = opening.separate_paths(path, keyring)
+        at, file = opening.site(path, keyring, database), inputs.check_path(backup, "backup")
         newer = None if keys_from is None else inputs.check_path(keys_from, "newer backup")
-        keys = Keyring(keyring_directory, Custody(passphrase, hsm))
-        plan = restore.Plan(
-            inputs.check_path(backup, "backup"), keys, newer, accept_older_ledger, accept_abandoned, progress
-        )
-        return restore.restore(plan, directory)
+        with closing(at.keyring):
+            keys = Keyring(at.keyring, Custody(passphrase, hsm))
+            return restore.restore(restore.Plan(file, keys, newer, accept_older_ledger, accept_abandoned, progress), at)
+
+    @staticmethod
+    def migrate(
+        path: StrPath,
+        *,
+        keyring: StrPath,
+        hsm: Hsm,
+        new_database: str,
+        new_keyring: str,
+        progress: Progress | None = None,
+    ) -> Migrated:
+        """Move an embedded vault and its keyring into two empty PostgreSQL databases, with its log intact.
+
+        The embedded vault stops serving for good. If the move is interrupted, call this again.
+        """
+        from secure_memory.lifecycle import cluster
+
+        home = opening.cluster_keyring(new_keyring, new_database)
+        return cluster.migrate(opening.site(path, keyring, None), Custody(None, hsm), new_database, home, progress)
 
     @classmethod
-    def _over(cls, authority: Authority, max_open_stores: int) -> Self:
-        gate = Gate(authority, max_open_stores)
-        authority.listeners.append(lambda decision: models.forget_words() if decision.kind in _ERASING else None)
+    def _over(cls, gate: Gate) -> Self:
+        gate.authority.listeners.append(lambda decision: models.forget_words() if decision.kind in ERASING else None)
         return cls(gate, Background(gate), LOCAL)
 
     @property
     def path(self) -> Path:
-        return self._authority.directory
+        return self._gate.path
 
-    def acting_as(self, token: str) -> Self:
+    def acting_as(self, token: Proof) -> Self:
         """This vault as the holder of a credential sees it. Raises Unauthenticated."""
         return type(self)(self._gate, self._background, authenticate(self._authority, token))
 
@@ -130,6 +150,14 @@ class Vault:
         """`policy` is a preset's name or a file's path."""
         require_local(self._caller)
         tenants.create(self._authority, name, policy)
+
+    def remove_tenant(self, name: str) -> Receipt:
+        """Destroy all of a tenant's keys and data. Its audit log, its receipts and its name remain.
+
+        Raises OnHold while a hold or a legal minimum keeps anything. Calling it again finishes an interrupted removal.
+        """
+        require_local(self._caller)
+        return tenants.remove(self._gate, name)
 
     @property
     def caller(self) -> Caller:
@@ -140,7 +168,7 @@ class Vault:
         """The tenants' names; for a credential, its own tenant's alone."""
         self._authority.refresh()
         check_credential(self._caller, self._authority.standing)
-        known = list(self._authority.standing.tenants.values())
+        known = self._authority.standing.living
         return [tenant.name for tenant in known if self._caller.tenant_id in (None, tenant.id)]
 
     def memory(
@@ -205,6 +233,7 @@ class Vault:
         if self._caller == LOCAL:
             self._background.close()
             self._gate.close()
+            self._authority.keyring.home.close()
 
     def __enter__(self) -> Self:
         return self

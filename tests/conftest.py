@@ -1,7 +1,10 @@
+from contextlib import closing
 from datetime import timedelta
 
 import pytest
 from hypothesis import HealthCheck, settings
+from servers import POSTGRES, SOFTHSM, Postgres, new_hsm
+from support import require
 
 from secure_memory import Vault, clock
 from secure_memory.memory.derive import background
@@ -18,11 +21,44 @@ def _only_what_a_test_asks_for(tmp_path_factory, monkeypatch):
     monkeypatch.setattr(background, "_LONGEST_WAIT_SECONDS", 3600)
 
 
+def pytest_generate_tests(metafunc):
+    """A test that has a vault runs on both control databases, unless its marker names one."""
+    if "engine" in metafunc.fixturenames:
+        marked = metafunc.definition.get_closest_marker
+        engines = [] if marked("cluster") else ["sqlite"]
+        if not (marked("embedded") or marked("browser") or marked("openclaw")):
+            engines.append(pytest.param("postgresql", marks=pytest.mark.cluster))
+        metafunc.parametrize("engine", engines)
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    assert POSTGRES and SOFTHSM, "The cluster's tests need PostgreSQL and SoftHSM."
+    with closing(Postgres("fsync=off")) as server:
+        yield server
+
+
 @pytest.fixture
-def vault(tmp_path):
-    """A vault in tmp_path/vault, with its keyring in tmp_path/keys and the tenant `acme`."""
-    with Vault.create(tmp_path / "vault", keyring=tmp_path / "keys") as created:
+def hsm(tmp_path_factory, monkeypatch):
+    require(SOFTHSM, "SoftHSM is not installed")
+    return new_hsm(tmp_path_factory.mktemp("hsm"), monkeypatch.setenv)
+
+
+@pytest.fixture
+def site(engine, tmp_path, request):
+    """The arguments that say where a vault's keys and database are."""
+    if engine == "sqlite":
+        return {"keyring": tmp_path / "keys"}
+    server, hsm = request.getfixturevalue("postgres"), request.getfixturevalue("hsm")
+    return {"keyring": server.fresh_url("keys"), "database": server.fresh_url("control"), "hsm": hsm}
+
+
+@pytest.fixture
+def vault(tmp_path, site):
+    """A vault in tmp_path/vault with the tenant `acme`. An embedded one has its keyring in tmp_path/keys."""
+    with Vault.create(tmp_path / "vault", **site) as created:
         created.create_tenant("acme")
+        created.site = site
         yield created
 
 

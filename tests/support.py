@@ -9,6 +9,7 @@ import zipfile
 from contextlib import closing
 from pathlib import Path
 
+import psycopg
 import pytest
 import sqlcipher3
 from cryptography.hazmat.primitives.ciphers import Cipher
@@ -39,7 +40,11 @@ def said(text, role="user"):
 
 def reopen(vault, **options):
     """Open the vault of the `vault` fixture again, beside or after it."""
-    return Vault.open(vault.path, keyring=vault.path.parent / "keys", **options)
+    site = getattr(vault, "site", {"keyring": vault.path.parent / "keys"})
+    # A second opening of a cluster is another node, with a directory of its own.
+    again = Vault.open(tempfile.mkdtemp(dir=vault.path) if "database" in site else vault.path, **site | options)
+    again.site = site
+    return again
 
 
 def texts(memory, session="s1"):
@@ -74,7 +79,11 @@ def use_policy(vault, text, tenant="acme"):
 
 
 def edit_control(vault, statement, *parameters):
-    """What an administrator with the control database's file can do."""
+    """What an administrator with the control database can do."""
+    if url := getattr(vault, "site", {}).get("database"):
+        with psycopg.connect(url) as sql:
+            cursor = sql.execute(statement.replace("?", "%s"), parameters or None)
+            return cursor.fetchall() if cursor.description else []
     with closing(sqlite3.connect(vault.path / "control.db")) as sql, sql:
         return sql.execute(statement, parameters).fetchall()
 

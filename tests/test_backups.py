@@ -8,9 +8,11 @@ from support import TWO_PURPOSES, open_raw, reopen, said, store_files, store_key
 
 from secure_memory import Vault, errors, verify_drill_report
 from secure_memory.crypto import sealing
+from secure_memory.keys.homes import KeyringDirectory
 from secure_memory.keys.keyring import Keyring
 from secure_memory.keys.providers import Custody
 from secure_memory.lifecycle import backup_file
+from secure_memory.privacy.policies import policy_in_force
 
 
 @pytest.fixture
@@ -28,7 +30,7 @@ def restored(home, backup, name="new", keyring="keys", **options):
 
 def all_that_a_thief_reads(home, *backups):
     """Try every key in the keyring on every envelope, and every key so found on every file and journal record."""
-    keyring, loot = Keyring(home / "keys", Custody()), home / "loot"
+    keyring, loot = Keyring(KeyringDirectory(home / "keys"), Custody()), home / "loot"
     shutil.rmtree(loot, ignore_errors=True)
     loot.mkdir()
     keys, records, read = set(), [], b""
@@ -116,7 +118,7 @@ def test_a_restore_undoes_no_decision(filled, tmp_path, has_newer):
             ["harmless"],
             [],
         ]
-        assert (vault.tenants(), vault.policies.get("acme").name, len(vault.receipts.list("acme"))) == (
+        assert (vault.tenants(), policy_in_force(vault.policies, "acme").name, len(vault.receipts.list("acme"))) == (
             ["acme", "later"],
             "two",
             1,

@@ -1,11 +1,9 @@
 import json
 import os
 import shutil
-import subprocess
-from pathlib import Path
 
 import pytest
-from support import edit_control, readable_in, reopen, require, said, texts, use_policy, verified_events
+from support import edit_control, readable_in, reopen, said, texts, use_policy, verified_events
 
 from secure_memory import Hsm, Vault, crashpoints, errors, verify_receipt
 from secure_memory.keys.hsm import HsmProvider
@@ -19,18 +17,6 @@ purposes.assistant = { description = "Helping.", lawful_basis = "Contract." }
 keys = { rotate_every = "1 month", retire_after = "7 days" }
 audit.checkpoint_every = "1 hour"
 """
-
-
-@pytest.fixture
-def hsm(tmp_path, monkeypatch):
-    modules = [*Path("/usr/lib").glob("softhsm/libsofthsm2.so"), *Path("/usr").glob("l*/**/pkcs11/libsofthsm2.so")]
-    require(modules and shutil.which("softhsm2-util"), "SoftHSM is not installed")
-    (tmp_path / "tokens").mkdir()
-    (tmp_path / "softhsm.conf").write_text(f"directories.tokendir = {tmp_path / 'tokens'}\nlog.level = ERROR\n")
-    monkeypatch.setenv("SOFTHSM2_CONF", str(tmp_path / "softhsm.conf"))
-    command = "softhsm2-util --init-token --free --label test --pin 123456 --so-pin 654321"
-    subprocess.run(command.split(), check=True, capture_output=True)
-    return Hsm(str(modules[0]), "test", "123456")
 
 
 def keys_in(hsm):

@@ -1,5 +1,6 @@
 """Key epochs, the key provider, and the work that policies put on a schedule."""
 
+from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
@@ -33,7 +34,9 @@ def rotate(tenant: Tenant) -> None:
     """Seal every store's key to a new epoch. The vault can go on serving."""
     with open_vault() as vault, output.progress("Rotating") as progress:
         found = vault.keys.rotate(tenant, progress=progress)
-    next_steps = "Next: copy the keyring, `backup --out FILE`, `backup check FILE --keyring-copy DIR`, `keys retire`."
+    next_steps = (
+        "Next: `keys copy --out DIR`, `backup --out FILE`, `backup check FILE --keyring-copy DIR`, `keys retire`."
+    )
     output.report(found, output.fields(found), next_steps)
 
 
@@ -51,6 +54,14 @@ def retire(
     with open_vault() as vault:
         found = vault.keys.retire(tenant, without_backup=without_backup)
     output.report(found, output.fields(found), "Next: replace every copy of the keyring, which still has the old keys.")
+
+
+@keys.command()
+def copy(out: Annotated[Path, typer.Option(help="An empty directory, on other storage.", metavar="DIR")]) -> None:
+    """Write a copy of the keyring with its ledger, also from a cluster's database."""
+    with open_vault() as vault:
+        vault.keys.copy(out)
+    output.report({"copy": out}, f"The copy is in {out}. It opens every backup, so keep it apart from them.")
 
 
 @keys.command()
@@ -73,7 +84,7 @@ def move(to: Annotated[Literal["file", "passphrase", "pkcs11"], typer.Option(hel
 
 
 @commands.command()
-def upkeep() -> None:
+def run_scheduled() -> None:
     """Do what the tenants' policies say is due: retention, waiting erasures, checkpoints, rotation and retirement.
 
     A server does this by itself; without one, run it from cron. A task that could not be done gives exit 1.

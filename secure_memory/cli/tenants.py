@@ -1,15 +1,16 @@
 """Creating the vault and its tenants."""
 
 import os
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from secure_memory import inputs
 from secure_memory import policy as policies
-from secure_memory.cli import opening, output
+from secure_memory.cli import opening, output, saved
 from secure_memory.cli.options import POLICY_HELP, Tenant
-from secure_memory.errors import VaultMissing
+from secure_memory.errors import InvalidInput, VaultMissing
 
 commands = typer.Typer()
 
@@ -35,7 +36,7 @@ def init(
         is_new = True
         with opening.open_as_holder(create=True) as vault:
             vault.create_tenant(tenant, policy=policy)
-    keyring = opening.directory("keyring").resolve()
+    keyring = opening.shown_keyring()
     caution = "" if rules.production else ", which is not for production"
     created = [
         f"Created the vault in {vault.path}.",
@@ -45,6 +46,25 @@ def init(
         {"tenant": tenant, "policy": rules.name, "vault": vault.path, "keyring": keyring, "created_vault": is_new},
         created if is_new else [],
         f"Added the tenant {tenant}, with the policy {rules.name}{caution}.",
+    )
+
+
+@commands.command()
+def remove_tenant(
+    tenant: Tenant,
+    receipt: Annotated[Path, typer.Option(help="Where to write the signed receipt.", metavar="FILE")],
+    yes: Annotated[bool, typer.Option("--yes", help="Confirm that this cannot be undone.")] = False,
+) -> None:
+    """Destroy all of a tenant's keys and data, in the vault and in every backup. Its audit log remains."""
+    if not yes:
+        raise InvalidInput("Removing a tenant cannot be undone. Give --yes.")
+    with saved.new_file(receipt) as file, opening.open_vault() as vault:
+        signed = vault.remove_tenant(tenant)
+        file.write(signed.to_json().encode())
+    output.report(
+        signed,
+        f"Removed the tenant {tenant}, with {signed.stores} stores. The receipt is in {receipt}.",
+        "Next: replace every copy of the keyring, which still has its keys.",
     )
 
 

@@ -6,6 +6,8 @@ from secure_memory.control.database import Sql
 from secure_memory.crypto import sealing
 from secure_memory.errors import ControlDamaged, StoreOutdated
 
+_RECORDS_A_FETCH = 16
+
 
 def seal(store_key: bytes, store_id: str, position: int, record: bytes) -> bytes:
     return sealing.seal(store_key, record, "journal", store_id, position)
@@ -16,19 +18,22 @@ def append(sql: Sql, store_id: str, position: int, sealed: bytes) -> None:
 
 
 def records(sql: Sql, store_key: bytes, store_id: str, *, after: int, head: int) -> Iterator[bytes]:
-    for position in range(after + 1, head + 1):
-        row = sql.execute(
-            "SELECT sealed FROM journal WHERE store = ? AND position = ?", (store_id, position)
-        ).fetchone()
-        if not row:
+    query = "SELECT position, sealed FROM journal WHERE store = ? AND position > ? AND position <= ? ORDER BY position"
+    for start in range(after, head, _RECORDS_A_FETCH):
+        end = min(head, start + _RECORDS_A_FETCH)
+        rows = sql.execute(query, (store_id, start, end)).fetchall()
+        if len(rows) != end - start:
             raise StoreOutdated
-        try:
-            yield sealing.unseal(store_key, row[0], "journal", store_id, position)
-        except (sealing.NotAuthentic, TypeError):
-            raise ControlDamaged("A journal record fails authentication.") from None
+        for position, sealed in rows:
+            try:
+                yield sealing.unseal(store_key, sealed, "journal", store_id, position)
+            except (sealing.NotAuthentic, TypeError):
+                raise ControlDamaged("A journal record fails authentication.") from None
 
 
-def trim(sql: Sql, store_id: str, generation: int, durable: int) -> None:
+def trim(sql: Sql, store_id: str, generation: int, durable: int) -> bool:
+    """Return whether the store is still under this key, and durable no further."""
     update = "UPDATE stores SET durable = ? WHERE id = ? AND generation = ? AND durable <= ? AND head >= ?"
-    if sql.execute(update, (durable, store_id, generation, durable, durable)).rowcount:
+    if is_due := bool(sql.execute(update, (durable, store_id, generation, durable, durable)).rowcount):
         sql.execute("DELETE FROM journal WHERE store = ? AND position <= ?", (store_id, durable))
+    return is_due

@@ -12,7 +12,7 @@ from secure_memory.crypto.sealing import NotAuthentic
 from secure_memory.errors import ControlDamaged
 
 _FIELDS = {"action", "credential", "detail", "outcome", "purpose", "sealed", "time"}
-_PAGE_BYTES = 4 * 2**20
+_PAGE_BYTES, _PAGE_EVENTS = 4 * 2**20, 2000
 
 
 class Log:
@@ -30,13 +30,20 @@ class Log:
         return self.head()[0]
 
     def append(self, event: events.Event, audit_key: bytes | None = None, private: object = None) -> int:
-        seq, previous = self.head()
+        # The jobs of one commit append in turn, so each finds the head and the newest nodes where the last left them.
+        recent: dict[int, list[bytes]]
+        seq, previous, recent = self._sql.memo.get(self._tenant) or (*self.head(), {})
+
+        def subtree(level: int, end: int) -> bytes:
+            return recent[end][level] if end in recent else self.subtree(level, end)
+
         if audit_key:
             event.sealed = events.seal_private(audit_key, seq, private)
-            self._sql.execute("INSERT INTO event_links VALUES (?, ?)", (events.link(audit_key), seq))
+            self._sql.execute("INSERT INTO event_links VALUES (?, ?, ?)", (self._tenant, events.link(audit_key), seq))
         line = event.line(seq, previous)
-        hashes = b"".join(merkle.completed_by(seq, merkle.leaf_hash(line), self.subtree))
-        self._sql.execute("INSERT INTO events VALUES (?, ?, ?, ?)", (self._tenant, seq, hashes, line))
+        nodes = recent[seq + 1] = merkle.completed_by(seq, merkle.leaf_hash(line), subtree)
+        self._sql.execute("INSERT INTO events VALUES (?, ?, ?, ?)", (self._tenant, seq, b"".join(nodes), line))
+        self._sql.memo[self._tenant] = seq + 1, nodes[0].hex(), recent
         return seq
 
     def subtree(self, level: int, end: int) -> bytes:
@@ -55,7 +62,7 @@ class Log:
         query = "SELECT seq, CAST(line AS BLOB) FROM events WHERE tenant = ? AND seq >= ? AND seq < ? ORDER BY seq"
         lines: list[bytes] = []
         room = _PAGE_BYTES
-        for seq, line in self._sql.execute(query, (self._tenant, start, stop)):
+        for seq, line in self._sql.execute(query, (self._tenant, start, min(stop, start + _PAGE_EVENTS))):
             if seq != start + len(lines) or room < 0:
                 break
             lines.append(line)
@@ -66,8 +73,8 @@ class Log:
 
     def about(self, audit_key: bytes, span: range | None = None) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
         """Each event of one store, with its opened private part."""
-        query = """SELECT e.seq, e.line FROM event_links l CROSS JOIN events e ON e.tenant = ? AND e.seq = l.seq
-            WHERE l.link = ? AND l.seq >= ? AND l.seq < ? ORDER BY l.seq"""
+        query = """SELECT e.seq, e.line FROM event_links l CROSS JOIN events e ON e.tenant = l.tenant
+            AND e.seq = l.seq WHERE l.tenant = ? AND l.link = ? AND l.seq >= ? AND l.seq < ? ORDER BY l.seq"""
         span = span or range(2**62)
         for seq, line in self._sql.execute(query, (self._tenant, events.link(audit_key), span.start, span.stop)):
             event = parse_event(line, seq)
@@ -77,7 +84,9 @@ class Log:
                 raise ControlDamaged(f"Event {seq} was edited.") from None
 
     def unlink(self, audit_key: bytes) -> None:
-        self._sql.execute("DELETE FROM event_links WHERE link = ?", (events.link(audit_key),))
+        self._sql.execute(
+            "DELETE FROM event_links WHERE tenant = ? AND link = ?", (self._tenant, events.link(audit_key))
+        )
 
 
 def parse_event(line: bytes, seq: int) -> dict[str, Any]:

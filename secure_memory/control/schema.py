@@ -1,5 +1,11 @@
 """The control database's tables. None holds a user id, a session id, text or a query in clear."""
 
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from secure_memory.control.database import Sql
+
 VERSION = 1
 
 TABLES = """
@@ -25,13 +31,21 @@ CREATE INDEX envelopes_by_lookup ON envelopes (tenant, epoch, lookup);
 CREATE TABLE journal (
     store TEXT NOT NULL, position INTEGER NOT NULL, sealed BLOB NOT NULL, PRIMARY KEY (store, position)
 ) WITHOUT ROWID;
+CREATE TABLE snapshots (store TEXT NOT NULL, part INTEGER NOT NULL, content BLOB NOT NULL, PRIMARY KEY (store, part));
 CREATE TABLE garbage (store TEXT PRIMARY KEY, below_generation INTEGER NOT NULL);
 CREATE TABLE events (
     tenant TEXT NOT NULL, seq INTEGER NOT NULL, hashes BLOB NOT NULL, line BLOB NOT NULL, PRIMARY KEY (tenant, seq)
 ) WITHOUT ROWID;
-CREATE TABLE event_links (link BLOB NOT NULL, seq INTEGER NOT NULL, PRIMARY KEY (link, seq)) WITHOUT ROWID;
+CREATE TABLE event_links (
+    tenant TEXT NOT NULL, link BLOB NOT NULL, seq INTEGER NOT NULL, PRIMARY KEY (tenant, link, seq)
+) WITHOUT ROWID;
 CREATE TABLE receipts (id TEXT PRIMARY KEY, seq INTEGER NOT NULL);
 CREATE TABLE sealed_rows (
     tenant TEXT NOT NULL, kind TEXT NOT NULL, id TEXT NOT NULL, sealed BLOB NOT NULL, PRIMARY KEY (tenant, kind, id)
 );
 """
+NAMES: list[str] = re.findall(r"CREATE TABLE (\w+)", TABLES)
+
+
+def insert(sql: Sql, table: str, rows: Sequence[Sequence[Any]]) -> None:
+    sql.executemany(f"INSERT INTO {table} VALUES ({', '.join('?' * len(rows[0]))})", rows)

@@ -6,13 +6,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from secure_memory import clock, crashpoints
+from secure_memory import clock, crashpoints, files
 from secure_memory.audit.events import Event
 from secure_memory.control.database import Control, Sql
 from secure_memory.control.log import Log
 from secure_memory.control.sealed_rows import SealedRows
 from secure_memory.crypto.envelope import EpochKey
-from secure_memory.errors import Forbidden, Refused, StorageFailed, StoreDamaged, UnknownTenant, VaultError
+from secure_memory.errors import (
+    Forbidden,
+    Refused,
+    StorageFailed,
+    StoreDamaged,
+    TenantRemoved,
+    UnknownTenant,
+    VaultError,
+)
 from secure_memory.gate import recovery
 from secure_memory.gate.catalog import Catalog
 from secure_memory.gate.roles import LOCAL, Caller, Request, authorize, check_credential
@@ -21,6 +29,10 @@ from secure_memory.keys.decisions import Decision, Tenant
 from secure_memory.keys.keyring import Keyring
 from secure_memory.keys.ledger import Ledger
 from secure_memory.store.folder import StoreFolder
+
+_CAUGHT_UP = "caught up"
+# What the holder of the keyring can still do in a tenant that has been removed.
+_AFTER_REMOVAL = ("audit.", "receipt.", "tenant.remove")
 
 T = TypeVar("T")
 
@@ -31,6 +43,7 @@ class Authority:
         self.standing = ledger.standing
         self.catalog = Catalog(keyring, self.standing)
         self.folder = StoreFolder(directory)
+        self._locks = str(directory / "locks")
         # Called inside the transaction that first sees a decision, whichever process made it.
         self.listeners: list[Callable[[Decision], None]] = []
         self._announced = len(ledger.decisions)
@@ -40,7 +53,9 @@ class Authority:
         """Run a job against a control database that has caught up with the ledger."""
 
         def caught_up(sql: Sql) -> tuple[T, int]:
-            self.catch_up(sql)
+            # Once for all the jobs of a commit, since each of them had arrived before it began.
+            if _CAUGHT_UP not in sql.memo:
+                self.catch_up(sql)
             return job(sql), len(self.ledger.decisions)
 
         result, decisions = self.control.commit(caught_up)
@@ -61,6 +76,11 @@ class Authority:
                 self.keyring.drop_cached_epochs(decision.tenant or "", below=decision.details["below"])
             for listener in self.listeners:
                 listener(decision)
+        sql.memo[_CAUGHT_UP] = True
+
+    def local_lock(self, name: str, *, wait: bool = True) -> files.Lock:
+        """A lock on what lies in the vault's directory. `control.lock` reaches other nodes too."""
+        return files.Lock(f"{self._locks}/{name}", wait=wait)
 
     def refresh(self) -> None:
         self.commit(lambda _: None)
@@ -91,6 +111,8 @@ class Authority:
         if tenant_id is None:
             raise UnknownTenant(f"The vault has no tenant `{request.tenant}`.")
         tenant = self.standing.tenants[tenant_id]
+        if tenant.is_removed and not (request.caller == LOCAL and request.action.startswith(_AFTER_REMOVAL)):
+            raise TenantRemoved
         authorize(request, tenant)
         return tenant
 
@@ -116,12 +138,11 @@ class Authority:
 
     def log_everywhere(self, action: str, detail: dict[str, Any]) -> None:
         """Log in every tenant what the holder of the keyring did to the whole vault."""
+        self.commit(lambda sql: self.log_to_all(sql, action, detail))
 
-        def log(sql: Sql) -> None:
-            for tenant in self.standing.tenants.values():
-                Transaction(self, sql, Request(LOCAL, tenant.name, action), tenant).log(detail=detail)
-
-        self.commit(log)
+    def log_to_all(self, sql: Sql, action: str, detail: dict[str, Any]) -> None:
+        for tenant in self.standing.living:
+            Transaction(self, sql, Request(LOCAL, tenant.name, action), tenant).log(detail=detail)
 
     @contextmanager
     def logging_refusals(self, request: Request) -> Iterator[None]:
@@ -129,8 +150,9 @@ class Authority:
             yield
         except (Refused, StoreDamaged) as refusal:
             # In the caller's own log, so that one tenant cannot write into another's.
-            if tenant_id := request.caller.tenant_id or self.standing.tenant_ids.get(request.tenant):
-                tenant, code = self.standing.tenants[tenant_id], refusal.code
+            tenant_id = request.caller.tenant_id or self.standing.tenant_ids.get(request.tenant)
+            if tenant_id and not (tenant := self.standing.tenants[tenant_id]).is_removed:
+                code = refusal.code
                 self.commit(lambda sql: Transaction(self, sql, request, tenant).log(outcome=code))
             raise
 
@@ -154,11 +176,10 @@ class Transaction:
     def log(self, action: str | None = None, detail: dict[str, Any] | None = None, *, outcome: str = "ok") -> None:
         Log(self.sql, self.tenant.id).append(self._event(action, outcome, detail or {}))
 
-    def log_for_store(self, store_id: str, audit_key: bytes, head: int, private: dict[str, Any]) -> None:
-        """Log an event that only the store's audit key ties to it, and move the store's head."""
-        self.sql.execute("UPDATE stores SET head = ?, events = events + 1 WHERE id = ?", (head, store_id))
-        [[count]] = self.sql.execute("SELECT events FROM stores WHERE id = ?", (store_id,))
-        Log(self.sql, self.tenant.id).append(self._event(None, "ok", {}), audit_key, private | {"count": count})
+    def log_for_store(self, store_id: str, audit_key: bytes, head: int, events: int, private: dict[str, Any]) -> None:
+        """Log an event that only the store's audit key ties to it, after its `events` so far, and move its head."""
+        self.sql.execute("UPDATE stores SET head = ?, events = ? WHERE id = ?", (head, events + 1, store_id))
+        Log(self.sql, self.tenant.id).append(self._event(None, "ok", {}), audit_key, private | {"count": events + 1})
 
     def _event(self, action: str | None, outcome: str, detail: dict[str, Any]) -> Event:
         request, policy, time = self.request, self.tenant.policy_hash, clock.to_text(clock.now())

@@ -7,7 +7,7 @@ from datetime import datetime
 from secure_memory.control.database import Sql
 from secure_memory.crypto import sealing
 from secure_memory.crypto.envelope import EpochKey, StoreSecrets
-from secure_memory.errors import ControlDamaged, WrongKeyring
+from secure_memory.errors import ControlDamaged, TenantRemoved, WrongKeyring
 from secure_memory.keys.decisions import Standing
 from secure_memory.keys.keyring import Keyring
 from secure_memory.store.folder import StoreName
@@ -52,6 +52,7 @@ class Catalog:
 
     def epoch(self, sql: Sql, tenant_id: str) -> EpochKey:
         """The tenant's current epoch."""
+        self._require_keys(tenant_id)
         least = self._standing.tenants[tenant_id].least_epoch
         query = "SELECT mac, epoch, key_id, epoch_since FROM tenants WHERE id = ?"
         mac, number, key_id, since = sql.execute(query, (tenant_id,)).fetchone() or (None, 0, b"", "")
@@ -92,6 +93,7 @@ class Catalog:
         return [store_id for (store_id,) in rows if store_id not in self._standing.erased]
 
     def open(self, row: StoreRow) -> StoreSecrets:
+        self._require_keys(row.tenant)
         try:
             return self._keyring.epoch(row.tenant, row.epoch).open(row.envelope, *self._place(row))
         except sealing.NotAuthentic:
@@ -129,12 +131,26 @@ class Catalog:
         sql.execute(dossier, (store_id, "dossier", store_id))
         sql.execute("DELETE FROM stores WHERE id = ?", (store_id,))
 
+    def remove_tenant(self, sql: Sql, tenant_id: str) -> None:
+        """Everything but its log."""
+        its_stores = "SELECT id FROM stores WHERE tenant = ?"
+        for table in ("journal", "snapshots", "garbage"):
+            sql.execute(f"DELETE FROM {table} WHERE store IN ({its_stores})", (tenant_id,))
+        sql.execute(f"INSERT INTO garbage SELECT id, {EVERY_GENERATION} FROM stores WHERE tenant = ?", (tenant_id,))
+        for table in ("envelopes", "stores", "event_links", "sealed_rows"):
+            sql.execute(f"DELETE FROM {table} WHERE tenant = ?", (tenant_id,))
+        sql.execute("DELETE FROM tenants WHERE id = ?", (tenant_id,))
+
     def envelopes_of(self, sql: Sql, store_id: str) -> list[StoreRow]:
         """Unchecked, and whether or not the store is erased."""
         return [StoreRow(*values) for values in sql.execute(f"{_SELECT} WHERE s.id = ?", (store_id,))]
 
+    def _require_keys(self, tenant_id: str) -> None:
+        if (tenant := self._standing.tenants.get(tenant_id)) and tenant.is_removed:
+            raise TenantRemoved
+
     def _drop_keys(self, sql: Sql, store_id: str, *, below_generation: int) -> None:
-        for table in ("envelopes", "journal", "garbage"):
+        for table in ("envelopes", "journal", "snapshots", "garbage"):
             sql.execute(f"DELETE FROM {table} WHERE store = ?", (store_id,))
         sql.execute("INSERT INTO garbage VALUES (?, ?)", (store_id, below_generation))
 

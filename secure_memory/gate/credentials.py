@@ -126,8 +126,7 @@ def authenticate(authority: Authority, proof: Proof) -> Caller:
         caller = caller_for(authority, proof)
     else:
         caller = _holder(authority, proof)
-    if not (tenant := authority.standing.tenants.get(caller.tenant_id or "")):
-        raise Unauthenticated
+    tenant = authority.standing.tenants[caller.tenant_id or ""]
     with authority.logging_refusals(Request(caller, tenant.name, "authenticate")):
         check_credential(caller, authority.standing)
     return caller
@@ -138,7 +137,7 @@ def _holder(authority: Authority, token: str) -> Caller:
     if not match:
         raise Unauthenticated
     tenant_id, credential_id, encoded_user = match.groups()
-    with authority.control.read() as sql:
+    with authority.control.glance() as sql:
         fields = SealedRows(sql, authority.keyring.mac_key, tenant_id, KIND).get(credential_id)
     if not fields or not hmac.compare_digest(fields.get("hash", b""), sha256(token.encode()).digest()):
         raise Unauthenticated

@@ -1,5 +1,6 @@
 """The way from a person's handle to their store, which the first write creates."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -60,7 +61,7 @@ class Gate(Stores):
 
     def access(self, handle: Handle, action: str, operation: Callable[[Work], T], decide: Decide[T] | None = None) -> T:
         """Run an operation on a person's store, as `perform` does."""
-        request = handle.request(action)
+        request, self._last_call = handle.request(action), time.monotonic()
         with self.authority.logging_refusals(request):
             return retrying(lambda: self._attempt(handle, request, operation, decide))
 
@@ -74,7 +75,7 @@ class Gate(Stores):
             return self._with_nobody(handle, request, operation)
         if row.expires_at and row.expires_at <= clock.to_micros(clock.now()):
             raise Erased("This temporary memory has ended.")
-        with self.authority.folder.lock(row.subject), self.opened(row.id) as opened:
+        with self.locked(row.subject), self.opened(row.id) as opened:
             if opened.secrets.user != handle.user:
                 raise ControlDamaged("An envelope holds another person's id than its row.")
             result = self.perform(opened, request, operation, decide)
@@ -108,10 +109,13 @@ class Gate(Stores):
         if rows:
             marks.check_use(self.authority.standing, rows[0].subject, handle.purpose, transaction.request.action)
 
+    def _make_file(self, name: StoreName, key: bytes) -> None:
+        file.create(self.authority.folder, name, key)
+
     def _enrol(self, handle: Handle, request: Request) -> None:
         authority, secrets = self.authority, StoreSecrets(sealing.new_key(), sealing.new_key(), handle.user)
         name = StoreName(sealing.new_id(), 1)
-        file.create(authority.folder, name, secrets.store_key)
+        self._make_file(name, secrets.store_key)
         crashpoints.reach("store created")
 
         def register(transaction: Transaction) -> None:

@@ -9,11 +9,12 @@ from secure_memory.audit.events import from_ranges
 from secure_memory.control import journal
 from secure_memory.control.database import Sql
 from secure_memory.crypto import sealing
-from secure_memory.errors import ControlDamaged, StoreAhead, VaultError
+from secure_memory.errors import ControlDamaged, StorageFailed, StoreAhead, VaultError
 from secure_memory.gate.authority import Authority, Transaction
 from secure_memory.gate.catalog import StoreRow
 from secure_memory.gate.roles import LOCAL, Request
 from secure_memory.store.file import StoreFile
+from secure_memory.store.folder import StoreFolder, StoreName
 from secure_memory.store.work import Work
 
 _TRIM_RECORDS, _TRIM_BYTES = 256, 4 * 2**20
@@ -25,16 +26,27 @@ class Stale(Exception):
     """Another process got in between the preparation and the transaction. Start again."""
 
 
+class Overtaken(Stale):
+    """Another node wrote first. The open store is only behind, and can catch up."""
+
+
 class OpenedStore:
     """Use under the person's lock, except for `close`."""
 
-    def __init__(self, authority: Authority, row: StoreRow) -> None:
-        self._authority, self.row = authority, row
+    def __init__(self, authority: Authority, row: StoreRow, folder: StoreFolder) -> None:
+        self._authority, self.row, self._folder = authority, row, folder
         self.secrets = authority.catalog.open(row)
-        self.file = StoreFile(authority.folder, row.name, self.secrets.store_key)
         self.is_usable = True
         self._position, self._durable, self._untrimmed_bytes = row.head, row.durable, 0
         self._forgets = 0
+        self._open()
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether nothing is left in the file that the ledger, as last seen, has decided to remove."""
+        standing = self._authority.standing
+        is_gone = self.row.id in standing.erased or standing.tenants[self.row.tenant].is_removed
+        return not is_gone and self._forgets == len(standing.forgets.get(self.row.id, ()))
 
     @contextmanager
     def work(self) -> Iterator[Work]:
@@ -44,19 +56,15 @@ class OpenedStore:
 
     def catch_up(self) -> None:
         """Apply the acknowledged writes that the file lacks."""
-        with self._authority.control.read() as sql, self.work() as work:
-            self._position = self._head(sql)
-            if work.position > self._position:
-                raise StoreAhead
-            key = self.secrets.store_key
-            for record in journal.records(sql, key, self.row.id, after=work.position, head=self._position):
-                work.replay(record)
-            self._forgets = work.forgets
-            self.file.commit()
+        with self._authority.control.read() as sql:
+            self._replay(sql)
 
-    def check_current(self, sql: Sql, position: int) -> None:
-        if self._head(sql) != position:
+    def check_current(self, sql: Sql, position: int, *, is_write: bool = False) -> int:
+        """Return the number of the store's events."""
+        head, _, events = self._positions(sql)
+        if head != position:
             raise Stale
+        return events
 
     def commit(self, request: Request, work: Work, *steps: Callable[[Transaction], object] | None) -> None:
         """Pass the gate: check, log and journal in one control transaction, and only then commit the store.
@@ -70,11 +78,11 @@ class OpenedStore:
             private["position"] = work.position
 
         def admitted(transaction: Transaction) -> None:
-            self.check_current(transaction.sql, before)
+            events = self.check_current(transaction.sql, before, is_write=bool(sealed))
             is_settled = work.forgets == len(self._authority.standing.forgets.get(store_id, ()))
             if not is_settled or work.rules is not transaction.tenant.policy.rules_for(self.row.purpose):
                 raise Stale
-            transaction.log_for_store(store_id, self.secrets.audit_key, work.position, private)
+            transaction.log_for_store(store_id, self.secrets.audit_key, work.position, events, private)
             if sealed:
                 journal.append(transaction.sql, store_id, work.position, sealed)
             for step in filter(None, steps):
@@ -119,7 +127,7 @@ class OpenedStore:
 
         def trim(sql: Sql) -> None:
             # A running backup needs every record since it copied this store.
-            with self._authority.folder.named_lock("backup", wait=False) as is_free:
+            with self._authority.local_lock("backup", wait=False) as is_free:
                 if is_free:
                     journal.trim(sql, name.id, name.generation, position)
                 else:
@@ -131,8 +139,8 @@ class OpenedStore:
             self._authority.control.defer(trim)
 
     def trim_if_due(self) -> None:
-        if self._position - self._durable >= _TRIM_RECORDS or self._untrimmed_bytes >= _TRIM_BYTES:
-            with suppress(VaultError):
+        if self._is_trim_due():
+            with suppress(VaultError, Stale):
                 self.make_durable()
 
     def close(self) -> None:
@@ -144,15 +152,45 @@ class OpenedStore:
     def own_request(self, action: str) -> Request:
         return Request(LOCAL, self._authority.standing.tenants[self.row.tenant].name, action)
 
-    def _head(self, sql: Sql) -> int:
-        """Raise Stale if the store has been erased or re-keyed."""
-        query = "SELECT head FROM stores WHERE id = ? AND generation = ?"
+    def _open(self) -> None:
+        with self._authority.control.read() as sql:
+            self._open_file(sql)
+
+    def _open_file(self, sql: Sql) -> None:
+        self.file = StoreFile(self._folder, self.row.name, self.secrets.store_key)
+        try:
+            self._replay(sql)
+        except BaseException:
+            self.file.close()
+            raise
+
+    def _replay(self, sql: Sql) -> None:
+        with self.work() as work:
+            head, _, _ = self._positions(sql)
+            if work.position > head:
+                raise StoreAhead
+            for record in journal.records(sql, self.secrets.store_key, self.row.id, after=work.position, head=head):
+                work.replay(record)
+                self._untrimmed_bytes += len(record)
+            self.file.commit()
+            self._position, self._forgets = head, work.forgets
+
+    def _is_trim_due(self) -> bool:
+        return self._position - self._durable >= _TRIM_RECORDS or self._untrimmed_bytes >= _TRIM_BYTES
+
+    def _keep_exported(self, sql: Sql, name: StoreName) -> None:
+        """The new file already lies where it belongs."""
+
+    def _positions(self, sql: Sql) -> tuple[int, int, int]:
+        """The head, the durable position and the number of events. Raise Stale once erased or re-keyed."""
+        query = "SELECT head, durable, events FROM stores WHERE id = ? AND generation = ?"
         found = sql.execute(query, (self.row.id, self.row.generation)).fetchone()
         if not found or self.row.id in self._authority.standing.erased:
             raise Stale
-        if not isinstance(found[0], int):
+        head, durable, events = found
+        if not (isinstance(head, int) and isinstance(durable, int) and isinstance(events, int)):
             raise ControlDamaged("A store's position is damaged.")
-        return found[0]
+        return head, durable, events
 
     def _rekey(self) -> None:
         authority = self._authority
@@ -164,14 +202,17 @@ class OpenedStore:
         crashpoints.reach("store exported")
 
         def switch(transaction: Transaction) -> None:
-            self.check_current(transaction.sql, position)
-            transaction.log_for_store(row.id, secrets.audit_key, position, {})
+            events = self.check_current(transaction.sql, position, is_write=True)
+            transaction.log_for_store(row.id, secrets.audit_key, position, events, {})
             authority.catalog.switch_key(transaction.sql, authority.catalog.sealed(row, secrets, transaction.epoch))
+            self._keep_exported(transaction.sql, row.name)
 
         authority.transact(self.own_request("store.rekey"), switch)
         self.is_usable = False
         authority.sweep()
-        old_file, self.file = self.file, StoreFile(authority.folder, row.name, secrets.store_key)
+        with suppress(StorageFailed):
+            self._folder.remove(row.id, below_generation=generation)
+        old_file, self.file = self.file, StoreFile(self._folder, row.name, secrets.store_key)
         old_file.close()
         self.row, self.secrets, self.is_usable = row, secrets, True
         self._position = self._durable = position

@@ -1,7 +1,7 @@
 """A bounded pool of idle open stores. A store in use is out of the pool, so nothing can close it."""
 
 import threading
-from collections.abc import Collection
+from collections.abc import Callable
 
 from secure_memory.gate.catalog import StoreRow
 from secure_memory.gate.opened import OpenedStore
@@ -43,11 +43,14 @@ class Pool:
         for store in evicted:
             store.close()
 
-    def discard(self, store_ids: Collection[str]) -> None:
-        for store_id in store_ids:
-            if opened := self.take(store_id):
-                opened.is_usable = False
-                opened.close()
+    def discard_where(self, is_unwanted: Callable[[OpenedStore], bool]) -> None:
+        with self._mutex:
+            unwanted = [opened for opened in self._idle.values() if is_unwanted(opened)]
+            for opened in unwanted:
+                self._remove(opened.row.id)
+        for opened in unwanted:
+            opened.is_usable = False
+            opened.close()
 
     def close(self) -> None:
         self._most_stores = 0

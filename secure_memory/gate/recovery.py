@@ -8,7 +8,15 @@ from secure_memory.audit.receipts import facts_digest
 from secure_memory.control import schema
 from secure_memory.control.database import Sql
 from secure_memory.control.log import Log
-from secure_memory.errors import ControlDamaged, EpochRetired, LedgerDamaged, NewerFormat, VaultFenced, WrongKeyring
+from secure_memory.errors import (
+    ControlDamaged,
+    EpochRetired,
+    LedgerDamaged,
+    NewerFormat,
+    TenantRemoved,
+    VaultFenced,
+    WrongKeyring,
+)
 from secure_memory.gate.catalog import HAS_FILE, Catalog
 from secure_memory.keys.decisions import Decision
 from secure_memory.keys.keyring import Keyring
@@ -20,12 +28,14 @@ _PUBLIC_DETAILS = ("credential", "below", "epoch")
 
 def check_pairing(sql: Sql, keyring: Keyring, ledger: Ledger) -> tuple[str, int]:
     """Return the control database's instance, and how many of this ledger's decisions it has carried out."""
-    row = sql.execute("SELECT version, id, instance, decisions, decisions_hash FROM vault").fetchone()
-    if not row or not isinstance(row[0], int) or not isinstance(row[3], int):
-        raise ControlDamaged
-    version, vault_id, instance, done, done_hash = row
-    if version > schema.VERSION:
-        raise NewerFormat("The vault was written by a newer version.")
+    # All columns, so that a newer version is named whatever it has changed.
+    match sql.execute("SELECT * FROM vault").fetchone():
+        case (int(version), *_) if version > schema.VERSION:
+            raise NewerFormat("The vault was written by a newer version.")
+        case (int(), str(vault_id), str(instance), int(done), str(done_hash)):
+            pass
+        case _:
+            raise ControlDamaged
     if vault_id != keyring.vault_id:
         raise WrongKeyring("The keyring belongs to another vault.")
     if ledger.hashes[done : done + 1] != [done_hash]:
@@ -48,7 +58,7 @@ def roll_forward(sql: Sql, keyring: Keyring, ledger: Ledger, catalog: Catalog) -
 def _carry_out(sql: Sql, decision: Decision, keyring: Keyring, ledger: Ledger, catalog: Catalog) -> None:
     tenant = ledger.standing.tenants[decision.tenant or ""]
     details, log = decision.details, Log(sql, tenant.id)
-    if not sql.execute("SELECT 1 FROM tenants WHERE id = ?", (tenant.id,)).fetchone():
+    if not tenant.is_removed and not sql.execute("SELECT 1 FROM tenants WHERE id = ?", (tenant.id,)).fetchone():
         if decision.kind != "tenant.create":
             raise ControlDamaged("A tenant's row is missing.")
         # After a restore from before the tenant existed, its first epoch may be retired already.
@@ -58,6 +68,8 @@ def _carry_out(sql: Sql, decision: Decision, keyring: Keyring, ledger: Ledger, c
     shown: dict[str, Any] = {name: details[name] for name in _PUBLIC_DETAILS if name in details}
     if decision.kind in ("erase", "destroy"):
         shown["events_unlinked"] = _erase(sql, details, log, catalog)
+    if decision.kind == "tenant.remove":
+        catalog.remove_tenant(sql, tenant.id)
     if receipt := details.get("receipt"):
         shown |= {"receipt": receipt["id"], "facts": facts_digest(receipt)}
     purpose = details.get("purpose") if details.get("purpose") in tenant.policy.purposes else None
@@ -76,7 +88,7 @@ def _erase(sql: Sql, details: dict[str, Any], log: Log, catalog: Catalog) -> int
         unlinked += sum(count for (count,) in sql.execute("SELECT events FROM stores WHERE id = ?", (store_id,)))
         for row in catalog.envelopes_of(sql, store_id):
             # A damaged envelope must not block an erasure, and without its key the links lead nowhere.
-            with suppress(ControlDamaged, EpochRetired):
+            with suppress(ControlDamaged, EpochRetired, TenantRemoved):
                 log.unlink(catalog.open(row).audit_key)
         catalog.remove(sql, store_id)
     return unlinked

@@ -14,7 +14,7 @@ from secure_memory import clock
 from secure_memory.control.database import Sql
 from secure_memory.control.sealed_rows import SealedRows
 from secure_memory.crypto import sealing
-from secure_memory.errors import Forbidden, Unauthenticated
+from secure_memory.errors import Forbidden, TenantRemoved, Unauthenticated
 from secure_memory.gate.authority import Authority, Transaction
 from secure_memory.gate.roles import Caller, Request, check_credential
 
@@ -63,6 +63,8 @@ class Sessions:
 
         def begin(sql: Sql) -> None:
             check_credential(caller, self._authority.standing)
+            if self._authority.standing.tenants[tenant.id].is_removed:
+                raise TenantRemoved
             if caller.role not in _ROLES:
                 raise Forbidden("The console is for data protection officers and auditors.")
             rows, row_id = self._place(sql, cookie)
@@ -79,7 +81,7 @@ class Sessions:
         """Raises Unauthenticated once the session has ended. The gate checks its credential as it does any other."""
         if not _COOKIE.fullmatch(cookie):
             raise Unauthenticated("The session has ended.")
-        with self._authority.control.read() as sql:
+        with self._authority.control.glance() as sql:
             rows, row_id = self._place(sql, cookie)
             fields = rows.get(row_id)
         if fields and self._authority.ledger.has_grown():

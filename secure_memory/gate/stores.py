@@ -1,20 +1,23 @@
 """Working on a store by its id: lock it, open it, and release the result only after the control commit."""
 
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import TypeVar
 
-from secure_memory.errors import Busy, Refused, StoreDamaged
+from secure_memory.errors import Busy, Damaged, Refused, StoreDamaged
 from secure_memory.gate import marks
 from secure_memory.gate.authority import Authority, Transaction
 from secure_memory.gate.catalog import StoreRow
-from secure_memory.gate.opened import OpenedStore, Stale
+from secure_memory.gate.opened import OpenedStore, Overtaken, Stale
 from secure_memory.gate.pool import Pool
 from secure_memory.gate.roles import Request
-from secure_memory.keys.decisions import Decision, Tenant
+from secure_memory.keys.decisions import ERASING, Decision, Tenant
+from secure_memory.records import Progress
 from secure_memory.store.work import Work
 
 _ATTEMPTS = 20
+_BUSY_SECONDS, _REST_PER_WORK, _LONGEST_REST_SECONDS = 0.1, 9, 0.2
 
 T = TypeVar("T")
 # Runs last in the control transaction, with the operation's result: for further checks, and for the ledger.
@@ -32,7 +35,8 @@ def retrying(attempt: Callable[[], T]) -> T:
 
 class Stores:
     def __init__(self, authority: Authority, most_open_stores: int) -> None:
-        self.authority = authority
+        self.authority, self.path, self.is_node = authority, authority.directory, False
+        self._last_call = 0.0
         self._pool = Pool(most_open_stores)
         authority.listeners.append(self._drop_cached)
 
@@ -44,15 +48,34 @@ class Stores:
         with self.authority.control.read() as sql:
             return self.authority.catalog.ids(sql, tenant_id)
 
+    def locked(self, subject: str) -> AbstractContextManager[object]:
+        """One lock for all of a person's stores. People share 256 of them, so hold only one at a time."""
+        return self.authority.local_lock(subject[:2])
+
+    def visit_all(self, tenant_id: str, task: Callable[[OpenedStore], object], progress: Progress | None) -> list[str]:
+        """Visit each of a tenant's stores, resting while callers are at work. Return those that cannot be read."""
+        store_ids, unreadable = self.ids(tenant_id), []
+        for done, store_id in enumerate(store_ids, 1):
+            began = time.monotonic()
+            try:
+                self.visit(store_id, task)
+            except Damaged:
+                unreadable.append(store_id)
+            if progress:
+                progress(done, len(store_ids))
+            if self._last_call > began - _BUSY_SECONDS:
+                time.sleep(min(_LONGEST_REST_SECONDS, _REST_PER_WORK * (time.monotonic() - began)))
+        return unreadable
+
     def visit(self, store_id: str, task: Callable[[OpenedStore], T]) -> T | None:
         """Run the vault's own task on a store, under its lock. Return None if the store has been erased."""
 
         def attempt() -> T | None:
-            with self.authority.control.read() as sql:
+            with self.authority.control.glance() as sql:
                 row = self.authority.catalog.get(sql, store_id)
             if row is None:
                 return None
-            with self.authority.folder.lock(row.subject), self.opened(store_id, is_passing=True) as opened:
+            with self.locked(row.subject), self.opened(store_id, is_passing=True) as opened:
                 opened.catch_up()
                 return task(opened)
 
@@ -110,11 +133,12 @@ class Stores:
         opened = self._pool.take(store_id)
         try:
             if opened is None:
-                opened = OpenedStore(self.authority, self._current_row(store_id))
-                opened.catch_up()
+                opened = self._open(self._current_row(store_id))
+            else:
+                self._resume(opened)
             opened.settle()
             yield opened
-        except Refused:
+        except (Refused, Overtaken):
             raise
         except BaseException as error:
             if opened:
@@ -126,19 +150,25 @@ class Stores:
             raise
         finally:
             if opened:
-                opened.is_usable &= store_id not in self.authority.standing.erased
+                opened.is_usable &= opened.is_settled
                 self._pool.put(opened, is_passing=is_passing)
 
     def close(self) -> None:
         self._pool.close()
         self.authority.control.close()
 
+    def _open(self, row: StoreRow) -> OpenedStore:
+        return OpenedStore(self.authority, row, self.authority.folder)
+
+    def _resume(self, opened: OpenedStore) -> None:
+        """Other processes write to the same file, so an open store is behind only after a crash."""
+
     def _current_row(self, store_id: str) -> StoreRow:
-        with self.authority.control.read() as sql:
+        with self.authority.control.glance() as sql:
             if row := self.authority.catalog.get(sql, store_id):
                 return row
         raise Stale
 
     def _drop_cached(self, decision: Decision) -> None:
-        details = decision.details
-        self._pool.discard([details["store"]] if "store" in details else details.get("stores", ()))
+        if decision.kind in ERASING:
+            self._pool.discard_where(lambda opened: not opened.is_settled)

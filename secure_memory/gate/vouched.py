@@ -47,6 +47,8 @@ class Unmapped:
 
 
 def caller_for(authority: Authority, vouched: Vouched | Unmapped) -> Caller:
+    if vouched.tenant not in authority.standing.tenant_ids or authority.ledger.has_grown():
+        authority.refresh()
     tenant = _tenant(authority, vouched.tenant)
     if isinstance(vouched, Unmapped):
         with authority.logging_refusals(Request(Caller(UNMAPPED, tenant_id=tenant.id), tenant.name, "authenticate")):
@@ -64,18 +66,19 @@ def caller_for(authority: Authority, vouched: Vouched | Unmapped) -> Caller:
             transaction.log(detail={"credential": credential_id, "role": vouched.role})
         return fields
 
-    with authority.control.read() as sql:
+    with authority.control.glance() as sql:
         known = SealedRows(sql, key, tenant.id, KIND).get(credential_id)
     if (fields := _fields(vouched, known)) != known:
-        fields = authority.commit(lambda sql: enrol(Transaction(authority, sql, request, tenant)))
+        fields = authority.commit(
+            lambda sql: enrol(Transaction(authority, sql, request, _tenant(authority, tenant.name)))
+        )
     label = fields["label"]
     return Caller(credential_id, vouched.role, tenant.id, vouched.purposes, vouched.user, vouched.expires_at, label)
 
 
 def _tenant(authority: Authority, name: str) -> Tenant:
-    if name not in authority.standing.tenant_ids or authority.ledger.has_grown():
-        authority.refresh()
-    if not (tenant := authority.standing.tenants.get(authority.standing.tenant_ids.get(name, ""))):
+    tenant = authority.standing.tenants.get(authority.standing.tenant_ids.get(name, ""))
+    if not tenant or tenant.is_removed:
         raise Forbidden("The credential is for a tenant that this vault does not have.")
     return tenant
 

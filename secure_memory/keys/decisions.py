@@ -6,6 +6,8 @@ from typing import Any
 from secure_memory import policy
 from secure_memory.errors import NewerFormat
 
+ERASING = ("erase", "destroy", "forget", "tenant.remove")
+
 
 @dataclass(frozen=True, slots=True)
 class Decision:
@@ -32,6 +34,8 @@ class Tenant:
     least_epoch: int = 1
     # Each restore since the tenant was created has begun a new generation of its log.
     log_generation: int = 1
+    # Only its log and its receipts remain.
+    is_removed: bool = False
 
 
 @dataclass
@@ -60,6 +64,10 @@ class Standing:
                 self.generation += 1
                 for tenant in self.tenants.values():
                     self.tenants[tenant.id] = replace(tenant, log_generation=tenant.log_generation + 1, least_epoch=1)
+            case "vault.migrate":
+                self.instance, self.home = details["instance"], None
+            case "tenant.remove":
+                self.tenants[tenant_id] = replace(self.tenants[tenant_id], is_removed=True)
             case "tenant.create" | "policy.change":
                 assert decision.document
                 name, text = decision.document["name"], decision.document["policy"]
@@ -91,6 +99,10 @@ class Standing:
                 raise NewerFormat("The ledger holds a kind of decision that this version does not know.")
         if "receipt" in details:
             self.receipts[details["receipt"]["id"]] = decision
+
+    @property
+    def living(self) -> list[Tenant]:
+        return [tenant for tenant in list(self.tenants.values()) if not tenant.is_removed]
 
     def marks_on(self, subject: str, purpose: str, *kinds: str) -> list[Decision]:
         return [

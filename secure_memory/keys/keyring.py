@@ -2,33 +2,39 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from secure_memory import crashpoints, files
+from secure_memory import crashpoints
 from secure_memory.audit.checkpoints import ED25519, ML_DSA, LogKey, Signer
 from secure_memory.crypto import sealing
 from secure_memory.crypto.envelope import EpochKey
-from secure_memory.errors import EpochRetired, KeyringDamaged, KeyringMissing, NewerFormat, VaultError, WrongKeyring
+from secure_memory.errors import (
+    EpochRetired,
+    InvalidInput,
+    KeyringDamaged,
+    KeyringMissing,
+    NewerFormat,
+    VaultError,
+    WrongKeyring,
+)
+from secure_memory.keys.homes import KEYRING, LEDGER, LEDGER_HEAD, Home, KeyringDirectory
 from secure_memory.keys.providers import Custody, Provider
 
 VERSION = 1
-_FILE = "keyring.json"
 _ROOT = "root"
 _PERMANENT_KEYS = ("signing", "mac", "backup", "ledger")
 
 
 class Keyring:
-    def __init__(self, directory: Path, custody: Custody) -> None:
-        self.directory = directory
-        self._custody = custody
+    def __init__(self, home: Home, custody: Custody) -> None:
+        self.home, self._custody = home, custody
         self._epochs: dict[tuple[str, int], EpochKey] = {}
         self._signers: dict[str, tuple[Signer, Signer]] = {}
-        with files.named_os_errors():
-            if not (directory / _FILE).is_file():
-                raise KeyringMissing(f"There is no keyring in {directory}.")
+        if home.read(KEYRING) is None:
+            raise KeyringMissing(f"There is no keyring in {home.directory or 'its database'}.")
         with self._document() as document:
             self.vault_id: str = document["vault"]
             self._provider = custody.provider_for(document["provider"])
@@ -43,7 +49,8 @@ class Keyring:
             )
 
     @classmethod
-    def create(cls, directory: Path, custody: Custody) -> "Keyring":
+    def create(cls, home: Home, custody: Custody) -> "Keyring":
+        _require_destroyable(home, custody)
         provider, vault_id, root = custody.new_provider(), sealing.new_id(), sealing.new_key()
         keys = {}
         for name in _PERMANENT_KEYS:
@@ -52,25 +59,26 @@ class Keyring:
         wrapped = {_ROOT: provider.wrap(f"{vault_id}/{_ROOT}", root).hex()}
         document = {"version": VERSION, "vault": vault_id, "provider": provider.description}
         document |= {"keys": keys, "wrapped": wrapped}
-        files.make_private_directory(directory)
-        # Exclusive, so that of two racing creators one fails rather than overwrites.
-        with files.create_private(directory / _FILE) as file:
-            file.write(json.dumps(document, indent=1).encode())
-        files.sync(directory / _FILE)
-        return cls(directory, custody)
+        home.create({KEYRING: _encoded(document)})
+        return cls(home, custody)
 
     @property
     def provider_name(self) -> str:
         return str(self._provider.description["name"])
 
     def open_copy(self, directory: Path) -> "Keyring":
-        return Keyring(directory.resolve(), self._custody)
+        own = self.home.directory
+        copy = Keyring(KeyringDirectory(directory.resolve()), self._custody)
+        if own and (own / KEYRING).samefile(directory / KEYRING):
+            raise InvalidInput("The copy is the vault's own keyring, not a second one.")
+        return copy
 
-    def is_same_file(self, other: "Keyring") -> bool:
-        return (self.directory / _FILE).samefile(other.directory / _FILE)
-
-    def lock(self) -> files.Lock:
-        return files.Lock(self.directory / "lock")
+    def contents(self, tenant_ids: Iterable[str]) -> dict[str, bytes]:
+        """Everything in the keyring's home, by name."""
+        names = [KEYRING, LEDGER_HEAD, *(f"{tenant_id}.checkpoint" for tenant_id in tenant_ids)]
+        with self.home.lock():
+            found = {name: content for name in names if (content := self.home.read(name)) is not None}
+            return found | {LEDGER: self.home.read_ledger(0)}
 
     def signers(self, tenant_id: str) -> tuple[Signer, Signer]:
         if tenant_id not in self._signers:
@@ -127,6 +135,7 @@ class Keyring:
 
     def move(self, custody: Custody) -> None:
         """Put every secret under another provider, in one replacement of the file."""
+        _require_destroyable(self.home, custody)
         with self._document() as document:
             old, new, before = self._provider_of(document), custody.new_provider(), document["wrapped"]
             rewrapped = {name: new.wrap(f"{self.vault_id}/{name}", self._unwrap(document, name)) for name in before}
@@ -138,19 +147,18 @@ class Keyring:
                 old.destroy(f"{self.vault_id}/{name}", bytes.fromhex(secret))
 
     def kept_checkpoint(self, tenant_id: str) -> str | None:
-        path = self.directory / f"{tenant_id}.checkpoint"
-        with files.named_os_errors():
-            return path.read_bytes().decode(errors="replace") if path.exists() else None
+        note = self.home.read(f"{tenant_id}.checkpoint")
+        return None if note is None else note.decode(errors="replace")
 
     def keep_checkpoint(self, tenant_id: str, note: str) -> None:
-        files.write_atomically(self.directory / f"{tenant_id}.checkpoint", note.encode())
+        self.home.write(f"{tenant_id}.checkpoint", note.encode())
 
     @contextmanager
     def _document(self) -> Iterator[dict[str, Any]]:
         """Read the file afresh, since another process may have changed it, and hold its lock."""
-        with files.named_os_errors(), self.lock():
+        with self.home.lock():
             try:
-                document = json.loads((self.directory / _FILE).read_bytes())
+                document = json.loads(self.home.read(KEYRING) or b"")
                 if document["version"] > VERSION:
                     raise NewerFormat("The keyring was written by a newer version.")
                 yield document
@@ -168,18 +176,16 @@ class Keyring:
         return self._provider_of(document).unwrap(f"{self.vault_id}/{name}", bytes.fromhex(document["wrapped"][name]))
 
     def _save(self, document: dict[str, Any]) -> None:
-        path = self.directory / _FILE
-        # A crash may have left a copy, with seeds that are about to be destroyed.
-        for partial in self.directory.glob(f".{_FILE}.*"):
-            partial.unlink()
-        with path.open("r+b") as replaced:
-            files.write_atomically(path, json.dumps(document, indent=1).encode())
-            crashpoints.reach("keyring replaced")
-            # A second name for the old file is somebody's copy, which is not ours to wipe.
-            if (status := os.fstat(replaced.fileno())).st_nlink == 0:
-                replaced.write(bytes(status.st_size))
-                replaced.flush()
-                os.fsync(replaced.fileno())
+        self.home.write(KEYRING, _encoded(document))
+
+
+def _require_destroyable(home: Home, custody: Custody) -> None:
+    if not (home.directory or custody.hsm):
+        raise InvalidInput("A keyring in PostgreSQL needs an HSM, since a database keeps what is deleted from it.")
+
+
+def _encoded(document: dict[str, Any]) -> bytes:
+    return json.dumps(document, indent=1).encode()
 
 
 def _numbers(document: dict[str, Any], tenant_id: str) -> list[int]:

@@ -1,18 +1,18 @@
 """The ledger: a signed chain of decisions beside the keyring, which no restore or edit of the vault can undo."""
 
 import base64
-import os
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, Self
 
 import orjson
 
-from secure_memory import clock, crashpoints, files
+from secure_memory import clock
 from secure_memory.audit.events import NO_PREVIOUS, canonical
 from secure_memory.crypto import sealing, signing
-from secure_memory.errors import Busy, LedgerDamaged, NewerFormat, VaultFenced
+from secure_memory.errors import Busy, LedgerDamaged, NewerFormat
 from secure_memory.keys.decisions import Decision, Standing
+from secure_memory.keys.homes import LEDGER_HEAD
 from secure_memory.keys.keyring import Keyring
 
 VERSION = 1
@@ -24,8 +24,7 @@ class Ledger:
 
     def __init__(self, keyring: Keyring) -> None:
         self._keyring = keyring
-        self.path = keyring.directory / "ledger"
-        self._head_path = keyring.directory / "ledger.head"
+        self._home = keyring.home
         self._signer = signing.SigningKey("ed25519", sealing.derive(keyring.ledger_key, "ledger signing"))
         self._length = 0
         self.decisions: list[Decision] = []
@@ -36,37 +35,24 @@ class Ledger:
     def open(cls, keyring: Keyring, *, may_be_shortened: bool = False) -> Self:
         ledger = cls(keyring)
         # Read first: the head is written after its record, so it can only lag.
-        head = None if may_be_shortened else ledger._read_head()
-        if not may_be_shortened or ledger.path.exists():
-            Ledger.refresh(ledger)
-        if not may_be_shortened and head not in ledger.hashes[1:]:
-            raise LedgerDamaged("The ledger has been shortened: it ends before its recorded head.")
+        head = keyring.home.read(LEDGER_HEAD)
+        if head is None and not may_be_shortened:
+            raise LedgerDamaged("The ledger's head is missing.")
+        Ledger.refresh(ledger)
+        if not may_be_shortened and (head or b"").decode(errors="replace") not in ledger.hashes[1:]:
+            raise LedgerDamaged("The ledger is missing, or has been shortened: it ends before its recorded head.")
         return ledger
 
     def has_grown(self) -> bool:
         """Whether `refresh` may have work to do. Any thread may ask."""
-        try:
-            return self.path.stat().st_size != self._length
-        except OSError:
-            return True
+        return self._home.ledger_size() != self._length
 
     def refresh(self) -> None:
         """Take in what other processes have appended."""
-        try:
-            size = self.path.stat().st_size
-            if size < self._length:
-                raise LedgerDamaged("The ledger has been shortened.")
-            if size > self._length:
-                with self.path.open("rb") as file:
-                    file.seek(self._length)
-                    fresh = file.read()
-                    # Its writer may have died before syncing, and we are about to act on it.
-                    os.fsync(file.fileno())
-                self.absorb(fresh)
-        except FileNotFoundError:
-            raise LedgerDamaged("The ledger is missing.") from None
-        except OSError as error:
-            raise files.name_os_error(error) from error
+        if (size := self._home.ledger_size()) < self._length:
+            raise LedgerDamaged("The ledger is missing, or has been shortened.")
+        if size > self._length:
+            self.absorb(self._home.read_ledger(self._length))
 
     def append(
         self,
@@ -95,33 +81,25 @@ class Ledger:
         self.extend(record + b"\t" + base64.b64encode(self._signer.sign(_SIGNED_AS + record)) + b"\n")
         return self.decisions[-1]
 
-    def begin_instance(self, vault_directory: Path, restored_from: str | None = None) -> str:
+    def begin_instance(self, vault_directory: Path | None, restored_from: str | None = None) -> str:
         """Name the one vault that may use this keyring from now on. `restored_from` is when its backup began."""
         details = {"instance": sealing.new_id(), "restored_from": restored_from}
-        home = {"vault": bytes(vault_directory).hex(), "keyring": bytes(self._keyring.directory).hex()}
-        self.append("vault.instance", None, "local", details, home)
+        places = {"vault": vault_directory, "keyring": self._home.directory}
+        self.append("vault.instance", None, "local", details, {n: p and bytes(p).hex() for n, p in places.items()})
         return self.standing.instance
 
     def extend(self, lines: bytes) -> None:
         """Write signed lines that continue the chain."""
-        with files.named_os_errors(), self._keyring.lock(), open(self.path, "r+b", opener=_creating) as file:
-            file.seek(self._length)
-            # Only a restore appends without this vault's control transaction.
-            if b"\n" in file.read():
-                raise VaultFenced
-            file.seek(self._length)
-            file.truncate()
-            crashpoints.reach("ledger about to grow")
-            file.write(lines)
-            file.flush()
-            os.fsync(file.fileno())
+
+        def absorb() -> bytes:
             self.absorb(lines)
-            crashpoints.reach("ledger synced")
-            files.write_atomically(self._head_path, self.hashes[-1].encode())
+            return self.hashes[-1].encode()
+
+        self._home.append_to_ledger(self._length, lines, absorb)
 
     def contents(self) -> bytes:
-        with files.named_os_errors(), self.path.open("rb") as file:
-            return file.read(self._length)
+        length = self._length
+        return self._home.read_ledger(0)[:length]
 
     def absorb(self, lines: bytes) -> None:
         for line, decision in self._verified(lines):
@@ -159,16 +137,6 @@ class Ledger:
             number, fields["kind"], fields["time"], fields["tenant"], fields["credential"], fields["details"], document
         )
 
-    def _read_head(self) -> str:
-        with files.named_os_errors():
-            if not self._head_path.exists():
-                raise LedgerDamaged("The ledger's head is missing.")
-            return self._head_path.read_bytes().decode(errors="replace")
-
-
-def _creating(path: str, flags: int) -> int:
-    return os.open(path, flags | os.O_CREAT, 0o600)
-
 
 class RehearsedLedger(Ledger):
     """The ledger as it stood when opened. What is appended stays in memory until `make_real`."""
@@ -176,6 +144,9 @@ class RehearsedLedger(Ledger):
     def __init__(self, keyring: Keyring) -> None:
         super().__init__(keyring)
         self._unwritten = b""
+
+    def has_grown(self) -> bool:
+        return False
 
     def refresh(self) -> None:
         pass

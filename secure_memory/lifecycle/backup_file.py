@@ -18,7 +18,8 @@ VERSION = 1
 LEDGER = "ledger"
 _MANIFEST = "manifest"
 _CHUNK_BYTES, _MAX_FRAME_BYTES = 2**20, 16 * 2**20
-_HEADER = re.compile(rb"secure-memory backup ([0-9]{1,4}) ([0-9a-f]{32}) [0-9a-f]{16} [0-9a-f]{32}\n")
+_ANY_HEADER = re.compile(rb"secure-memory backup ([0-9]{1,4})\b")
+_HEADER = re.compile(rb"secure-memory backup [0-9]{1,4} ([0-9a-f]{32}) [0-9a-f]{16} [0-9a-f]{32}\n")
 _MEMBER = re.compile(r"control\.db|ledger|stores/[0-9a-f]{2}/[0-9a-f]{32}\.[0-9]+\.db")
 
 
@@ -79,12 +80,11 @@ def _append(directory: Path, name: str, chunk: bytes) -> None:
 
 def _frames(file: BinaryIO, keyring: Keyring) -> Iterator[tuple[str, object]]:
     header = file.readline(200)
-    match = _HEADER.fullmatch(header)
-    if not match:
-        raise BackupDamaged("This file does not begin like a backup.")
-    if int(match[1]) > VERSION:
+    if (match := _ANY_HEADER.match(header)) and int(match[1]) > VERSION:
         raise NewerFormat("The backup was written by a newer version.")
-    if match[2].decode() != keyring.vault_id:
+    if not (match := _HEADER.fullmatch(header)):
+        raise BackupDamaged("This file does not begin like a backup.")
+    if match[1].decode() != keyring.vault_id:
         raise BackupForeign
     for number in count():
         length = int.from_bytes(file.read(4))

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from secure_memory.errors import InvalidInput, NotFound
+from secure_memory.errors import NotFound
 from secure_memory.files import StrPath
 from secure_memory.gate.gate import Gate
 from secure_memory.gate.roles import Caller, require_local
@@ -34,8 +34,6 @@ class Backups:
         keyring = self._authority.keyring
         if keyring_copy is not None:
             keyring = keyring.open_copy(check_path(keyring_copy, "keyring copy"))
-            if keyring.is_same_file(self._authority.keyring):
-                raise InvalidInput("The copy is the vault's own keyring, not a second one.")
         plan = restore.Plan(
             check_path(path, "backup"),
             keyring,

@@ -9,7 +9,8 @@ from secure_memory import clock
 from secure_memory.audit import drill_report
 from secure_memory.audit.drill_report import DrillReport
 from secure_memory.audit.receipts import sign_document
-from secure_memory.control.database import Control, Sql
+from secure_memory.control.database import Sql
+from secure_memory.control.sqlite import SqliteControl
 from secure_memory.errors import Damaged, EpochRetired
 from secure_memory.gate.authority import Authority
 from secure_memory.gate.gate import Gate
@@ -33,7 +34,8 @@ def drill(gate: Gate, backup: Path) -> Drill:
     authority, reports = gate.authority, []
     with snapshot.scratch(authority, "drill") as directory:
         authority.refresh()
-        tenants, erasures = list(authority.standing.tenants.values()), dict(authority.standing.receipts)
+        tenants, receipts = authority.standing.living, dict(authority.standing.receipts)
+        erasures = {key: found for key, found in receipts.items() if found.tenant in {tenant.id for tenant in tenants}}
         manifest = backup_file.unpack(backup, authority.keyring, directory / "raw")
         readable = _try_to_read(authority, directory / "raw", erasures)
         shutil.rmtree(directory / "raw")
@@ -78,7 +80,7 @@ def drill(gate: Gate, backup: Path) -> Drill:
 def _try_to_read(authority: Authority, directory: Path, erasures: dict[str, Decision]) -> dict[str, bool]:
     """For each erasure whose data is in the unpacked backup, whether any key that exists opens it."""
     readable: dict[str, bool] = {}
-    with closing(Control(directory)) as control, control.read() as older:
+    with closing(SqliteControl(directory)) as control, control.read() as older:
         for receipt_id, decision in erasures.items():
             details = decision.details
             for store_id in details["stores"] if decision.kind == "erase" else [details["store"]]:

@@ -1,28 +1,65 @@
-"""Creating and opening a vault with its keyring."""
+"""Creating and opening a vault with its keyring, on one machine or as a node of a cluster."""
 
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from secure_memory import files
 from secure_memory.control import schema
-from secure_memory.control.database import Control
+from secure_memory.control.sqlite import FILE, SqliteControl
 from secure_memory.crypto import mlkem
 from secure_memory.errors import AlreadyExists, InvalidInput
 from secure_memory.gate.authority import Authority
+from secure_memory.gate.gate import Gate
 from secure_memory.inputs import check_path
+from secure_memory.keys.homes import Home, KeyringDirectory
 from secure_memory.keys.keyring import Keyring
 from secure_memory.keys.ledger import Ledger
 from secure_memory.keys.providers import Custody
 from secure_memory.lifecycle.snapshot import clear_abandoned_scratch
 
 
-def separate_paths(vault: files.StrPath, keyring: files.StrPath) -> tuple[Path, Path]:
-    vault_path, keyring_path = check_path(vault, "vault").resolve(), check_path(keyring, "keyring").resolve()
-    if keyring_path.is_relative_to(vault_path) or vault_path.is_relative_to(keyring_path):
+@dataclass(frozen=True, slots=True)
+class Site:
+    """Where a vault lies. With a `database`, `directory` is only this node's cache."""
+
+    directory: Path
+    keyring: Home
+    database: str | None = field(repr=False)
+
+
+def site(path: files.StrPath, keyring: files.StrPath, database: str | None) -> Site:
+    mlkem.backend()
+    if _is_database(path):
+        raise InvalidInput("The vault's path must be a directory. In a cluster it holds the node's cache.")
+    if database is not None:
+        home = cluster_keyring(keyring, database)
+    elif _is_database(keyring):
+        raise InvalidInput("A keyring in PostgreSQL belongs to a cluster, which also needs `database`.")
+    else:
+        home = KeyringDirectory(check_path(keyring, "keyring").resolve())
+    found = Site(check_path(path, "vault").resolve(), home, database)
+    keys = found.keyring.directory
+    if keys and (keys.is_relative_to(found.directory) or found.directory.is_relative_to(keys)):
         raise InvalidInput("Keep the keyring and the vault in separate directories, neither inside the other.")
-    return vault_path, keyring_path
+    if database and (found.directory / FILE).exists():
+        raise InvalidInput(f"{found.directory} holds an embedded vault. Give a node a directory of its own.")
+    return found
+
+
+def _is_database(location: object) -> bool:
+    return isinstance(location, str) and location.startswith(("postgresql://", "postgres://"))
+
+
+def cluster_keyring(keyring: object, database: object) -> Home:
+    if not (_is_database(database) and _is_database(keyring)):
+        raise InvalidInput("A cluster needs two postgresql:// URLs, one for the database and another for the keyring.")
+    # Here and below, since psycopg is optional.
+    from secure_memory.keys.postgres import KeyringDatabase
+
+    return KeyringDatabase(str(keyring))
 
 
 @contextmanager
@@ -42,27 +79,44 @@ def undone_on_failure(directory: Path) -> Iterator[None]:
         raise
 
 
-def create(directory: Path, keyring_directory: Path, custody: Custody) -> Authority:
-    mlkem.backend()
-    with undone_on_failure(directory), undone_on_failure(keyring_directory), files.named_os_errors():
-        keyring = Keyring.create(keyring_directory, custody)
+def create(at: Site, custody: Custody) -> None:
+    with ExitStack() as stack:
+        stack.callback(at.keyring.close)
+        for directory in (at.directory, at.keyring.directory) if at.keyring.directory else ():
+            stack.enter_context(undone_on_failure(directory))
+        stack.enter_context(files.named_os_errors())
+        if at.database:
+            from secure_memory.lifecycle import cluster
+
+            sql = stack.enter_context(cluster.creating(at.database, at.keyring))
+        at.keyring.require_vacant()
+        keyring = Keyring.create(at.keyring, custody)
         ledger = Ledger(keyring)
-        instance = ledger.begin_instance(directory)
-        control = Control.create(directory)
+        instance = ledger.begin_instance(None if at.database else at.directory)
         row = (schema.VERSION, keyring.vault_id, instance, 1, ledger.hashes[1])
-        control.commit(lambda sql: sql.execute("INSERT INTO vault VALUES (?, ?, ?, ?, ?)", row).rowcount)
-        return Authority(directory, control, keyring, ledger)
+        if at.database:
+            schema.insert(sql, "vault", [row])
+        else:
+            control = stack.enter_context(closing(SqliteControl.create(at.directory)))
+            control.commit(lambda sql: schema.insert(sql, "vault", [row]))
 
 
-def open_existing(directory: Path, keyring_directory: Path, custody: Custody) -> Authority:
-    mlkem.backend()
-    control = Control(directory)
-    try:
-        keyring = Keyring(keyring_directory, custody)
-        authority = Authority(directory, control, keyring, Ledger.open(keyring))
-        authority.refresh()
-        clear_abandoned_scratch(authority)
-    except BaseException:
-        control.close()
-        raise
-    return authority
+def open_existing(at: Site, custody: Custody, most_open_stores: int) -> Gate:
+    with ExitStack() as undo:
+        undo.callback(at.keyring.close)
+        if at.database:
+            from secure_memory.control.postgres import PostgresControl
+            from secure_memory.gate.node import NodeGate
+
+            shared = undo.enter_context(closing(PostgresControl(at.database)))
+            shared.require_vault()
+            gate: Gate = NodeGate(at.directory, shared, Keyring(at.keyring, custody), most_open_stores)
+        else:
+            control = undo.enter_context(closing(SqliteControl(at.directory)))
+            keyring = Keyring(at.keyring, custody)
+            gate = Gate(Authority(at.directory, control, keyring, Ledger.open(keyring)), most_open_stores)
+        undo.callback(gate.close)
+        gate.authority.refresh()
+        clear_abandoned_scratch(gate.authority)
+        undo.pop_all()
+    return gate

@@ -9,10 +9,9 @@ from pathlib import Path
 from secure_memory import clock, crashpoints, files
 from secure_memory.audit.checkpoints import Checkpoint, encode
 from secure_memory.audit.events import RESTORE_ACTION, Event
-from secure_memory.control import database
-from secure_memory.control.database import Control, Sql
+from secure_memory.control import sqlite
+from secure_memory.control.database import Sql
 from secure_memory.control.log import Log
-from secure_memory.crypto import mlkem
 from secure_memory.errors import BackupAbandoned, ControlDamaged, Damaged, EpochRetired, KeyringDamaged
 from secure_memory.gate.authority import Authority
 from secure_memory.gate.gate import Gate
@@ -61,24 +60,45 @@ class Rehearsed:
     restored: Restored
 
 
-def restore(plan: Plan, directory: Path) -> Restored:
-    mlkem.backend()
+def restore(plan: Plan, at: opening.Site) -> Restored:
+    return _into_cluster(plan, at.directory, at.database) if at.database else _into_directory(plan, at.directory)
+
+
+def _into_cluster(plan: Plan, directory: Path, database: str) -> Restored:
+    from secure_memory.gate.node import own_directory
+    from secure_memory.lifecycle import cluster
+
+    with cluster.creating(database, plan.keyring.home) as target, own_directory(directory) as staging:
+        ledger = RehearsedLedger.open(plan.keyring, may_be_shortened=plan.accept_older_ledger)
+        with rehearsal(plan, staging / _STAGING, ledger) as rehearsed:
+            _apply_retention(rehearsed.gate)
+            cluster.load(rehearsed.gate.authority, target, None)
+        ledger.make_real()
+    return rehearsed.restored
+
+
+def _apply_retention(gate: Gate) -> None:
+    for tenant in gate.authority.standing.living:
+        retention.apply(gate, tenant.name)
+    gate.authority.refresh()
+
+
+def _into_directory(plan: Plan, directory: Path) -> Restored:
     staging = directory / _STAGING
-    if staging.is_dir() and not (directory / database.FILE).exists():
+    if staging.is_dir() and not (directory / sqlite.FILE).exists():
         for leftover in (directory / "stores", staging):
             shutil.rmtree(leftover, ignore_errors=True)
     with opening.undone_on_failure(directory), files.named_os_errors():
         ledger = RehearsedLedger.open(plan.keyring, may_be_shortened=plan.accept_older_ledger)
         files.make_private_directory(directory)
         with rehearsal(plan, staging, ledger, home=directory) as rehearsed:
-            for tenant in list(ledger.standing.tenants.values()):
-                retention.apply(rehearsed.gate, tenant.name)
+            _apply_retention(rehearsed.gate)
             restored = rehearsed.restored
         for path in (*staging.rglob("*"), staging):
             files.sync(path)
         crashpoints.reach("restore rehearsed")
         ledger.make_real()
-        for name in ("stores", database.FILE):
+        for name in ("stores", sqlite.FILE):
             if (staging / name).exists():
                 (staging / name).rename(directory / name)
             files.sync(directory)
@@ -95,14 +115,14 @@ def rehearsal(plan: Plan, directory: Path, ledger: RehearsedLedger, home: Path |
     if plan.accept_older_ledger:
         ledger.continue_from((directory / backup_file.LEDGER).read_bytes())
     (directory / backup_file.LEDGER).unlink()
-    with closing(Gate(Authority(directory, Control(directory), plan.keyring, ledger), 8)) as gate:
+    with closing(Gate(Authority(directory, sqlite.SqliteControl(directory), plan.keyring, ledger), 8)) as gate:
         authority = gate.authority
         if not plan.accept_abandoned:
             _refuse_abandoned(ledger, manifest["begun_at"])
         # A ledger that lost the record of a restore must not give out that restore's generation again.
-        ledger.begin_instance(home or directory, manifest["begun_at"])
+        ledger.begin_instance(home, manifest["begun_at"])
         while _is_generation_used(authority):
-            ledger.begin_instance(home or directory, manifest["begun_at"])
+            ledger.begin_instance(home, manifest["begun_at"])
         replayed = authority.control.commit(lambda sql: _begin_generation(authority, sql))
         authority.commit(lambda sql: remember_backup(authority, sql, newest, manifest, is_proven=False))
         store_ids = _match_files_to_catalog(authority)
@@ -139,7 +159,8 @@ def _begin_generation(authority: Authority, sql: Sql) -> int:
     ledger, standing = authority.ledger, authority.standing
     _, done = check_pairing(sql, authority.keyring, ledger)
     for (tenant_id,) in sql.execute("SELECT id FROM tenants").fetchall():
-        if authority.catalog.epoch(sql, tenant_id).number < standing.tenants[tenant_id].retired_below:
+        tenant = standing.tenants[tenant_id]
+        if not tenant.is_removed and authority.catalog.epoch(sql, tenant_id).number < tenant.retired_below:
             raise EpochRetired
     sql.execute("UPDATE vault SET instance = ?", (standing.instance,))
     for tenant in standing.tenants.values():

@@ -5,8 +5,9 @@ from contextlib import closing
 from pathlib import Path
 
 from secure_memory.control import journal
-from secure_memory.control.database import Control, Sql
+from secure_memory.control.database import Sql
 from secure_memory.control.log import Log
+from secure_memory.control.sqlite import SqliteControl
 from secure_memory.errors import BackupForeign, StoreDamaged
 from secure_memory.gate.authority import Authority, Transaction
 from secure_memory.gate.catalog import HAS_FILE, StoreRow
@@ -21,7 +22,7 @@ def revert_stores(authority: Authority, older_backup: Path, directory: Path) -> 
     backup_file.unpack(older_backup, authority.keyring, directory)
     abandoned: list[int] = []
     unreadable: list[str] = []
-    with closing(Control(directory)) as control, control.read() as older:
+    with closing(SqliteControl(directory)) as control, control.read() as older:
         _require_ancestor(authority, older)
         for store_id, generation, head in older.execute(
             f"SELECT id, generation, head FROM stores WHERE {HAS_FILE}"
@@ -79,7 +80,9 @@ def _revert(authority: Authority, row: StoreRow, older: Sql, folder: StoreFolder
     folder.path(row.name).rename(authority.folder.prepare(row.name))
 
     def declare(transaction: Transaction) -> None:
-        transaction.log_for_store(row.id, secrets.audit_key, position, {"position": position, "back_to": older_head})
+        [[events]] = transaction.sql.execute("SELECT events FROM stores WHERE id = ?", (row.id,))
+        private = {"position": position, "back_to": older_head}
+        transaction.log_for_store(row.id, secrets.audit_key, position, events, private)
         journal.trim(transaction.sql, row.id, row.generation, position)
 
     authority.transact(Request(LOCAL, authority.standing.tenants[row.tenant].name, "store.revert"), declare)

@@ -7,16 +7,19 @@ from functools import partial
 from pathlib import Path
 
 from secure_memory import clock, crashpoints
-from secure_memory.control import database
+from secure_memory.control import sqlite
 from secure_memory.control.database import Sql
 from secure_memory.crypto.envelope import EpochKey
-from secure_memory.errors import ControlDamaged, Refused, RetirementUnsafe, StoreDamaged
+from secure_memory.errors import Busy, ControlDamaged, InvalidInput, Refused, RetirementUnsafe, StoreDamaged
+from secure_memory.files import StrPath
 from secure_memory.gate.authority import Authority, Transaction
 from secure_memory.gate.catalog import StoreRow
 from secure_memory.gate.gate import Gate
 from secure_memory.gate.opened import Stale
 from secure_memory.gate.roles import Caller, Request, require_local
 from secure_memory.gate.stores import retrying
+from secure_memory.inputs import check_path
+from secure_memory.keys.homes import KeyringDirectory
 from secure_memory.keys.hsm import Hsm
 from secure_memory.keys.providers import Custody
 from secure_memory.lifecycle.known_backups import known_backups
@@ -53,13 +56,23 @@ class Keys:
         self._authority.keyring.move(Custody(passphrase, hsm))
         self._authority.log_everywhere("keys.move", {"provider": self.provider})
 
+    def copy(self, directory: StrPath) -> None:
+        """Write a copy of the keyring, with its ledger, into an empty directory."""
+        require_local(self._caller)
+        copy = KeyringDirectory(check_path(directory, "directory").resolve())
+        if copy.directory and copy.directory.is_relative_to(self._gate.path):
+            raise InvalidInput("Keep a copy of the keyring outside the vault's directory.")
+        copy.require_vacant()
+        self._authority.log_everywhere("keys.copy", {})
+        copy.create(self._authority.keyring.contents(list(self._authority.standing.tenants)))
+
     def status(self, tenant: str) -> KeyStatus:
         return self._authority.run(self._caller, tenant, "keys.status", _status)
 
     def rotate(self, tenant: str, *, progress: Progress | None = None) -> KeyStatus:
         """Seal every store's key to a new epoch. Until the switch, which is one transaction, nothing has changed."""
         tenant_id = self._authority.permit(self._caller, tenant, "keys.rotate").id
-        with self._authority.folder.named_lock(f"rotation-{tenant_id}"):
+        with self._authority.control.lock(f"rotation-{tenant_id}"):
             epoch = self._authority.keyring.add_epoch(tenant_id)
             crashpoints.reach("epoch added")
             retrying(_Rotation(self._gate, Request(self._caller, tenant, "keys.rotate"), epoch, progress).attempt)
@@ -113,10 +126,11 @@ class Keys:
 
 def _require_no_twin(authority: Authority) -> None:
     """A copy of the vault's directory that shares its keyring would destroy the original's keys."""
-    home = authority.standing.home or {}
-    original = Path(os.fsdecode(bytes.fromhex(home["vault"])))
-    shares_keyring = home["keyring"] == bytes(authority.keyring.directory).hex()
-    if shares_keyring and original != authority.directory and (original / database.FILE).exists():
+    home, keys = authority.standing.home or {}, authority.keyring.home.directory
+    if not (keys and home.get("vault")):
+        return
+    original, shares_keyring = Path(os.fsdecode(bytes.fromhex(home["vault"]))), home["keyring"] == bytes(keys).hex()
+    if shares_keyring and original != authority.directory and (original / sqlite.FILE).exists():
         raise RetirementUnsafe(f"This is a copy of the vault in {original}, which uses the same keyring.")
 
 
@@ -163,6 +177,9 @@ class _Rotation:
                 self._catalog.add_envelope(transaction.sql, row)
 
     def _switch(self, transaction: Transaction) -> None:
+        # A node that lost its connection has lost the lock on rotating too.
+        if transaction.epoch.number > self._epoch.number:
+            raise Busy("A later rotation has finished meanwhile.")
         waiting = self._waiting(transaction.sql)
         if len(waiting) > _BATCH or any(map(self._is_condemned, rows := self._rows(transaction.sql, waiting))):
             raise Stale

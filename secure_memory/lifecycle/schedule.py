@@ -10,7 +10,7 @@ from functools import partial
 from secure_memory import clock
 from secure_memory.control.database import Sql
 from secure_memory.control.sealed_rows import SealedRows
-from secure_memory.errors import Damaged, Refused, VaultError
+from secure_memory.errors import Refused, VaultError
 from secure_memory.gate.gate import Gate
 from secure_memory.gate.opened import OpenedStore
 from secure_memory.gate.roles import BACKGROUND, LOCAL, Request
@@ -38,11 +38,11 @@ class TaskRun:
 
 
 def run_scheduled(gate: Gate) -> list[TaskRun]:
-    with gate.authority.folder.named_lock("schedule", wait=False) as is_our_turn:
+    with gate.authority.control.lock("schedule", wait=False) as is_our_turn:
         if not is_our_turn:
             return []
         gate.authority.refresh()
-        return [run for tenant in list(gate.authority.standing.tenants.values()) for run in _Tasks(gate, tenant).run()]
+        return [run for tenant in gate.authority.standing.living for run in _Tasks(gate, tenant).run()]
 
 
 class _Tasks:
@@ -87,16 +87,17 @@ class _Tasks:
         request = Request(BACKGROUND, self._tenant.name, "entry.upkeep")
         done: list[Upkeep] = []
 
-        def tidy(opened: OpenedStore) -> Upkeep:
+        def tidy(opened: OpenedStore) -> None:
             run = partial(upkeep.run, uses=upkeep.recent_uses(self._authority, opened.row), is_for_a_caller=False)
             # Tried first without the gate, so that a tidy store gets no event each day.
-            with opened.work() as work:
-                outcome, is_needed = run(work), work.has_changes
-            return self._gate.perform(opened, request, run, None) if is_needed else outcome
+            with suppress(Refused):
+                with opened.work() as work:
+                    run(work)
+                    is_needed = work.has_changes
+                if is_needed:
+                    done.append(self._gate.perform(opened, request, run, None))
 
-        for store_id in self._gate.ids(self._tenant.id):
-            with suppress(Damaged, Refused):
-                done += filter(None, [self._gate.visit(store_id, tidy)])
+        self._gate.visit_all(self._tenant.id, tidy, None)
         return f"{sum(run.demoted for run in done)} entries were demoted and {sum(run.merged for run in done)} merged."
 
     def _cases(self) -> str:

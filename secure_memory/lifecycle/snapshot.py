@@ -1,7 +1,7 @@
 """Writing one consistent backup while the vault serves.
 
 Stores are copied first and the control database last. The journal is not trimmed meanwhile, so it carries each copy
-forward to the moment of the control database's snapshot.
+forward to the moment of the control database's snapshot. In a cluster, one view of the database holds everything.
 """
 
 import io
@@ -11,7 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from secure_memory import clock, crashpoints, files
-from secure_memory.control import database
+from secure_memory.control import snapshots, sqlite
+from secure_memory.control.database import Sql
 from secure_memory.crypto.sealing import new_id
 from secure_memory.errors import AlreadyExists, Damaged
 from secure_memory.gate.authority import Authority
@@ -24,12 +25,15 @@ from secure_memory.lifecycle.backup_file import Manifest
 from secure_memory.records import Progress
 from secure_memory.store.folder import StoreName
 
+# Each tenant's id with its epoch, and the number of stores.
+_Counted = tuple[list[tuple[str, int]], int]
+
 
 @contextmanager
 def scratch(authority: Authority, name: str) -> Iterator[Path]:
     """A working directory inside the vault, under the lock of that name."""
     directory = authority.directory / "scratch" / name
-    with authority.folder.named_lock(name):
+    with authority.local_lock(name):
         shutil.rmtree(directory, ignore_errors=True)
         try:
             with files.named_os_errors():
@@ -42,7 +46,7 @@ def scratch(authority: Authority, name: str) -> Iterator[Path]:
 def clear_abandoned_scratch(authority: Authority) -> None:
     """A crash leaves copies there, which an erasure would not reach."""
     for directory in (authority.directory / "scratch").glob("*"):
-        with authority.folder.named_lock(directory.name, wait=False) as is_abandoned:
+        with authority.local_lock(directory.name, wait=False) as is_abandoned:
             if is_abandoned:
                 shutil.rmtree(directory, ignore_errors=True)
 
@@ -60,6 +64,10 @@ def write_backup(gate: Gate, path: Path, progress: Progress | None) -> Manifest:
     return manifest
 
 
+def _names(sql: Sql) -> list[StoreName]:
+    return [StoreName(*row) for row in sql.execute(f"SELECT id, generation FROM stores WHERE {HAS_FILE}")]
+
+
 class _Snapshot:
     def __init__(self, gate: Gate, directory: Path, writer: backup_file.Writer) -> None:
         self._gate, self._authority, self._directory, self._writer = gate, gate.authority, directory, writer
@@ -69,13 +77,8 @@ class _Snapshot:
     def write(self, backup_id: str, progress: Progress | None) -> Manifest:
         begun_at = clock.to_text(clock.now())
         self._authority.refresh()
-        with self._authority.control.read() as sql:
-            names = [StoreName(*row) for row in sql.execute(f"SELECT id, generation FROM stores WHERE {HAS_FILE}")]
-        for done, name in enumerate(names, 1):
-            self._copy(name)
-            if progress:
-                progress(done, len(names))
-        epochs, stores = retrying(self._copy_control)
+        epochs, stores = self._copy_cluster(progress) if self._gate.is_node else self._copy_embedded(progress)
+        self._move_in(self._directory / sqlite.FILE, sqlite.FILE)
         self._authority.refresh()
         self._writer.add(backup_file.LEDGER, io.BytesIO(self._authority.ledger.contents()))
         tenants = self._authority.standing.tenants
@@ -84,7 +87,28 @@ class _Snapshot:
         self._writer.finish(manifest)
         return manifest
 
-    def _copy_control(self) -> tuple[list[tuple[str, int]], int]:
+    def _copy_cluster(self, progress: Progress | None) -> _Counted:
+        target = self._directory / "store"
+        with self._authority.control.read() as sql:
+            names = _names(sql)
+            for done, name in enumerate(names, 1):
+                if snapshots.load(sql, name.id, target):
+                    self._move_in(target, self._member(name))
+                if progress:
+                    progress(done, len(names))
+            self._authority.control.copy_snapshot(sql, self._directory / sqlite.FILE)
+            return sql.execute("SELECT id, epoch FROM tenants").fetchall(), len(names)
+
+    def _copy_embedded(self, progress: Progress | None) -> _Counted:
+        with self._authority.control.read() as sql:
+            names = _names(sql)
+        for done, name in enumerate(names, 1):
+            self._copy(name)
+            if progress:
+                progress(done, len(names))
+        return retrying(self._copy_control)
+
+    def _copy_control(self) -> _Counted:
         with self._authority.control.read() as sql:
             rows = sql.execute(f"SELECT id, generation, durable FROM stores WHERE {HAS_FILE}").fetchall()
             # A store made meanwhile lies wholly in the journal; one re-keyed meanwhile must be copied again.
@@ -92,13 +116,12 @@ class _Snapshot:
                 StoreName(store_id, generation) for store_id, generation, durable in rows if durable
             } - self._handled
             if not late:
-                self._authority.control.copy_snapshot(sql, self._directory / database.FILE)
+                self._authority.control.copy_snapshot(sql, self._directory / sqlite.FILE)
                 epochs = sql.execute("SELECT id, epoch FROM tenants").fetchall()
         if late:
             for name in late:
                 self._copy(name)
             raise Stale
-        self._move_in(self._directory / database.FILE, database.FILE)
         return epochs, len(rows)
 
     def _copy(self, name: StoreName) -> None:
@@ -116,9 +139,12 @@ class _Snapshot:
             self._unreadable.append(name.id)
             copied = None
         if copied and copied not in self._handled:
-            self._move_in(target, self._authority.folder.path(copied).relative_to(self._authority.directory).as_posix())
+            self._move_in(target, self._member(copied))
             crashpoints.reach("store backed up")
         self._handled |= {name, copied or name}
+
+    def _member(self, name: StoreName) -> str:
+        return self._authority.folder.path(name).relative_to(self._authority.directory).as_posix()
 
     def _move_in(self, path: Path, member: str) -> None:
         with path.open("rb") as content:

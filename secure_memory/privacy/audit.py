@@ -93,7 +93,7 @@ class Audit:
         self,
         tenant: str,
         *,
-        start: int = 0,
+        first: int = 0,
         limit: int = 100,
         action: str | None = None,
         outcome: str | None = None,
@@ -102,16 +102,16 @@ class Audit:
         since: datetime | None = None,
         until: datetime | None = None,
     ) -> EventPage:
-        """The events from `start` that match every filter given. A page may be short and still not the last."""
-        inputs.check_count(start, "start", least=0)
+        """The events from `first` that match every filter given. A page may be short and still not the last."""
+        inputs.check_count(first, "first", least=0)
         inputs.check_count(limit, "limit", most=_MOST_LISTED)
         filters = {"action": action, "outcome": outcome, "credential": credential, "purpose": purpose}
         wanted = {name: value for name, value in filters.items() if value is not None}.items()
         earliest = clock.to_text(inputs.check_time(since, "since")) if since else ""
         latest = clock.to_text(inputs.check_time(until, "until")) if until else "~"
         tenant_id, size = self._authority.run(self._caller, tenant, "audit.list", _id_and_size)
-        found, seq = [], start
-        for line in read_lines(self._authority, tenant_id, start, min(size, start + _MOST_SCANNED)):
+        found, seq = [], first
+        for line in read_lines(self._authority, tenant_id, first, min(size, first + _MOST_SCANNED)):
             event, seq = parse_event(line, seq), seq + 1
             if earliest <= event["time"] < latest and all(event[name] == value for name, value in wanted):
                 found.append(event)
@@ -119,7 +119,7 @@ class Audit:
                     break
         return EventPage(found, seq if seq < size else None, size)
 
-    def stream(self, tenant: str, *, first: int = 0) -> Export:
+    def _stream(self, tenant: str, *, first: int = 0) -> Export:
         """What `export` writes, for sending elsewhere."""
         found = self._authority.permit(self._caller, tenant, "audit.export")
         tenant_id, (checkpoint, witnessed) = found.id, self._cosigned(found)
@@ -133,13 +133,13 @@ class Audit:
     def export(self, tenant: str, directory: files.StrPath, *, first: int = 0, progress: Progress | None = None) -> int:
         """Write the events from `first` on, with a checkpoint that covers exactly them, and return the log's size."""
         files.require_vacant(inputs.check_path(directory, "directory"))
-        export = self.stream(tenant, first=first)
+        export = self._stream(tenant, first=first)
         write_export(export, Path(directory), progress)
         return export.size
 
     def _cosigned(self, tenant: Tenant) -> tuple[Checkpoint, witnessing.Witnessed]:
         # A witness refuses a checkpoint once it has seen a later one, so they must reach it in order.
-        with self._authority.folder.named_lock(f"witness-{tenant.id}"):
+        with self._authority.control.lock(f"witness-{tenant.id}"):
             checkpoint, note = sign_checkpoint(self._authority, tenant.id)
             return checkpoint, witnessing.collect(self._authority, tenant, checkpoint, note)
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from secure_memory import clock
 from secure_memory.audit.checkpoints import Checkpoint
+from secure_memory.control.database import Sql
 from secure_memory.control.log import Log
 from secure_memory.errors import ControlDamaged, KeyringDamaged, VaultFenced, VerificationFailed
 from secure_memory.gate.authority import Authority
@@ -20,14 +21,20 @@ def kept_checkpoint(authority: Authority, tenant_id: str) -> Checkpoint | None:
 def sign_checkpoint(authority: Authority, tenant_id: str) -> tuple[Checkpoint, str]:
     """Sign the committed log, unless it has lost what was signed before."""
     signers, generation = authority.keyring.signers(tenant_id), authority.standing.tenants[tenant_id].log_generation
-    with authority.folder.named_lock("checkpoint"), authority.control.read() as sql:
+
+    def read_head(sql: Sql) -> Checkpoint:
         log = Log(sql, tenant_id)
-        checkpoint = Checkpoint(f"{signers[0].key.name}/{generation}", log.size, log.root(log.size))
-        kept = kept_checkpoint(authority, tenant_id)
-        if kept and kept.generation > checkpoint.generation:
+        head = Checkpoint(f"{signers[0].key.name}/{generation}", log.size, log.root(log.size))
+        if kept and kept.generation > head.generation:
             raise VaultFenced
-        if kept and kept.origin == checkpoint.origin and (kept.size > log.size or log.root(kept.size) != kept.root):
+        if kept and kept.origin == head.origin and (kept.size > head.size or log.root(kept.size) != kept.root):
             raise ControlDamaged("The audit log was rolled back or edited since its last checkpoint.")
+        return head
+
+    with authority.control.lock("checkpoint"):
+        kept = kept_checkpoint(authority, tenant_id)
+        # In a commit, since a mere read may see events that a failover would lose.
+        checkpoint = authority.commit(read_head)
         note = checkpoint.sign(signers, int(clock.now().timestamp()))
         if kept != checkpoint:
             authority.keyring.keep_checkpoint(tenant_id, note)

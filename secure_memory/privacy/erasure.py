@@ -53,7 +53,7 @@ def destroy_stores(
         rows = in_scope(gate.stores_of(tenant, user))
         if not rows and request.purpose not in (None, *tenant.policy.purposes):
             raise UnknownPurpose
-        with authority.folder.lock(rows[0].subject) if rows else nullcontext():
+        with gate.locked(rows[0].subject) if rows else nullcontext():
             counted = [_count(gate, tenant, row) for row in rows]
             return authority.transact(request, lambda transaction: decide(transaction, tenant, rows, counted))
 

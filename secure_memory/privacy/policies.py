@@ -33,11 +33,8 @@ class Policies:
     def __init__(self, gate: Gate, caller: Caller) -> None:
         self._gate, self._authority, self._caller = gate, gate.authority, caller
 
-    def get(self, tenant: str) -> Policy:
-        return self._authority.permit(self._caller, tenant, "policy.read").policy
-
     def purposes(self, tenant: str) -> list[str]:
-        return list(self.get(tenant).purposes)
+        return list(policy_in_force(self, tenant).purposes)
 
     def explain(self, tenant: str) -> str:
         """The policy in force, as prose for sign-off, with the hash that events name."""
@@ -45,12 +42,12 @@ class Policies:
         return f"{prose.explain(found.policy)}\nSHA-256: {found.policy_hash}\n"
 
     def record_of_processing(self, tenant: str) -> str:
-        return prose.record_of_processing(self.get(tenant))
+        return prose.record_of_processing(policy_in_force(self, tenant))
 
     def diff(self, tenant: str, policy: StrPath, *, progress: Progress | None = None) -> PolicyChange:
         """What another policy would change and delete. Nothing is applied."""
         require_local(self._caller)
-        old, new = self.get(tenant), policies.parse(policies.read_text(policy))
+        old, new = policy_in_force(self, tenant), policies.parse(policies.read_text(policy))
         lines = difflib.ndiff(prose.explain(old).splitlines(), prose.explain(new).splitlines())
         changes = [line for line in lines if line[0] in "+-" or line.startswith("  Purpose")]
         would_delete, already_due = retention.would_delete(self._gate, tenant, [new, old], progress)
@@ -63,3 +60,8 @@ class Policies:
         self._authority.run(
             self._caller, tenant, "policy.change", lambda t: t.decide("policy.change", details, document)
         )
+
+
+def policy_in_force(view: Policies, tenant: str) -> Policy:
+    """Not a method, which would make the parsed form public. A policy's public form is its file."""
+    return view._authority.permit(view._caller, tenant, "policy.read").policy

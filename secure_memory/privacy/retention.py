@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from secure_memory import clock
-from secure_memory.errors import Damaged, OnHold
+from secure_memory.errors import OnHold
 from secure_memory.gate import marks
 from secure_memory.gate.authority import Transaction
 from secure_memory.gate.catalog import StoreRow
@@ -58,16 +58,7 @@ def would_delete(gate: Gate, tenant: str, policies: list[Policy], progress: Prog
 
 
 def _each_store(gate: Gate, tenant: str, task: Callable[[OpenedStore], None], progress: Progress | None) -> list[str]:
-    """Return the stores that could not be read."""
-    store_ids, unreadable = gate.ids(gate.authority.permit(LOCAL, tenant, "retention").id), []
-    for done, store_id in enumerate(store_ids, 1):
-        try:
-            gate.visit(store_id, task)
-        except Damaged:
-            unreadable.append(store_id)
-        if progress:
-            progress(done, len(store_ids))
-    return unreadable
+    return gate.visit_all(gate.authority.permit(LOCAL, tenant, "retention").id, task, progress)
 
 
 class _Run:
@@ -89,6 +80,8 @@ class _Run:
                 self._gate.perform(opened, self._request, partial(_delete, found=found), self._check_marks)
                 opened.make_durable(scrub=True)
                 self.deleted.update({layer: len(items) for layer, items in found.items()})
+            # Also where a crash, or a cluster's rare snapshots, left deleted items in the journal.
+            opened.make_durable()
         except OnHold:
             self.spared += 1
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from secure_memory import clock, inputs
 from secure_memory.crypto.sealing import new_id
-from secure_memory.errors import BudgetTooSmall, Busy, Erased, InvalidInput, Refused, Restricted
+from secure_memory.errors import BudgetTooSmall, Busy, Erased, InvalidInput, RateLimited, Refused, Restricted
 from secure_memory.memory.compaction import judging, preserving, recovering
 from secure_memory.memory.memory import Memory
 from secure_memory.provider.outbox import ABOUT_ONE_MESSAGE, Outbox, Parcel, code_of
@@ -231,7 +231,7 @@ class Provider:
         if isinstance(error, BudgetTooSmall):
             # The last good context lacks a rule by now, but the anchors can still enrich a summary.
             self._context = None
-        elif isinstance(error, Refused) and not isinstance(error, ABOUT_ONE_MESSAGE):
+        elif isinstance(error, Refused) and not isinstance(error, (*ABOUT_ONE_MESSAGE, RateLimited)):
             self._forget()
         if isinstance(error, Erased):
             self._outbox.shut(error.code)

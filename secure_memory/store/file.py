@@ -71,8 +71,8 @@ def create(folder: StoreFolder, name: StoreName, key: bytes) -> None:
                 f"PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; BEGIN; {schema.TABLES} COMMIT;"
                 "PRAGMA journal_mode = WAL;"
             )
-        files.sync(path)
-        files.sync(path.parent)
+        folder.sync(path)
+        folder.sync(path.parent)
 
 
 class StoreFile:
@@ -92,7 +92,7 @@ class StoreFile:
             self._inode = self._path.stat().st_ino
             self._connection = _connect(self._path, key, name)
             try:
-                self._connection.executescript(_SETTINGS)
+                self._connection.executescript(_SETTINGS + "PRAGMA synchronous = OFF;" * (not folder.is_durable))
             except sqlcipher3.DatabaseError as error:
                 self._connection.close()
                 if getattr(error, "sqlite_errorname", "") == "SQLITE_NOTADB":
@@ -155,8 +155,8 @@ class StoreFile:
                 )
             finally:
                 self._connection.execute("DETACH DATABASE fresh")
-            files.sync(target)
-            files.sync(target.parent)
+            self._folder.sync(target)
+            self._folder.sync(target.parent)
 
     def close(self) -> None:
         self.cache.clear()

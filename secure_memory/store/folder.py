@@ -1,4 +1,4 @@
-"""Where store files lie, and the locks that order work on them."""
+"""Where store files lie."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,9 +24,10 @@ class StoreName:
 
 
 class StoreFolder:
+    is_durable = True
+
     def __init__(self, vault_directory: Path) -> None:
         self.directory = vault_directory / "stores"
-        self._locks = str(vault_directory / "locks")
 
     def path(self, name: StoreName) -> Path:
         return self.directory / name.id[:2] / name.file
@@ -50,14 +51,30 @@ class StoreFolder:
             for path in doomed:
                 path.unlink(missing_ok=True)
             if doomed:
-                files.sync(doomed[0].parent)
+                self.sync(doomed[0].parent)
 
-    def lock(self, subject: str) -> files.Lock:
-        """One lock for all of a person's stores. People share 256 of them, so hold only one at a time."""
-        return files.Lock(f"{self._locks}/{subject[:2]}")
+    def sync(self, path: Path) -> None:
+        if self.is_durable:
+            files.sync(path)
 
-    def named_lock(self, name: str, *, wait: bool = True) -> files.Lock:
-        return files.Lock(f"{self._locks}/{name}", wait=wait)
+
+class CacheFolder(StoreFolder):
+    """The files of one open store on a node of a cluster. Losing them loses nothing."""
+
+    is_durable = False
+
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+
+    def path(self, name: StoreName) -> Path:
+        return self.directory / name.file
+
+    def prepare(self, name: StoreName) -> Path:
+        self.directory.mkdir(mode=0o700, exist_ok=True)
+        return super().prepare(name)
+
+    def files_of(self, id_prefix: str) -> list[Path]:
+        return list(self.directory.glob(f"{id_prefix}*"))
 
 
 def _generation(path: Path) -> int:

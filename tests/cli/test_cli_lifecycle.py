@@ -101,15 +101,15 @@ def test_the_keyring_moves_only_where_both_flag_and_environment_say(cli, vault, 
     assert cli("keys move --to file --json").json == {"provider": "file"}
 
 
-def test_upkeep_does_what_is_due_and_fails_on_what_it_cannot(cli, vault, travel):
+def test_run_scheduled_does_what_is_due_and_fails_on_what_it_cannot(cli, vault, travel):
     def outcomes(exits=0):
-        return {run["task"]: run["outcome"] for run in cli("upkeep --json", exits=exits).json["tasks"]}
+        return {run["task"]: run["outcome"] for run in cli("run-scheduled --json", exits=exits).json["tasks"]}
 
     use_policy(vault, TWO_PURPOSES + '[keys]\nrotate_every = "30 days"\nretire_after = "7 days"\n')
     first = outcomes()
     assert set(first.values()) == {"ok"}
     assert first.keys() & {"checkpoint", "retention", "cases", "rotate"} == {"checkpoint", "retention", "cases"}
-    assert cli("upkeep").out == "Nothing is due.\n"
+    assert cli("run-scheduled").out == "Nothing is due.\n"
     travel(days=31)
     assert outcomes()["rotate"] == "ok"
     travel(days=8)

@@ -28,8 +28,10 @@ class Earlier:
     """One state of a store's summaries. It never changes, so the background can rank it without the person's lock."""
 
     def __init__(self, work: Work, summaries: list[tuple[int, str, int, int]], before: "Earlier | None") -> None:
-        known = before._said if before else {}
-        self._said = {item: known.get(item) or _said_in(work, item, session) for item, session, *_ in summaries}
+        known: dict[int, list[_Said]] = before._said if before else {}
+        self._said: dict[int, list[_Said]] = {
+            item: known.get(item) or _said_in(work, item, session) for item, session, *_ in summaries
+        }
         self._summaries, self._hides_special, self._revisions = summaries, work.rules.hides_special, work.revisions
         # The sessions whose context was asked for lately, with their rankings once made.
         self._ranked: dict[str, list[tuple[float, _Said]] | None] = dict.fromkeys(before._ranked if before else ())

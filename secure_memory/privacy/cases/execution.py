@@ -48,7 +48,7 @@ def plan_store(gate: Gate, row: StoreRow) -> PlannedStore | None:
 
 def execute(gate: Gate, request: Request, case_id: str) -> Case:
     """A failure is recorded in the case, which the schedule then tries again."""
-    with gate.authority.folder.named_lock("cases"):
+    with gate.authority.control.lock("cases"):
         execution = _Execution(gate, request, case_id)
         try:
             return execution.run()

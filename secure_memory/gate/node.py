@@ -1,0 +1,107 @@
+"""The gate of one process in a cluster. Nothing in its directory outlives it, or is needed by anyone else."""
+
+import shutil
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+from secure_memory import files
+from secure_memory.control.postgres import PostgresControl
+from secure_memory.crypto.sealing import new_id
+from secure_memory.errors import VaultError
+from secure_memory.gate.authority import Authority
+from secure_memory.gate.cached import CachedStore, claim_on
+from secure_memory.gate.catalog import StoreRow
+from secure_memory.gate.gate import Gate
+from secure_memory.gate.opened import OpenedStore, Overtaken
+from secure_memory.keys.keyring import Keyring
+from secure_memory.keys.ledger import Ledger
+from secure_memory.store.folder import StoreName
+
+_CACHE = "cache"
+_WATCH_SECONDS, _CONTENDED_SECONDS = 1.0, 1.0
+# Retention runs on one node, and the others' copies still hold what it deleted.
+_IDLE_SECONDS = 600.0
+
+
+@contextmanager
+def own_directory(path: Path) -> Iterator[Path]:
+    """A directory for this process alone. Those of processes that have died are removed first."""
+    with ExitStack() as stack:
+        with files.named_os_errors():
+            files.make_private_directory(path / _CACHE)
+            clear_abandoned(path)
+            with files.Lock(path / _CACHE):
+                (directory := path / _CACHE / new_id()).mkdir(mode=0o700)
+                stack.enter_context(files.Lock(directory))
+            stack.callback(shutil.rmtree, directory, ignore_errors=True)
+            (directory / "locks").mkdir(mode=0o700)
+        yield directory
+
+
+def clear_abandoned(path: Path) -> None:
+    with files.named_os_errors(), files.Lock(path / _CACHE):
+        for directory in (path / _CACHE).iterdir():
+            # Its owner may be removing it at this moment.
+            with suppress(OSError), files.Lock(directory, wait=False) as is_abandoned:
+                if is_abandoned:
+                    shutil.rmtree(directory) if directory.is_dir() else directory.unlink()
+
+
+class NodeGate(Gate):
+    def __init__(self, path: Path, control: PostgresControl, keyring: Keyring, most_open_stores: int) -> None:
+        ledger, self._cleanup = Ledger.open(keyring), ExitStack()
+        directory = self._cleanup.enter_context(own_directory(path))
+        super().__init__(Authority(directory, control, keyring, ledger), most_open_stores)
+        self.path, self.is_node, self._control = path, True, control
+        self._contended: dict[str, float] = {}
+        self._claimed: set[str] = set()
+        self._closing = threading.Event()
+        threading.Thread(target=self._watch, name="secure-memory cache", daemon=True).start()
+
+    @contextmanager
+    def locked(self, subject: str) -> Iterator[None]:
+        """Nodes race for a person until one loses. Then they queue, so that a busy node cannot starve the others."""
+        with super().locked(subject), ExitStack() as claim:
+            if self._contended.get(subject, 0) > time.monotonic():
+                claim.enter_context(self._control.lock(claim_on(subject), patiently=False))
+                self._claimed.add(subject)
+                claim.callback(self._claimed.discard, subject)
+            try:
+                yield
+            except Overtaken:
+                self._contended[subject] = time.monotonic() + _CONTENDED_SECONDS
+                raise
+
+    def close(self) -> None:
+        if self._control.is_ours:
+            self._closing.set()
+            super().close()
+            self._cleanup.close()
+
+    def _open(self, row: StoreRow) -> CachedStore:
+        return CachedStore(self.authority, self._control, row, self._claimed)
+
+    def _resume(self, opened: OpenedStore) -> None:
+        opened.catch_up()
+
+    def _make_file(self, name: StoreName, key: bytes) -> None:
+        """A store without a snapshot begins empty wherever it is opened."""
+
+    def _watch(self) -> None:
+        """Drop what another node has erased, also when no request comes."""
+        while not self._closing.wait(_WATCH_SECONDS):
+            now = time.monotonic()
+            self._contended = {subject: until for subject, until in list(self._contended.items()) if until > now}
+            self._pool.discard_where(partial(_is_idle, since=now - _IDLE_SECONDS))
+            with suppress(VaultError):
+                if self.authority.ledger.has_grown():
+                    self.authority.refresh()
+                    clear_abandoned(self.path)
+
+
+def _is_idle(opened: OpenedStore, since: float) -> bool:
+    return isinstance(opened, CachedStore) and opened.used_at < since

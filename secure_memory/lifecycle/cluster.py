@@ -1,0 +1,100 @@
+"""Moving a vault that lies in files into PostgreSQL: an embedded one, or one just restored."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from functools import partial
+
+from secure_memory import crashpoints
+from secure_memory.control import schema, snapshots
+from secure_memory.control.database import Sql
+from secure_memory.control.postgres import PostgresControl
+from secure_memory.control.sqlite import SqliteControl
+from secure_memory.crypto.sealing import new_id
+from secure_memory.errors import AlreadyExists, Damaged, InvalidInput
+from secure_memory.gate.authority import Authority
+from secure_memory.gate.catalog import HAS_FILE
+from secure_memory.gate.recovery import check_pairing
+from secure_memory.gate.roles import LOCAL
+from secure_memory.keys.homes import KEYRING, Home
+from secure_memory.keys.keyring import Keyring
+from secure_memory.keys.ledger import Ledger
+from secure_memory.keys.postgres import KeyringDatabase
+from secure_memory.keys.providers import Custody
+from secure_memory.lifecycle.opening import Site
+from secure_memory.lifecycle.snapshot import scratch
+from secure_memory.records import Migrated, Progress
+from secure_memory.store.file import StoreFile
+
+_ROWS_AT_ONCE = 500
+_LEFT = "migrated"
+
+
+@contextmanager
+def creating(database: str, keyring: Home) -> Iterator[Sql]:
+    """The transaction that fills an empty control database."""
+    assert isinstance(keyring, KeyringDatabase)
+    with closing(PostgresControl(database)) as control, control.creating() as sql:
+        if keyring.identity() == control.identity():
+            raise InvalidInput("Keep the keyring in another database than the vault, with credentials of its own.")
+        yield sql
+
+
+def load(source: Authority, target: Sql, progress: Progress | None) -> Migrated:
+    """Copy a vault that nobody writes any more. A store that cannot be read stays refused by name."""
+    unreadable = []
+    with source.control.read() as sql, scratch(source, "migration") as directory:
+        for table in schema.NAMES:
+            cursor = sql.execute(f"SELECT * FROM {table}")
+            while rows := cursor.fetchmany(_ROWS_AT_ONCE):
+                schema.insert(target, table, rows)
+        store_ids = sql.execute(f"SELECT id FROM stores WHERE {HAS_FILE}").fetchall()
+        for done, (store_id,) in enumerate(store_ids, 1):
+            try:
+                if row := source.catalog.get(sql, store_id):
+                    with closing(StoreFile(source.folder, row.name, source.catalog.open(row).store_key)) as file:
+                        file.copy(directory / "store")
+                    snapshots.save(target, store_id, directory / "store")
+            except Damaged:
+                unreadable.append(store_id)
+            (directory / "store").unlink(missing_ok=True)
+            if progress:
+                progress(done, len(store_ids))
+        [[events]] = sql.execute("SELECT count(*) FROM events")
+    return Migrated(len(store_ids), events, unreadable)
+
+
+def migrate(source: Site, custody: Custody, database: str, home: Home, progress: Progress | None) -> Migrated:
+    """Fence the embedded vault, then copy it. Until the last commit, running this again finishes the move."""
+    with closing(SqliteControl(source.directory)) as control, closing(home), control.lock("migrating"):
+        keyring = Keyring(source.keyring, custody)
+        if keyring.provider_name != "pkcs11":
+            raise InvalidInput("A cluster needs an HSM. Move the keyring there first: `keys move --to pkcs11`.")
+        authority = Authority(source.directory, control, keyring, Ledger.open(keyring))
+        # All that can be refused is, before the embedded vault stops serving.
+        with creating(database, home) as target:
+            if home.read(KEYRING) is not None and not _holds_our_ledger(home, authority):
+                raise AlreadyExists("The keyring's database is not empty.")
+            control.commit(partial(_fence, authority))
+            crashpoints.reach("migration fenced")
+            migrated = load(authority, target, progress)
+            target.execute("UPDATE vault SET instance = ?", (authority.standing.instance,))
+            if home.read(KEYRING) is None:
+                home.create(keyring.contents(authority.standing.tenants))
+            crashpoints.reach("migration copied")
+        # So that it cannot be moved a second time, to become a twin.
+        control.commit(lambda sql: sql.execute("UPDATE vault SET instance = ?", (_LEFT,)).rowcount)
+    return migrated
+
+
+def _holds_our_ledger(home: Home, authority: Authority) -> bool:
+    return authority.ledger.decisions[-1].kind == "vault.migrate" and home.read_ledger(0) == authority.ledger.contents()
+
+
+def _fence(authority: Authority, sql: Sql) -> None:
+    ledger = authority.ledger
+    ledger.refresh()
+    instance, _ = check_pairing(sql, authority.keyring, ledger)
+    if (ledger.decisions[-1].kind, ledger.decisions[-1].details.get("from")) != ("vault.migrate", instance):
+        authority.catch_up(sql)
+        authority.log_to_all(sql, "vault.migrate", {})
+        ledger.append("vault.migrate", None, LOCAL.id, {"instance": new_id(), "from": instance})
