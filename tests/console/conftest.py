@@ -13,9 +13,10 @@ from secure_memory import Vault
 
 
 @pytest.fixture
-def vault(tmp_path):
+def vault(tmp_path, site):
     """The tenant `acme`, under the gdpr preset."""
-    with Vault.create(tmp_path / "vault", keyring=tmp_path / "keys") as created:
+    with Vault.create(tmp_path / "vault", **site) as created:
+        created.site = site
         created.create_tenant("acme", policy="gdpr")
         yield created
 

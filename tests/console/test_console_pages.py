@@ -97,6 +97,7 @@ def test_a_correction_is_made_and_a_restriction_lifted(vault, plain):
     assert "Restriction lifted" in words(officer.get(f"/cases/{restriction}"))
 
 
+@pytest.mark.embedded
 def test_a_damaged_store_leaves_its_case_usable(vault):
     vault.memory("acme", "alice").remember("Lives in Graz")
     case = vault.cases.open("acme", "alice", "erasure").id
@@ -167,7 +168,8 @@ def test_the_chart_and_the_time_filter_put_events_on_their_days(vault, plain, tr
 def test_verification_fails_on_an_edited_event(vault, plain):
     auditor = plain("auditor")
     assert "Verified." in auditor.post("/verification").text
-    edit_control(vault, "UPDATE events SET line = CAST(replace(line, 'auditor', 'agent') AS BLOB)")
+    for seq, line in edit_control(vault, "SELECT seq, line FROM events"):
+        edit_control(vault, "UPDATE events SET line = ? WHERE seq = ?", line.replace(b"auditor", b"agent"), seq)
     assert "Verification failed." in auditor.post("/verification").text
     assert "1 finding." in auditor.post("/verification/deep").text
 

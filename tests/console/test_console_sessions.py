@@ -140,6 +140,7 @@ def test_sessions_are_logged_and_nothing_stored_would_sign_anyone_in(vault, plai
     officer, agent = plain(label="h.weiss"), vault.credentials.create("acme", "agent")
     secrets = officer.headers["Cookie"][-64:], officer.headers["X-CSRF-Token"], officer.credential.token[-64:]
     assert readable_in(vault.path.parent, *secrets, "h.weiss") == []
+    assert not re.search("|".join([*secrets, "h.weiss"]), str(edit_control(vault, "SELECT * FROM sealed_rows")))
     officer.post("/sign-out")
     Plain(url).post("/sign-in", credential=agent.token)
     events = [(e["action"], e["outcome"], e["credential"]) for e in verified_events(vault) if "session" in e["action"]]
@@ -163,6 +164,7 @@ def test_a_request_under_way_cannot_revive_a_session_and_idle_rows_are_cleared(v
     assert len(edit_control(vault, "SELECT id FROM sealed_rows WHERE kind = 'session'")) == 1
 
 
+@pytest.mark.embedded
 def test_a_restore_brings_no_session_back(vault, plain, tmp_path):
     officer = plain()
     vault.backups.create(tmp_path / "backup")

@@ -9,10 +9,12 @@ import pytest
 from identity.identity_support import ACCOUNTS, AUDIENCE, new_key
 from joserfc.jwk import ECKey, OctKey, OKPKey
 from server.http_support import call
-from support import TWO_PURPOSES, in_review, purpose_policy, said, use_policy, verified_events
+from support import TWO_PURPOSES, edit_control, in_review, purpose_policy, reopen, said, use_policy, verified_events
 
 from secure_memory import clock, errors
 from secure_memory.client import AsyncClient, Client
+from secure_memory.crypto import sealing
+from secure_memory.gate.sessions import Sessions
 from secure_memory.server.identity import Identities, OidcSettings
 from secure_memory.server.identity.identities import Bearer
 
@@ -191,6 +193,20 @@ def test_a_claim_chooses_the_tenant(vault, issuer, viewer):
     assert outcome(by_table, issuer.signed(org="acme")) == "forbidden"
 
 
+def test_a_removed_tenant_forgets_its_staff_and_learns_of_no_more(vault, issuer, viewer):
+    view, token = viewer(), issuer.token("u-1001")
+    officer, sessions = view(token).caller, Sessions(vault._authority)
+    cookie = sessions.begin(officer)
+    with reopen(vault) as elsewhere:
+        elsewhere.remove_tenant("acme")
+    assert outcome(view, token) == "forbidden"
+    with pytest.raises(errors.Unauthenticated):
+        sessions.find(cookie)
+    with pytest.raises(errors.TenantRemoved):
+        sessions.begin(officer)
+    assert edit_control(vault, "SELECT id FROM sealed_rows WHERE tenant = ?", officer.tenant_id) == []
+
+
 def test_a_claim_narrows_the_purposes_and_without_it_there_are_none(vault, issuer, viewer):
     use_policy(vault, TWO_PURPOSES)
     view = viewer(purposes_claim="purposes")
@@ -246,6 +262,17 @@ def test_an_operator_tells_the_auditor_who_acted(vault, issuer, url):
         [found] = [one for one in operator.credentials.list("acme") if one.id == acted]
     assert (found.role, found.label, found.account, found.expires_at) == ("dpo", "h.weiss", "subject:u-1001", None)
     assert sessions_of(url, f"sm1_{vault._authority.standing.tenant_ids['acme']}_{acted}_{'0' * 64}").status == 401
+
+
+def test_ids_follow_the_format_page_since_a_changed_one_would_escape_its_revocation(vault, issuer, viewer):
+    def expected(*parts):
+        return sealing.mac(vault._authority.keyring.mac_key, *parts)[:8].hex()
+
+    client, officer = (viewer()(token).caller for token in (issuer.signed(), issuer.token("u-1001")))
+    assert client.id == expected("vouched", client.tenant_id, issuer.url, "client:chat-app")
+    assert officer.id == expected("vouched", client.tenant_id, issuer.url, "subject:u-1001")
+    again = viewer(readmit={client.id: clock.now() - timedelta(1)})(issuer.signed()).caller
+    assert again.id == expected("readmitted", client.id)
 
 
 def test_first_sight_and_a_new_role_are_logged_once_under_one_id(vault, issuer, viewer):
