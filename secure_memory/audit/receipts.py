@@ -11,8 +11,9 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from secure_memory.audit import merkle
 from secure_memory.audit.checkpoints import LogKey, Signer, decode, encode
 from secure_memory.audit.events import canonical
-from secure_memory.errors import VerificationFailed
+from secure_memory.errors import NewerFormat, VerificationFailed
 
+_VERSION = 1
 OUT_OF_REACH = [
     "Copies of the keyring that were made before the keys were retired.",
     "The agent platform's own transcripts, and what a model provider keeps.",
@@ -38,6 +39,8 @@ def verify_document(kind: str, text: str | bytes, key: LogKey) -> dict[str, Any]
         raise VerificationFailed(f"This is not a signed {kind}.") from None
     key.ed25519.verify(classical, message)
     key.ml_dsa.verify(lattice, message)
+    if isinstance(version := document.get("version"), int) and version > _VERSION:
+        raise NewerFormat(f"The {kind} was written by a newer version.")
     return dict(document)
 
 
@@ -67,7 +70,7 @@ class Receipt(BaseModel):
     version: Literal[1]
     id: str
     tenant: str
-    scope: Literal["person", "purpose", "items"]
+    scope: Literal["person", "purpose", "items", "tenant"]
     purpose: str | None
     erased_at: str
     stores: int

@@ -9,7 +9,7 @@ from typing import Any
 
 from secure_memory.audit import diagnosis, events, merkle
 from secure_memory.audit.checkpoints import COSIGNATURE, Checkpoint, LogKey, VerifierKey, decode, encode
-from secure_memory.errors import UnreadableFile, VerificationFailed
+from secure_memory.errors import NewerFormat, UnreadableFile, VerificationFailed
 from secure_memory.files import StrPath, named_os_errors
 
 EVENTS_FILE, CHECKPOINT_FILE, START_FILE = "events.jsonl", "checkpoint", "start"
@@ -66,13 +66,16 @@ def verify_export(
         )
     with named_os_errors(), _present(folder / EVENTS_FILE).open("rb") as file:
         lines = iter(partial(file.readline, _MAX_LINE_BYTES), b"")
-        earlier_root, restores = _walk(lines, tree, checkpoint, earlier.size if earlier else -1)
+        earlier_root, restores, is_newer = _walk(lines, tree, checkpoint, earlier.size if earlier else -1)
     if tree.root() != checkpoint.root:
         if first == checkpoint.size:
             raise VerificationFailed("The export has no events, and does not start at the signed root.", damage="edit")
         last = checkpoint.size - 1
         cause = f"Event {last} was edited, or an earlier one was and the chain recomputed."
         raise VerificationFailed(cause, damage="edit", event=last)
+    # Only now, so that an edit cannot pass for a newer version. Such events may declare a restore in another way.
+    if is_newer:
+        raise NewerFormat("The log has events that were written by a newer version.")
     # 3. Each change of generation was declared.
     began_in = 1 if not first or earlier is None else earlier.generation
     if first and not restores and checkpoint.generation > began_in:
@@ -134,17 +137,19 @@ def _starting_tree(path: Path) -> merkle.GrowingTree:
 
 def _walk(
     lines: Iterator[bytes], tree: merkle.GrowingTree, checkpoint: Checkpoint, earlier_size: int
-) -> tuple[bytes | None, list[DeclaredRestore]]:
-    """Grow the tree from the lines. Return its root at the earlier size, and the restores on the way."""
+) -> tuple[bytes | None, list[DeclaredRestore], bool]:
+    """Grow the tree. Return its root at the earlier size, the restores on the way, and whether any event is newer."""
     previous = None if tree.size else events.NO_PREVIOUS
     earlier_root = tree.root() if tree.size == earlier_size else None
-    size = checkpoint.size
+    size, is_newer = checkpoint.size, False
     restores: list[DeclaredRestore] = []
     for seq, line in enumerate(lines, tree.size):
         event = diagnosis.parse(line)
         if event.get("seq") != seq or (previous and event.get("prev") != previous) or line[-1] != 0x0A or seq >= size:
             raise diagnosis.diagnose(line, lines, previous, tree, checkpoint)
-        if event.get("action") == events.RESTORE_ACTION:
+        if isinstance(version := event.get("v"), int) and version > events.VERSION:
+            is_newer = True
+        elif event.get("action") == events.RESTORE_ACTION:
             restores.append(_declared_restore(event, tree, restores[-1].generation if restores else 1))
         leaf = merkle.leaf_hash(line[:-1])
         previous = leaf.hex()
@@ -154,7 +159,7 @@ def _walk(
     if tree.size < size:
         cause = f"The export was truncated: it ends before event {tree.size} of {size}."
         raise VerificationFailed(cause, damage="truncation", event=tree.size)
-    return earlier_root, restores
+    return earlier_root, restores, is_newer
 
 
 def _declared_restore(event: dict[str, Any], tree: merkle.GrowingTree, generation_before: int) -> DeclaredRestore:

@@ -2,6 +2,8 @@
 
 import base64
 import binascii
+import re
+from typing import NamedTuple
 
 from cryptography.hazmat.primitives import hpke
 from cryptography.hazmat.primitives.asymmetric.mlkem import MLKEM768PublicKey
@@ -9,19 +11,24 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PublicKey
 
 from secure_memory.crypto import hybrid
 from secure_memory.crypto.sealing import KEY_BYTES, NotAuthentic, new_key, seal, unseal
-from secure_memory.errors import InvalidInput, UnreadableFile
+from secure_memory.errors import InvalidInput, NewerFormat, UnreadableFile
 
 _PUBLIC, _PRIVATE = "secure-memory-recipient-1:", "SECURE-MEMORY-SECRET-1:"
 _HEADER = b"secure-memory sealed 1\n"
+_ANY_HEADER = re.compile(rb"secure-memory sealed ([0-9]{1,4})\b")
 _PUBLIC_BYTES, _WRAPPED_BYTES, _CHUNK_BYTES, _SEAL_OVERHEAD = 1216, 1168, 2**20, 41
 
 
-def new_recipient() -> tuple[str, str]:
+class RecipientKeys(NamedTuple):
+    secret: str
+    public: str
+
+
+def new_recipient() -> RecipientKeys:
     """A secret key, and the public key to which an export can be sealed."""
     seed = new_key()
-    return _PRIVATE + base64.b64encode(seed).decode(), _PUBLIC + base64.b64encode(
-        hybrid.key_from_seed(seed).public
-    ).decode()
+    public = hybrid.key_from_seed(seed).public
+    return RecipientKeys(_PRIVATE + base64.b64encode(seed).decode(), _PUBLIC + base64.b64encode(public).decode())
 
 
 def _decode(text: object, prefix: str, length: int) -> bytes:
@@ -55,6 +62,8 @@ class Recipient:
 
 def open_sealed(sealed: bytes, secret_key: str) -> bytes:
     """Open an export that was sealed to this key's public half. Raises UnreadableFile."""
+    if (header := _ANY_HEADER.match(sealed)) and int(header[1]) > 1:
+        raise NewerFormat("The file was sealed by a newer version.")
     pair, body = hybrid.key_from_seed(_decode(secret_key, _PRIVATE, KEY_BYTES)), len(_HEADER) + _WRAPPED_BYTES
     starts = range(body, len(sealed), size := _CHUNK_BYTES + _SEAL_OVERHEAD)
     try:
