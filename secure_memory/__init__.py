@@ -1,7 +1,8 @@
 """Encrypted, audited long-term memory for AI agents.
 
-The public interface is what this module, `secure_memory.errors` and `secure_memory.client` export, with the methods
-of the objects that they return. Other modules may change.
+The public interface is this module, `errors`, `records`, `client`, `server` and `integrations.langgraph`, with the
+methods and fields of the objects that they return. Other modules may change, and so may the constructors of objects
+that a caller only receives.
 """
 
 from secure_memory.audit.drill_report import verify_drill_report

@@ -7,6 +7,7 @@ from secure_memory import errors, policy
 from secure_memory.memory import masking
 from secure_memory.policy import prose
 from secure_memory.policy.periods import Period
+from secure_memory.privacy.policies import policy_in_force
 
 DIAGNOSIS = "I was diagnosed with diabetes and take insulin every day."
 
@@ -14,7 +15,7 @@ DIAGNOSIS = "I was diagnosed with diabetes and take insulin every day."
 @pytest.mark.parametrize("preset", ["starter", "gdpr", "eu-bank", "hipaa", "ccpa"])
 def test_each_preset_is_valid_says_what_it_leaves_out_and_serves(vault, preset):
     vault.create_tenant("other", policy=preset)
-    rules = vault.policies.get("other")
+    rules = policy_in_force(vault.policies, "other")
     assert rules.name == preset and rules.production == (preset != "starter")
     assert f"Not covered: {rules.not_covered}" in vault.policies.explain("other")
     assert all(purpose.lawful_basis in prose.record_of_processing(rules) for purpose in rules.purposes.values())

@@ -221,11 +221,11 @@ def test_a_change_of_model_is_named_and_loses_nothing(vault, memory, monkeypatch
     store(memory, "The truck is late")
     for model in (Stub("A", 8), Stub("B", 8), Stub("C", 16)):
         monkeypatch.setattr(models, "embedder", lambda model=model: model)
-        status = memory.index_status()
+        status = memory.embedding_status()
         assert (status.model, status.embedded, status.mismatch) == (model.id, 0, model.id != "A")
         assert (found(memory, "truck")[0], found(memory, "lorry")) == ("The truck is late", [])
         memory.flush()
-        assert memory.index_status().embedded == memory.index_status().items >= 4
+        assert memory.embedding_status().embedded == memory.embedding_status().items >= 4
         assert found(memory, "lorry", layers=["archive"]) == ["The truck is late"]
     memory.forget(session="s3")
     assert found(memory, "lorry") == [] and vault.audit.deep_check("acme").passed

@@ -68,7 +68,7 @@ def list_events(
     with open_vault() as vault:
         page = vault.audit.events(
             tenant,
-            start=first,
+            first=first,
             limit=limit,
             action=action,
             outcome=outcome,

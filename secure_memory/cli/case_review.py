@@ -20,11 +20,11 @@ from secure_memory.privacy.export.holdings import Holding
 def holdings(
     case: CaseId,
     tenant: Tenant,
-    messages: Annotated[int, typer.Option(help="How many of each store's newest messages to show.", metavar="N")] = 20,
+    newest_messages: Annotated[int, typer.Option(help="How many of each store's messages to show.", metavar="N")] = 20,
 ) -> None:
     """Show the person's memory: every entry with its source messages, and who has read it."""
     with open_vault() as vault:
-        held = vault.cases.holdings(tenant, case, newest_messages=messages)
+        held = vault.cases.holdings(tenant, case, newest_messages=newest_messages)
     output.report(held, *map(_described, held.stores), [] if held.stores else "Nothing is held.")
 
 

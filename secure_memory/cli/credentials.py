@@ -7,7 +7,7 @@ import typer
 
 from secure_memory.cli import output
 from secure_memory.cli.opening import open_vault
-from secure_memory.cli.options import Tenant, group
+from secure_memory.cli.options import Tenant, group, period_option
 from secure_memory.gate.roles import Role
 
 commands = typer.Typer()
@@ -23,12 +23,12 @@ def create(
         list[str] | None, typer.Option(help="Narrow an agent to this purpose. Repeatable.", metavar="NAME")
     ] = None,
     user: Annotated[str | None, typer.Option(help="Narrow an agent to this person.", metavar="ID")] = None,
-    days: Annotated[int, typer.Option(help="How long it lasts.", metavar="N", min=1, max=731)] = 90,
+    lifetime: Annotated[timedelta | None, period_option('How long it lasts, if not "90 days".')] = None,
 ) -> None:
     """Issue a credential. Its token alone goes to stdout, and is shown only this once."""
     with open_vault() as vault:
         issued = vault.credentials.create(
-            tenant, role, label=label, purposes=purpose or None, user=user, lifetime=timedelta(days=days)
+            tenant, role, label=label, purposes=purpose or None, user=user, lifetime=lifetime or timedelta(days=90)
         )
     output.report(issued, issued.token or "")
     output.show(f"Credential {issued.id} ({role}) lasts until {issued.expires_at:%Y-%m-%d}.", stderr=True)
@@ -39,7 +39,7 @@ def list_credentials(tenant: Tenant) -> None:
     """List a tenant's credentials. The vault does not keep their tokens."""
     with open_vault() as vault:
         found = vault.credentials.list(tenant)
-    columns = ("id", "role", "label", "purposes", "is_for_one_user", "expires_at", "is_revoked")
+    columns = ("id", "role", "label", "purposes", "is_for_one_user", "issuer", "account", "expires_at", "is_revoked")
     output.report({"credentials": found}, output.table(found, *columns))
 
 

@@ -21,6 +21,7 @@ from secure_memory import Vault, VaultError
 from secure_memory.cli import opening, output
 from secure_memory.cli.options import common
 from secure_memory.crypto import mlkem
+from secure_memory.privacy.policies import policy_in_force
 from secure_memory.settings.model import Settings, is_url
 
 commands = typer.Typer()
@@ -184,7 +185,8 @@ def _log(vault: Vault, tenant: str) -> Finding:
 
 
 def _tenant_advice(vault: Vault, tenant: str) -> Iterator[tuple[str, str]]:
-    policy, keys, witnessed = vault.policies.get(tenant), vault.keys.status(tenant), vault.audit.witnessed(tenant)
+    policy, keys = policy_in_force(vault.policies, tenant), vault.keys.status(tenant)
+    witnessed = vault.audit.witnessed(tenant)
     if not policy.production:
         yield f"Its policy, {policy.name}, is not for production.", "policy set FILE"
     if keys.old_epochs:

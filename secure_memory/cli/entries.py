@@ -7,12 +7,11 @@ from typing import Annotated
 import typer
 from rich.text import Text
 
-from secure_memory import Anchor, Entry, clock
+from secure_memory import Anchor, Entry
 from secure_memory.cli import output
 from secure_memory.cli.opening import open_memory
-from secure_memory.cli.options import Purpose, Tenant, User, text_option, time_option
+from secure_memory.cli.options import Purpose, Tenant, User, period_option, text_option, time_option
 from secure_memory.inputs import MAX_TEXT_CHARS
-from secure_memory.policy.periods import Period
 from secure_memory.records import AnchorKind, EntryKind, Importance
 
 commands = typer.Typer()
@@ -24,14 +23,6 @@ History = Annotated[bool, typer.Option("--history", help="Also show what is no l
 
 def _read(text: str) -> str:
     return sys.stdin.read(MAX_TEXT_CHARS + 2).removesuffix("\n") if text == "-" else text
-
-
-def _parse_period(text: str) -> timedelta:
-    now = clock.now()
-    try:
-        return Period.parse(text).after(now) - now
-    except ValueError as error:
-        raise typer.BadParameter(f"{error}.") from None
 
 
 @commands.command()
@@ -56,10 +47,7 @@ def remember(
     ] = None,
     core: Annotated[bool, typer.Option("--core", help="Load it into every context.")] = False,
     live_state: Annotated[bool, typer.Option("--live-state", help="It is a claim that may go stale.")] = False,
-    ttl: Annotated[
-        timedelta | None,
-        typer.Option(help='Delete it after this long, such as "30 days".', parser=_parse_period, metavar="PERIOD"),
-    ] = None,
+    ttl: Annotated[timedelta | None, period_option('Delete it after this long, such as "30 days".')] = None,
 ) -> None:
     """Store an entry about a person."""
     text = _read(text)

@@ -15,7 +15,7 @@ from typer.core import TyperCommand
 from secure_memory import inputs
 from secure_memory.cli import opening, output, saved, settings_file
 from secure_memory.cli.options import Purpose, Tenant, User, group
-from secure_memory.errors import Busy, InvalidInput, Refused, VaultError
+from secure_memory.errors import Busy, InvalidInput, Refused, Unauthenticated, VaultError
 from secure_memory.integrations import openclaw
 
 if TYPE_CHECKING:
@@ -36,39 +36,45 @@ _PROGRAM = [sys.executable, "-P", "-m", "secure_memory"]
 
 
 @contextmanager
-def _connect(
+def connect(
     tenant: str, user: str, purpose: str | None, url: str | None, token_file: Path | None, tls_ca: Path | None
 ) -> Iterator["AnyMemory"]:
-    if (url is None) != (token_file is None) or (tls_ca and url is None):
-        raise InvalidInput("Give --url and --token-file together, and --tls-ca only with them.")
-    if url is None or token_file is None:
+    if url is None:
+        if token_file or tls_ca:
+            raise InvalidInput("--token-file and --tls-ca need --url.")
         with opening.open_memory(tenant, user, purpose) as memory:
             yield memory
         return
     # The HTTP library is slow to import.
     from secure_memory.client import Client
 
-    token = saved.read_text(token_file, "token file")
-    if token_file.stat().st_mode & 0o007:
-        raise Refused(f"Every user of this machine may open the token file. Run `chmod 600` on {token_file}.")
-    with Client(url, token, tls_ca=tls_ca) as client:
+    with Client(url, _token(token_file), tls_ca=tls_ca) as client:
         yield client.memory(tenant, user, purpose=purpose)
+
+
+def _token(file: Path | None) -> str:
+    if file is None:
+        if opening.TOKEN not in os.environ:
+            raise Unauthenticated(f"--url needs a credential, in --token-file or {opening.TOKEN}.")
+        return os.environ[opening.TOKEN]
+    token = saved.read_text(file, "token file")
+    if file.stat().st_mode & 0o007:
+        raise Refused(f"Every user of this machine may open the token file. Run `chmod 600` on {file}.")
+    return token
 
 
 def _try_out(
     tenant: str, user: str, purpose: str | None, url: str | None, token_file: Path | None, tls_ca: Path | None
 ) -> None:
     """A mistake is easier to see now than in a host's log."""
-    with _connect(tenant, user, purpose, url, token_file, tls_ca) as memory:
-        memory.index_status()
+    if url and not token_file:
+        raise InvalidInput("Give --token-file with --url, since the host will not have this shell's environment.")
+    with connect(tenant, user, purpose, url, token_file, tls_ca) as memory:
+        memory.embedding_status()
 
 
 def _absolute(path: Path | None) -> str | None:
     return None if path is None else str(path.absolute())
-
-
-def _directories() -> list[str]:
-    return [f"--vault={_absolute(opening.directory('vault'))}", f"--keyring={_absolute(opening.directory('keyring'))}"]
 
 
 class _NeverBlocking(TyperCommand):
@@ -79,6 +85,10 @@ class _NeverBlocking(TyperCommand):
             return super().parse_args(ctx, args)
         except typer.TyperException:
             output.report_error(InvalidInput("The hook's arguments are wrong."), f"Run `{ctx.command_path} --help`.")
+            raise typer.Exit(1) from None
+        except VaultError as error:
+            # The settings file is read while parsing.
+            output.report_error(error)
             raise typer.Exit(1) from None
 
     def invoke(self, ctx: Any) -> Any:
@@ -115,16 +125,16 @@ def hook(
     url: Url = None,
     token_file: TokenFile = None,
     tls_ca: TlsCa = None,
-    seconds: Annotated[int, typer.Option(help="Give up after this long.", metavar="N", min=1, max=3600)] = 45,
+    timeout_seconds: Annotated[int, typer.Option(help="Give up after this long.", metavar="N", min=1, max=3600)] = 45,
 ) -> None:
     """Handle the event on stdin. Claude Code runs this. It never exits 2, which would block the user."""
     from secure_memory.integrations import claude_code
 
-    with _ending_within(seconds):
+    with _ending_within(timeout_seconds):
         event = claude_code.read_event(sys.stdin.buffer.read())
         if event["hook_event_name"] not in claude_code.SECONDS:
             return
-        with _connect(tenant, user, purpose, url, token_file, tls_ca) as memory:
+        with connect(tenant, user, purpose, url, token_file, tls_ca) as memory:
             if event["hook_event_name"] == "SessionStart":
                 output.print_json(claude_code.restore(memory, event))
             else:
@@ -148,7 +158,7 @@ def settings(
     given = {"tenant": tenant, "user": user, "purpose": purpose, "url": url}
     given |= {"token-file": _absolute(token_file), "tls-ca": _absolute(tls_ca)}
     options = [f"--{name}={value}" for name, value in given.items() if value is not None]
-    command = [*_PROGRAM, "claude-code", "hook", *options, *([] if url else _directories())]
+    command = [*_PROGRAM, "claude-code", "hook", *options, *([] if url else opening.as_flags())]
     if merge is None:
         printed: dict[str, Any] = {}
         claude_code.merge(printed, command)
@@ -182,7 +192,7 @@ def install(
         _try_out(tenant, person, purpose, url, token_file, tls_ca)
     connection: dict[str, Any] = {"tenant": tenant, "user": user, "purpose": purpose, "url": url}
     connection |= {"tokenFile": _absolute(token_file), "tlsCa": _absolute(tls_ca)}
-    connection["command"] = None if url else [*_PROGRAM, "openclaw", "call", *_directories()]
+    connection["command"] = None if url else [*_PROGRAM, "openclaw", "call", *opening.as_flags()]
     usual = Path(os.environ.get("OPENCLAW_STATE_DIR") or "~/.openclaw", "openclaw.json")
     path = Path(config or os.environ.get("OPENCLAW_CONFIG_PATH") or usual).expanduser().absolute()
     directory = path.with_name("secure-memory-plugin")

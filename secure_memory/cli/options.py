@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,8 +10,10 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
+from secure_memory import clock
 from secure_memory.errors import InvalidInput
 from secure_memory.formats.times import read_time
+from secure_memory.policy.periods import Period
 from secure_memory.settings import PREFIX, Settings, Sources
 
 
@@ -94,6 +96,18 @@ def _parse_time(text: str) -> datetime:
 
 def time_option(description: str) -> Any:
     return typer.Option(help=description, parser=_parse_time, metavar="TIME")
+
+
+def _parse_period(text: str) -> timedelta:
+    now = clock.now()
+    try:
+        return Period.parse(text).after(now) - now
+    except ValueError as error:
+        raise typer.BadParameter(f"{error}.") from None
+
+
+def period_option(description: str) -> Any:
+    return typer.Option(help=description, parser=_parse_period, metavar="PERIOD")
 
 
 def text_option(description: str) -> Any:

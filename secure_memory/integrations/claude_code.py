@@ -97,7 +97,7 @@ def merge(settings: dict[str, Any], hook: list[str]) -> None:
         groups = events.setdefault(event, []) if isinstance(events, dict) else None
         if not isinstance(groups, list):
             raise UnreadableFile(f"`hooks` must be an object, and `hooks.{event}` a list.")
-        command = shlex.join([*hook, f"--seconds={seconds}"])
+        command = shlex.join([*hook, f"--timeout-seconds={seconds}"])
         if event == "SessionEnd":
             # Claude Code allows it 1.5 seconds, which starting Python can use up.
             command = f'event=$(cat); printf %s "$event" | nohup {command} >/dev/null 2>&1 &'

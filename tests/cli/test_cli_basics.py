@@ -1,6 +1,7 @@
 """Options, environment, errors and printing: what all commands share."""
 
 import json
+from datetime import datetime, timedelta
 from importlib import metadata
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import pytest
 from cli_support import ALICE
 from support import TWO_PURPOSES, said, verified_events
 
-from secure_memory import Vault
+from secure_memory import Vault, clock
 
 
 def test_version_and_bare_help(cli):
@@ -81,9 +82,10 @@ def test_wiping_memory_reaches_sqlcipher(cli, vault, monkeypatch):
 
 
 def test_a_token_binds_a_command_until_it_is_revoked(cli, vault, monkeypatch):
-    token = cli("credential create --tenant acme --role agent --user alice --label bot --days 2").out
+    token = cli("credential create --tenant acme --role agent --user alice --label bot --lifetime", "2 days").out
     [listed] = cli("credential list --tenant acme --json").json["credentials"]
     assert (listed["label"], listed["is_for_one_user"], listed["token"]) == ("bot", True, None)
+    assert timedelta(days=1) < datetime.fromisoformat(listed["expires_at"]) - clock.now() <= timedelta(days=2)
 
     monkeypatch.setenv("SECURE_MEMORY_TOKEN", token)
     cli(f"remember Linz {ALICE}")

@@ -144,7 +144,7 @@ def test_the_context_stays_under_the_limit_as_claude_code_counts(run, memory, fi
     [
         *((wrong, event("PreCompact")) for wrong in ([], ["--tenant"], ["--tenant=a b", "--user="])),
         *(([*ALICE, wrong], event("PreCompact")) for wrong in ["--new", "x", "--vault", "--vault=", "--vault=none"]),
-        *(([*ALICE, wrong], event("PreCompact")) for wrong in ["--seconds=x", "--url=x", "--purpose=none"]),
+        *(([*ALICE, wrong], event("PreCompact")) for wrong in ["--timeout-seconds=x", "--url=x", "--purpose=none"]),
         *((ALICE, wrong) for wrong in ["", "[]", "{}", "[" * 100_000, '{"hook_event_name": "SessionEnd"}']),
         *((ALICE, wrong) for wrong in [event("SessionStart", session=7), event("PreCompact", ".")]),
     ],
@@ -165,8 +165,10 @@ def test_the_hook_gives_up_on_a_silent_server_and_on_a_stdin_that_never_ends(vau
     pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with (
         dead_server(is_listening=True) as url,
-        subprocess.Popen([*HOOK, "--seconds=1"], **pipes) as reading,
-        subprocess.Popen([*HOOK, "--seconds=1", "--url", url, "--token-file", token_file(vault)], **pipes) as asking,
+        subprocess.Popen([*HOOK, "--timeout-seconds=1"], **pipes) as reading,
+        subprocess.Popen(
+            [*HOOK, "--timeout-seconds=1", "--url", url, "--token-file", token_file(vault)], **pipes
+        ) as asking,
     ):
         asking.stdin.write(event("SessionStart"))
         asking.stdin.close()

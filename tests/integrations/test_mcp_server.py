@@ -231,6 +231,8 @@ def test_stdio_reaches_a_server_until_revoked_and_prints_only_the_protocol(vault
     [
         (["--purpose", "other"], 1, "unknown_purpose"),
         (["--url", "http://127.0.0.1"], 1, "unauthenticated"),
+        (["--url", "http://127.0.0.1", "--token-file", "absent"], 1, "unreadable_file"),
+        (["--token-file", "absent"], 2, "invalid_input"),
         (["--url", "http://127.0.0.1", "--vault", "v"], 2, "invalid_input"),
         (["--tls-ca", "ca.pem"], 2, "invalid_input"),
     ],

@@ -33,7 +33,7 @@ MEMORY = {
     "discard": {"temporary": True},
     "flush": {},
     "trace": {"query": "hello", "message_id": "m1"},
-    "index_status": {},
+    "embedding_status": {},
     "context": {"session": "s1"},
     "profile": {},
     "index": {},

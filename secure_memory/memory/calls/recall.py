@@ -9,9 +9,9 @@ from secure_memory.memory.calls.base import Calls
 from secure_memory.memory.search import meaning, recall, reranking, trace
 from secure_memory.memory.search.filters import Filters
 from secure_memory.records import (
+    EmbeddingStatus,
     Hit,
     Importance,
-    IndexStatus,
     Layer,
     Trace,
 )
@@ -72,6 +72,6 @@ class RecallCalls(Calls):
         except Restricted:
             return Trace("restricted")
 
-    def index_status(self) -> IndexStatus:
+    def embedding_status(self) -> EmbeddingStatus:
         """How far the background has come with embeddings."""
         return self._access("recall.status", meaning.status)

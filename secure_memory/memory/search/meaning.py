@@ -7,7 +7,7 @@ from secure_memory import models
 from secure_memory.errors import ModelUnavailable
 from secure_memory.logs import log
 from secure_memory.memory.search import vectors
-from secure_memory.records import IndexStatus
+from secure_memory.records import EmbeddingStatus
 from secure_memory.store.work import Work
 
 
@@ -25,10 +25,10 @@ def usable_model() -> models.Embedder | None:
     return None
 
 
-def status(work: Work) -> IndexStatus:
+def status(work: Work) -> EmbeddingStatus:
     model, made_by = models.embedder(), vectors.made_by(work)
     items, embedded = (work.execute(f"SELECT count(*) FROM {table}").fetchone()[0] for table in ("search", "vectors"))
     is_current = model is not None and made_by == vectors.model_number(model)
-    return IndexStatus(
+    return EmbeddingStatus(
         model.id if model else None, items, embedded * is_current, bool(model and made_by) and not is_current
     )

@@ -10,6 +10,7 @@ from secure_memory import clock
 from secure_memory.audit.checkpoints import Note
 from secure_memory.audit.verifier import verify_export
 from secure_memory.errors import ControlDamaged, VerificationFailed
+from secure_memory.privacy.policies import policy_in_force
 from secure_memory.server.console.activity import PERIODS, Activity
 from secure_memory.server.console.rendering import ROWS_A_PAGE, render
 from secure_memory.server.console.visit import Form, Routes, Visit, download
@@ -56,7 +57,7 @@ def verification_page(visit: Visit) -> Response:
         "verification.html",
         checkpoint=checkpoint,
         damage=damage,
-        witnesses=visit.vault.policies.get(visit.tenant).audit.witnesses,
+        witnesses=policy_in_force(visit.vault.policies, visit.tenant).audit.witnesses,
         failures=witnessed.failures if witnessed else {},
         cosigned=Note.parse(witnessed.checkpoint) if witnessed else None,
     )
@@ -127,4 +128,4 @@ def _newest_first(visit: Visit, before: int) -> Iterator[Event]:
     floor = max(0, before - MOST_SCANNED)
     for stop in range(before, floor, -_WINDOW):
         start = max(floor, stop - _WINDOW)
-        yield from reversed(visit.vault.audit.events(visit.tenant, start=start, limit=stop - start).events)
+        yield from reversed(visit.vault.audit.events(visit.tenant, first=start, limit=stop - start).events)

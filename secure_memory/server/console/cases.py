@@ -7,6 +7,7 @@ from fastapi import Response
 from secure_memory import clock
 from secure_memory.errors import Damaged, InvalidInput, NotFound
 from secure_memory.privacy.cases.model import BEFORE_APPROVAL, COPYING, OPEN, UNFINISHED, Case, CaseKind
+from secure_memory.privacy.policies import policy_in_force
 from secure_memory.server.console.rendering import Slice
 from secure_memory.server.console.visit import Routes, Visit, download
 
@@ -171,7 +172,7 @@ def take_step(visit: Visit, case_id: str, step: str) -> Response:
 
 
 def _page(visit: Visit, template: str, case: Case, **context: Any) -> Response:
-    wants_two = case.kind == "erasure" and visit.vault.policies.get(visit.tenant).approvals.erasure > 1
+    wants_two = case.kind == "erasure" and policy_in_force(visit.vault.policies, visit.tenant).approvals.erasure > 1
     is_barred = wants_two and visit.vault.caller.identity in case.authors
     return visit.page(
         template,

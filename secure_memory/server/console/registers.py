@@ -9,6 +9,7 @@ from fastapi import Response
 
 from secure_memory.errors import InvalidInput
 from secure_memory.privacy.breach import BreachScope
+from secure_memory.privacy.policies import policy_in_force
 from secure_memory.server.console.rendering import Slice, render
 from secure_memory.server.console.visit import Routes, Visit, download
 
@@ -20,7 +21,7 @@ _FORMULA = re.compile(r"(?:^|(?<=;))(?=[\s\"]*[-=+@＝＋－＠])")
 
 @routes.get("/holds")
 def holds_page(visit: Visit) -> Response:
-    holds, policy = visit.vault.holds.list(visit.tenant), visit.vault.policies.get(visit.tenant)
+    holds, policy = visit.vault.holds.list(visit.tenant), policy_in_force(visit.vault.policies, visit.tenant)
     return visit.page(
         "holds.html",
         holds=holds,
@@ -61,7 +62,7 @@ def receipt_list(visit: Visit) -> Response:
 @routes.get("/receipts/{receipt_id}")
 def receipt_page(visit: Visit, receipt_id: str) -> Response:
     receipt = visit.vault.receipts.get(visit.tenant, receipt_id)
-    controller = visit.vault.policies.get(visit.tenant).controller
+    controller = policy_in_force(visit.vault.policies, visit.tenant).controller
     return visit.page("receipt.html", receipt=receipt, event=json.loads(receipt.event), controller=controller)
 
 
