@@ -1,0 +1,152 @@
+"""Writes fixtures/vN for the present format: python tests/lasting/make_fixtures.py [--overwrite]
+
+Run it once for each new format version. A released version's fixtures stand for what users have stored, so they are
+never made again. Their keys, tokens and passphrase protect nothing.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import sys
+from datetime import UTC, datetime
+from pathlib import Path
+from unittest.mock import patch
+
+if __name__ == "__main__":
+    sys.path[0] = str(Path(__file__).parents[1])
+
+from lasting import history
+from lasting.lasting_support import (
+    CHECKSUMS,
+    FIXTURES,
+    NEUTRAL,
+    as_json,
+    checksums,
+    clock_from,
+    contents,
+    copy_privately,
+    files_in,
+    open_in,
+    restored_contents,
+)
+from models.model_support import tiny_model
+from support import unzipped
+
+from secure_memory import Vault, clock, models, new_recipient, open_sealed
+from secure_memory.control import journal, schema
+from secure_memory.memory.derive import background
+
+START = datetime(2026, 1, 5, 9, 0, tzinfo=UTC)
+PASSPHRASE = "Příliš dlouhé heslo"
+
+
+def make(target):
+    # This fails if the directory exists, and then it is somebody else's.
+    NEUTRAL.mkdir(mode=0o700)
+    try:
+        with (
+            patch.object(clock, "now", clock_from(START)),
+            patch.multiple(background, _QUIET_SECONDS=3600, _LONGEST_WAIT_SECONDS=3600),
+            patch.dict(os.environ, SECURE_MEMORY_MODELS=str(NEUTRAL / "models")),
+        ):
+            models.install(tiny_model(NEUTRAL / "model"))
+            made = _make_in(NEUTRAL / "made")
+        shutil.rmtree(target, ignore_errors=True)
+        target.parent.mkdir(exist_ok=True)
+        copy_privately(made, target)
+    finally:
+        shutil.rmtree(NEUTRAL)
+
+
+def _make_in(made):
+    made.mkdir()
+    with Vault.create(NEUTRAL / "lost", keyring=made / "keyring") as vault:
+        history.open_acme(vault, NEUTRAL / "policy.toml")
+        vault.backups.create(NEUTRAL / "first.backup")
+    Vault.restore(NEUTRAL / "first.backup", made / "vault", keyring=made / "keyring")
+    with open_in(made) as vault:
+        expected = _live(vault, made)
+
+    # As after a power cut: the journal has the last writes, and the store files do not.
+    copy_privately(made / "vault/stores", NEUTRAL / "behind")
+    with patch.object(journal, "trim"), open_in(made) as vault:
+        history.write_last(vault)
+        expected |= _hand_out(vault, made)
+    for name, path in files_in(made).items():
+        if name.startswith("vault/locks/") or name == "keyring/lock":
+            path.unlink()
+    expected |= _read_back(made)
+    shutil.rmtree(made / "vault/stores")
+    copy_privately(NEUTRAL / "behind", made / "vault/stores")
+
+    with open_in(copy_privately(made, NEUTRAL / "moved")) as vault:
+        vault.keys.move(passphrase=PASSPHRASE)
+    shutil.copyfile(NEUTRAL / "moved/keyring/keyring.json", made / "passphrase-keyring.json")
+    expected |= {"now": clock.now(), "people": history.PEOPLE, "words": history.WORDS, "passphrase": PASSPHRASE}
+    (made / "expected.json").write_text(json.dumps(as_json(expected), indent=1, sort_keys=True) + "\n")
+    (made / CHECKSUMS).write_text(checksums(made))
+    return made
+
+
+def _live(vault, made):
+    vault.backups.create(made / "retired.backup")
+    (made / "earlier.checkpoint").write_text(vault.audit.checkpoint("acme"), "utf-8")
+    history.fill_memories(vault)
+    receipts, tokens = history.exercise_rights(vault)
+    vault.keys.rotate("acme")
+    vault.keys.retire("acme", without_backup=True)
+    history.open_the_clinic(vault)
+    vault.backups.create(made / "current.backup")
+    vault.backups.check(made / "current.backup", keyring_copy=copy_privately(made / "keyring", NEUTRAL / "copy"))
+    report = next(report for report in vault.backups.drill(made / "retired.backup").reports if report.tenant == "acme")
+    (made / "drill.json").write_text(report.to_json(), "utf-8")
+
+    receipts |= {"final": vault.receipts.get("acme", receipts["person"].id), "late": vault.erase("acme", "carol")}
+    receipts["tenant"] = history.remove_a_tenant(vault)
+    (made / "closed.key").write_text(vault.audit.key("closed"))
+    for name, receipt in receipts.items():
+        (made / f"receipt-{name}.json").write_text(receipt.to_json(), "utf-8")
+    vault.run_scheduled()
+    return {"tokens": tokens}
+
+
+def _hand_out(vault, made):
+    secret, public = new_recipient()
+    sealed = vault.export("acme", history.ALICE, purpose="orders", recipient=public)
+    (made / "export.sealed").write_bytes(sealed)
+    (made / "audit.key").write_text(vault.audit.key("acme"))
+    earlier = int((made / "earlier.checkpoint").read_text("utf-8").split("\n")[1])
+    vault.audit.export("acme", made / "audit-increment", first=earlier)
+    return {
+        "events": vault.audit.export("acme", made / "audit"),
+        "recipient": {"secret": secret, "public": public},
+        "sealed_archive": unzipped(open_sealed(sealed, secret))["orders/archive.json"],
+    }
+
+
+def _read_back(made):
+    """From copies, since reading adds events."""
+    with open_in(copy_privately(made, NEUTRAL / "read")) as vault:
+        found = {"vault": contents(vault, history.PEOPLE)}
+    for name, keys_from in (("current", None), ("retired", made / "current.backup")):
+        home = NEUTRAL / name
+        home.mkdir()
+        keyring = copy_privately(made / "keyring", home / "keyring")
+        Vault.restore(made / f"{name}.backup", home / "vault", keyring=keyring, keys_from=keys_from)
+        with open_in(home) as vault:
+            found[f"{name}.backup"] = restored_contents(vault, history.PEOPLE)
+    return found
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--overwrite", action="store_true", help="only for a format that has not been released")
+    target = FIXTURES / f"v{schema.VERSION}"
+    if not parser.parse_args(arguments).overwrite and target.exists():
+        parser.error(f"fixtures/{target.name} exists. If no release has that format yet, give --overwrite.")
+    make(target)
+
+
+if __name__ == "__main__":
+    main()
