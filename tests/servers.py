@@ -1,11 +1,13 @@
-"""Real PostgreSQL servers on loopback, and SoftHSM, for tests and benchmarks."""
+"""Real PostgreSQL servers and nodes on loopback, and SoftHSM, for tests and benchmarks."""
 
+import json
 import os
 import pwd
 import shutil
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 from contextlib import suppress
@@ -131,3 +133,39 @@ class Postgres:
 
     def _run(self, program, *arguments):
         subprocess.run([POSTGRES / program, *arguments], cwd=self.home, check=True, capture_output=True, **_AS_OWNER)
+
+
+class Node:
+    """`secure-memory serve` in a process of its own. `site` has the arguments of `Vault.open`."""
+
+    def __init__(self, directory, site, **settings):
+        self.directory, self.port, self.process = directory, free_port(), None
+        self.url, self.log = f"http://127.0.0.1:{self.port}", directory.with_suffix(".log")
+        given = {"vault": directory, "keyring": site["keyring"], "database": site.get("database")} | settings
+        given |= {f"hsm_{name}": value for name, value in vars(site["hsm"]).items()} if site.get("hsm") else {}
+        self._variables = {f"SECURE_MEMORY_{name.upper()}": str(value) for name, value in given.items() if value}
+        self.start()
+
+    def start(self):
+        command = [sys.executable, "-m", "secure_memory", "serve", "--port", str(self.port)]
+        with self.log.open("wb") as log:
+            self.process = subprocess.Popen(command, env=os.environ | self._variables, stderr=log)
+
+    def wait_until_listening(self):
+        def is_listening():
+            assert self.process.poll() is None, self.log.read_text()
+            return self.logged("server.listening")
+
+        eventually(is_listening)
+        return self
+
+    def logged(self, event):
+        return [json.loads(line) for line in self.log.read_text().split("\n")[:-1] if f'"{event}"' in line]
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def close(self):
+        self.process.terminate()
+        self.process.wait()

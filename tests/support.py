@@ -38,13 +38,37 @@ def said(text, role="user"):
     return {"role": role, "content": text}
 
 
+def site_of(vault):
+    return getattr(vault, "site", {"keyring": vault.path.parent / "keys"})
+
+
+def opened_at(path, site, **options):
+    vault = Vault.open(path, **site | options)
+    vault.site = site
+    return vault
+
+
 def reopen(vault, **options):
-    """Open the vault of the `vault` fixture again, beside or after it."""
-    site = getattr(vault, "site", {"keyring": vault.path.parent / "keys"})
-    # A second opening of a cluster is another node, with a directory of its own.
-    again = Vault.open(tempfile.mkdtemp(dir=vault.path) if "database" in site else vault.path, **site | options)
-    again.site = site
-    return again
+    """Open the vault of the `vault` fixture again. In a cluster that is another node, with a directory of its own."""
+    site = site_of(vault)
+    return opened_at(Path(tempfile.mkdtemp(dir=vault.path)) if "database" in site else vault.path, site, **options)
+
+
+def restored(vault, backup, name="new", *, keyring=None, **options):
+    """Restore a backup that lies beside the vault into the same kind of database. Return that vault and the report."""
+    home, site = vault.path.parent, dict(site_of(vault))
+    if keyring:
+        site = {"keyring": keyring, "hsm": site.get("hsm")}
+    elif "database" in site:
+        edit_control(vault, f"CREATE SCHEMA IF NOT EXISTS {site['database'].rpartition('%3D')[2]}_{name}")
+        site["database"] += f"_{name}"
+    report = Vault.restore(home / backup, home / name, **site, **options)
+    return opened_at(home / name, site), report
+
+
+def keyring_copy(vault, name="copy"):
+    vault.keys.copy(vault.path.parent / name)
+    return vault.path.parent / name
 
 
 def texts(memory, session="s1"):
@@ -52,6 +76,10 @@ def texts(memory, session="s1"):
 
 
 def store_files(vault):
+    """In a cluster, the ids of what has a row, a snapshot or a journal."""
+    if "database" in site_of(vault):
+        query = "SELECT id FROM stores WHERE substr(purpose, 1, 1) <> '@'"
+        return edit_control(vault, f"{query} UNION SELECT store FROM snapshots UNION SELECT store FROM journal")
     return sorted((vault.path / "stores").glob("*/*.db"))
 
 
@@ -80,7 +108,7 @@ def use_policy(vault, text, tenant="acme"):
 
 def edit_control(vault, statement, *parameters):
     """What an administrator with the control database can do."""
-    if url := getattr(vault, "site", {}).get("database"):
+    if url := site_of(vault).get("database"):
         with psycopg.connect(url) as sql:
             cursor = sql.execute(statement.replace("?", "%s"), parameters or None)
             return cursor.fetchall() if cursor.description else []
@@ -90,7 +118,7 @@ def edit_control(vault, statement, *parameters):
 
 def store_key(vault, user):
     [row] = vault._gate.stores_of(vault._authority.permit(vault._caller, "acme", "test"), user)
-    return vault._authority.folder.path(row.name), vault._authority.catalog.open(row).store_key
+    return vault._gate.visit(row.id, lambda opened: (opened.file._path, opened.secrets.store_key))
 
 
 def open_raw(path, key):

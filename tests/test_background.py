@@ -3,9 +3,9 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from support import decrypted_pages, purpose_policy, reopen, said, store_key, use_policy, verified_events
+from support import decrypted_pages, purpose_policy, reopen, restored, said, store_key, use_policy, verified_events
 
-from secure_memory import Vault, errors, policy
+from secure_memory import errors, policy
 from secure_memory.memory.derive import background, extraction
 
 DECISION = "We decided to use Adyen for the Atlas project."
@@ -62,9 +62,8 @@ def test_a_rejected_or_corrected_entry_is_not_extracted_again_even_after_a_resto
     memory.correct(commitment.id, "Will send the contract on Monday.")
     memory.add("s1", said("ok"))
     assert derived(memory) == [] and "Friday" not in memory.context("s2").text
-    Vault.restore(tmp_path / "before-extraction", tmp_path / "new", keyring=tmp_path / "keys")
-    with Vault.open(tmp_path / "new", keyring=tmp_path / "keys") as restored:
-        assert DECISION not in [entry.text for entry in derived(restored.memory("acme", "alice"))]
+    with restored(vault, "before-extraction")[0] as again:
+        assert DECISION not in [entry.text for entry in derived(again.memory("acme", "alice"))]
 
 
 def test_a_result_is_dropped_when_its_source_went_meanwhile(vault, memory, monkeypatch):

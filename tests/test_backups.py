@@ -4,11 +4,22 @@ from contextlib import closing, suppress
 
 import pytest
 import sqlcipher3
-from support import TWO_PURPOSES, open_raw, reopen, said, store_files, store_key, texts, use_policy, verified_events
+from support import (
+    TWO_PURPOSES,
+    keyring_copy,
+    open_raw,
+    reopen,
+    restored,
+    said,
+    store_files,
+    store_key,
+    texts,
+    use_policy,
+    verified_events,
+)
 
 from secure_memory import Vault, errors, verify_drill_report
 from secure_memory.crypto import sealing
-from secure_memory.keys.homes import KeyringDirectory
 from secure_memory.keys.keyring import Keyring
 from secure_memory.keys.providers import Custody
 from secure_memory.lifecycle import backup_file
@@ -23,14 +34,10 @@ def filled(vault):
     return vault
 
 
-def restored(home, backup, name="new", keyring="keys", **options):
-    report = Vault.restore(home / backup, home / name, keyring=home / keyring, **options)
-    return Vault.open(home / name, keyring=home / keyring), report
-
-
-def all_that_a_thief_reads(home, *backups):
+def all_that_a_thief_reads(vault, *backups):
     """Try every key in the keyring on every envelope, and every key so found on every file and journal record."""
-    keyring, loot = Keyring(KeyringDirectory(home / "keys"), Custody()), home / "loot"
+    home = vault.path.parent
+    keyring, loot = Keyring(vault._authority.keyring.home, Custody(hsm=vault.site.get("hsm"))), home / "loot"
     shutil.rmtree(loot, ignore_errors=True)
     loot.mkdir()
     keys, records, read = set(), [], b""
@@ -69,19 +76,19 @@ def test_erasure_reaches_old_backups_and_they_still_restore_everyone_else(filled
     filled.memory("acme", "bob").add("s1", said("written since"))
     filled.keys.rotate("acme")
     filled.backups.create(tmp_path / "newer")
-    assert b"zorvathine" in all_that_a_thief_reads(tmp_path, "old", "newer")
+    assert b"zorvathine" in all_that_a_thief_reads(filled, "old", "newer")
     [report] = filled.backups.drill(tmp_path / "old").reports
     assert (report.passed, report.still_readable, report.not_final) == (False, [receipt.id], [receipt.id])
 
-    filled.backups.check(tmp_path / "newer", keyring_copy=shutil.copytree(tmp_path / "keys", tmp_path / "copy"))
+    filled.backups.check(tmp_path / "newer", keyring_copy=keyring_copy(filled))
     filled.keys.retire("acme")
 
-    read = all_that_a_thief_reads(tmp_path, "old", "newer")
+    read = all_that_a_thief_reads(filled, "old", "newer")
     assert b"bob's" in read and b"zorvathine" not in read
-    keyring_before = {path: path.read_bytes() for path in (tmp_path / "keys").iterdir()}
+    keyring_before = filled._authority.keyring.contents(filled._authority.standing.tenants)
     [report] = filled.backups.drill(tmp_path / "old").reports
     assert (report.passed, report.erasures_tried, report.not_final, report.findings) == (True, 1, [], [])
-    assert {path: path.read_bytes() for path in (tmp_path / "keys").iterdir()} == keyring_before
+    assert filled._authority.keyring.contents(filled._authority.standing.tenants) == keyring_before
     assert verify_drill_report(report.to_json(), filled.audit.key("acme")) == report
     with pytest.raises(errors.VerificationFailed):
         verify_drill_report(
@@ -89,8 +96,8 @@ def test_erasure_reaches_old_backups_and_they_still_restore_everyone_else(filled
         )
 
     with pytest.raises(errors.EpochRetired):
-        restored(tmp_path, "old")
-    vault, outcome = restored(tmp_path, "old", keys_from=tmp_path / "newer")
+        restored(filled, "old")
+    vault, outcome = restored(filled, "old", keys_from=tmp_path / "newer")
     with vault:
         assert (outcome.reverted_stores, outcome.abandoned_writes) == (1, 1)
         assert (texts(vault.memory("acme", "bob")), texts(vault.memory("acme", "alice"))) == (["bob's"], left_of_alice)
@@ -111,7 +118,7 @@ def test_a_restore_undoes_no_decision(filled, tmp_path, has_newer):
     use_policy(filled, TWO_PURPOSES + '[purposes.assistant]\ndescription = "Helping."\nlawful_basis = "Contract."')
     newer = filled.backups.create(tmp_path / "newer").path if has_newer else None
 
-    vault, _ = restored(tmp_path, "old", keys_from=newer)
+    vault, _ = restored(filled, "old", keys_from=newer)
     with vault:
         assert len(store_files(vault)) == 2
         assert [texts(vault.memory("acme", user, purpose="assistant")) for user in ("alice", "carol")] == [
@@ -132,7 +139,7 @@ def test_a_restore_fences_the_old_vault_and_declares_itself_to_the_auditor(fille
     filled.backups.create(tmp_path / "backup")
     filled.memory("acme", "bob").add("s1", said("lost"))
     earlier = filled.audit.checkpoint("acme")
-    vault, outcome = restored(tmp_path, "backup")
+    vault, outcome = restored(filled, "backup")
     for call in (lambda: filled.memory("acme", "bob").messages("s1"), lambda: reopen(filled)):
         with pytest.raises(errors.VaultFenced):
             call()
@@ -148,11 +155,11 @@ def test_an_erasure_between_two_restores_reaches_a_store_that_only_the_newer_bac
     for purpose in ("support", "sales"):
         vault.memory("acme", "alice", purpose=purpose).add("s1", said(purpose))
         vault.backups.create(tmp_path / purpose)
-    with restored(tmp_path, "support", "first")[0] as first:
+    with restored(vault, "support", "first")[0] as first:
         first.erase("acme", "alice")
     with pytest.raises(errors.BackupAbandoned):
-        restored(tmp_path, "sales", "second")
-    with restored(tmp_path, "sales", "second", accept_abandoned=True)[0] as second:
+        restored(vault, "sales", "second")
+    with restored(vault, "sales", "second", accept_abandoned=True)[0] as second:
         assert store_files(second) == []
 
 
@@ -160,7 +167,7 @@ def test_a_bad_backup_is_refused_by_name_and_the_vault_stays_as_it_was(filled, t
     filled.backups.create(tmp_path / "good")
     with Vault.create(tmp_path / "other", keyring=tmp_path / "other-keys") as other:
         other.backups.create(tmp_path / "foreign")
-    good, ledger = (tmp_path / "good").read_bytes(), (tmp_path / "keys" / "ledger").read_bytes()
+    good, ledger = (tmp_path / "good").read_bytes(), filled._authority.keyring.home.read_ledger(0)
     header, _, frames = good.partition(b"\n")
     first_frame = frames[: 4 + int.from_bytes(frames[:4])]
     damaged = [good[:length] for length in (0, 20, len(header) + 1, len(header) + 1 + len(first_frame), len(good) - 1)]
@@ -169,14 +176,17 @@ def test_a_bad_backup_is_refused_by_name_and_the_vault_stays_as_it_was(filled, t
     cases = [(errors.BackupDamaged, data) for data in damaged]
     for error, data in [*cases, (errors.BackupForeign, (tmp_path / "foreign").read_bytes())]:
         (tmp_path / "bad").write_bytes(data)
-        for call in (lambda: restored(tmp_path, "bad"), lambda: filled.backups.check(tmp_path / "bad")):
+        for call in (lambda: restored(filled, "bad"), lambda: filled.backups.check(tmp_path / "bad")):
             with pytest.raises(error):
                 call()
-        assert not (tmp_path / "new").exists()
-    for call in (lambda: restored(tmp_path, "good", "other"), lambda: filled.backups.create(tmp_path / "good")):
+        assert not [path for path in (tmp_path / "new").rglob("*") if path.is_file()]
+    for call in (
+        lambda: Vault.restore(tmp_path / "good", filled.path, **filled.site),
+        lambda: filled.backups.create(tmp_path / "good"),
+    ):
         with pytest.raises(errors.AlreadyExists):
             call()
-    assert (tmp_path / "keys" / "ledger").read_bytes() == ledger
+    assert filled._authority.keyring.home.read_ledger(0) == ledger
     assert texts(filled.memory("acme", "bob")) == ["bob's"]
 
 
@@ -185,28 +195,30 @@ def test_keys_from_must_be_the_newer_backup(filled, tmp_path):
     filled.memory("acme", "bob").add_many("s1", [said("more")])
     filled.backups.create(tmp_path / "newer")
     with pytest.raises(errors.BackupForeign):
-        restored(tmp_path, "newer", keys_from=tmp_path / "old")
+        restored(filled, "newer", keys_from=tmp_path / "old")
 
 
+@pytest.mark.embedded
 def test_a_ledger_cut_back_to_the_backup_does_not_bring_anyone_back(filled, tmp_path):
     filled.backups.create(tmp_path / "backup")
     then = (tmp_path / "keys" / "ledger").read_bytes()
     filled.erase("acme", "alice")
     (tmp_path / "keys" / "ledger").write_bytes(then)
     with pytest.raises(errors.LedgerDamaged):
-        restored(tmp_path, "backup")
+        restored(filled, "backup")
 
 
 def test_after_losing_everything_the_second_keyring_and_a_backup_suffice(filled, tmp_path):
-    shutil.copytree(tmp_path / "keys", tmp_path / "copy")
+    copy = keyring_copy(filled)
     filled.erase("acme", "alice")
     filled.backups.create(tmp_path / "backup")
     with pytest.raises(errors.LedgerDamaged):
-        restored(tmp_path, "backup", keyring="copy")
-    with restored(tmp_path, "backup", keyring="copy", accept_older_ledger=True)[0] as vault:
+        restored(filled, "backup", keyring=copy)
+    with restored(filled, "backup", keyring=copy, accept_older_ledger=True)[0] as vault:
         assert (texts(vault.memory("acme", "bob")), len(vault.receipts.list("acme"))) == (["bob's"], 1)
 
 
+@pytest.mark.embedded
 def test_a_damaged_store_is_named_by_backup_and_drill_and_an_older_backup_mends_it(filled, tmp_path):
     with pytest.raises(errors.NotFound):
         filled.backups.drill()
@@ -219,10 +231,11 @@ def test_a_damaged_store_is_named_by_backup_and_drill_and_an_older_backup_mends_
         assert again.backups.create(tmp_path / "newer").unreadable_stores == [path.name[:32]]
         [report] = again.backups.drill().reports
         assert not report.passed and report.findings[0].startswith(path.name[:32])
-    with restored(tmp_path, "old", keys_from=tmp_path / "newer")[0] as vault:
+    with restored(filled, "old", keys_from=tmp_path / "newer")[0] as vault:
         assert texts(vault.memory("acme", "bob")) == ["bob's"]
 
 
+@pytest.mark.embedded
 def test_a_backup_without_readable_stores_proves_nothing_and_fails_the_drill_for_good(filled, tmp_path):
     filled.keys.rotate("acme")
     filled.close()
@@ -244,11 +257,12 @@ def test_a_bad_path_is_refused_by_name(vault, tmp_path, bad):
             call(bad)
 
 
+@pytest.mark.embedded
 def test_a_lost_ledger_does_not_make_a_log_generation_repeat(filled, tmp_path):
     filled.backups.create(tmp_path / "backup")
-    with restored(tmp_path, "backup", "first")[0] as first:
+    with restored(filled, "backup", "first")[0] as first:
         first.audit.checkpoint("acme")
     (tmp_path / "keys" / "ledger").unlink()
-    second, outcome = restored(tmp_path, "backup", "second", accept_older_ledger=True)
+    second, outcome = restored(filled, "backup", "second", accept_older_ledger=True)
     with second:
         assert outcome.log_generations == {"acme": 3} and verified_events(second, accept_restores=[3])

@@ -10,6 +10,7 @@ from support import (
     officers,
     readable_in,
     reopen,
+    restored,
     said,
     store_files,
     store_key,
@@ -19,7 +20,7 @@ from support import (
     verified_events,
 )
 
-from secure_memory import Vault, clock, errors
+from secure_memory import clock, errors
 
 
 @pytest.fixture
@@ -230,9 +231,8 @@ def test_confirmed_mentions_are_redacted_and_a_restore_does_not_bring_them_back(
     assert texts(vault.memory("acme", "carol")) == ["The other Rehor Quill is a painter."]
     assert "(terms: 1, other stores: 2) missed" in " ".join(vault.receipts.get("acme", done.receipts[-1]).kept)
     assert vault.audit.deep_check("acme").passed
-    Vault.restore(tmp_path / "before", tmp_path / "new", keyring=tmp_path / "keys")
-    with Vault.open(tmp_path / "new", keyring=tmp_path / "keys") as restored:
-        assert texts(restored.memory("acme", "alice")) == ["first", "last"]
+    with restored(vault, "before")[0] as again:
+        assert texts(again.memory("acme", "alice")) == ["first", "last"]
 
 
 def test_a_mention_under_someone_elses_hold_waits(vault, memory, gossip):

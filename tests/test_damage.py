@@ -71,6 +71,7 @@ def put_back_older_control_database(vault, alice, bob):
         (errors.StoreAhead, put_back_older_control_database),
     ],
 )
+@pytest.mark.embedded
 def test_a_wrong_store_file_is_refused_by_name(vault, closed, capfd, error, damage):
     damage(vault, *closed)
     before = {path: path.read_bytes() for path in store_files(vault) if path != closed[1]}
@@ -85,6 +86,7 @@ def test_a_wrong_store_file_is_refused_by_name(vault, closed, capfd, error, dama
     assert capfd.readouterr().err == ""
 
 
+@pytest.mark.embedded
 def test_a_store_that_lost_its_unsynced_writes_is_caught_up_from_the_journal(vault, memory, tmp_path):
     memory.add_many("s1", [said("one"), said("two")])
     memory.add("s1", said("three"))
@@ -93,6 +95,7 @@ def test_a_store_that_lost_its_unsynced_writes_is_caught_up_from_the_journal(vau
         assert texts(again.memory("acme", "alice")) == ["one", "two", "three"]
 
 
+@pytest.mark.embedded
 def test_a_wrong_or_missing_keyring_or_vault_creates_nothing(vault, closed, tmp_path):
     Vault.create(tmp_path / "other", keyring=tmp_path / "other-keys").close()
     for error, path, keyring in [
@@ -117,6 +120,7 @@ def test_only_the_owner_can_read_the_files(vault, memory, tmp_path):
 
 
 @pytest.mark.parametrize("secret", [0, 1])
+@pytest.mark.embedded
 def test_a_flipped_bit_in_the_keyring_never_makes_people_look_unknown(vault, closed, tmp_path, secret):
     path = tmp_path / "keys" / "keyring.json"
     document = json.loads(path.read_text())
@@ -132,6 +136,7 @@ def shorten(ledger):
 
 
 @pytest.mark.parametrize("damage", [shorten, lambda path: path.unlink(), lambda path: path.write_bytes(b"")])
+@pytest.mark.embedded
 def test_a_missing_or_shortened_ledger_stops_service(vault, memory, tmp_path, damage):
     memory.add("s1", said("hello"))
     vault.erase("acme", "bob")
@@ -145,6 +150,7 @@ def test_a_missing_or_shortened_ledger_stops_service(vault, memory, tmp_path, da
     assert texts(memory) == ["hello"]
 
 
+@pytest.mark.embedded
 def test_an_older_keyring_or_an_altered_ledger_is_refused_and_a_torn_line_is_not(vault, tmp_path):
     keys = tmp_path / "keys"
     shutil.copytree(keys, tmp_path / "older")
@@ -166,9 +172,9 @@ def test_an_older_keyring_or_an_altered_ledger_is_refused_and_a_torn_line_is_not
 @pytest.mark.parametrize(
     "statement",
     [
-        "UPDATE envelopes SET lookup = (SELECT max(lookup) FROM envelopes)",
-        "UPDATE envelopes SET sealed = (SELECT max(sealed) FROM envelopes)",
-        "UPDATE envelopes SET mac = 7",
+        "UPDATE envelopes SET lookup = (SELECT lookup FROM envelopes ORDER BY 1 LIMIT 1)",
+        "UPDATE envelopes SET sealed = (SELECT sealed FROM envelopes ORDER BY 1 LIMIT 1)",
+        "UPDATE envelopes SET mac = '7'",
         "UPDATE stores SET subject = 'ab'",
         "UPDATE stores SET purpose = 'other'",
         "UPDATE tenants SET epoch = 2",
@@ -199,14 +205,15 @@ def test_the_vault_does_not_sign_a_log_that_was_rolled_back(vault, memory):
 
 def test_nothing_is_released_or_written_when_the_event_cannot_be(vault, memory):
     memory.add("s1", said("one"))
-    edit_control(vault, "CREATE TRIGGER jam BEFORE INSERT ON events BEGIN SELECT raise(FAIL, 'jam'); END")
+    edit_control(vault, "CREATE UNIQUE INDEX jam ON events (tenant) WHERE seq > 1")
     for call in (lambda: memory.recall("one"), lambda: memory.add("s1", said("two"))):
         with pytest.raises(errors.VaultError):
             call()
-    edit_control(vault, "DROP TRIGGER jam")
+    edit_control(vault, "DROP INDEX jam")
     assert texts(memory) == ["one"]
 
 
+@pytest.mark.embedded
 def test_files_of_a_newer_version_are_refused_by_name(vault, memory, tmp_path):
     memory.add("s1", said("one"))
     with open_raw(*store_key(vault, "alice")) as store, store:
@@ -254,6 +261,7 @@ def test_a_closed_vault_says_so(vault, memory):
         ("DELETE FROM search WHERE id = 2", "index"),
     ],
 )
+@pytest.mark.embedded
 def test_the_deep_check_finds_an_edit_made_with_the_key(vault, memory, statement, problem):
     memory.add_many("s1", [said("one"), said("two")])
     assert vault.audit.deep_check("acme").items == 2
@@ -263,6 +271,7 @@ def test_the_deep_check_finds_an_edit_made_with_the_key(vault, memory, statement
     assert not check.passed and any(problem in finding.problem for finding in check.findings)
 
 
+@pytest.mark.embedded
 def test_the_deep_check_finds_a_page_spliced_in_from_an_older_copy(vault, memory):
     memory.add("s1", said("one"))
     path, _ = store_key(vault, "alice")
@@ -285,7 +294,7 @@ def test_the_deep_check_finds_a_page_spliced_in_from_an_older_copy(vault, memory
         ["DELETE FROM stores"],
         ["DELETE FROM event_links WHERE seq = (SELECT min(seq) FROM event_links)"],
         ["DELETE FROM event_links WHERE seq = (SELECT max(seq) FROM event_links)", "UPDATE stores SET events = 1"],
-        ["UPDATE events SET line = replace(line, 'recall', 'recoil')"],
+        ["UPDATE events SET line = (SELECT line FROM events WHERE seq = 1) WHERE seq = 0"],
     ],
 )
 def test_the_deep_check_finds_what_an_administrator_removed(vault, memory, statements):
@@ -296,6 +305,7 @@ def test_the_deep_check_finds_what_an_administrator_removed(vault, memory, state
     assert not vault.audit.deep_check("acme").passed
 
 
+@pytest.mark.embedded
 def test_a_page_of_zeros_is_named_and_its_text_stays_out_of_the_error(vault, memory):
     memory.add("s1", said("canary " * 3000))
     path, _ = store_key(vault, "alice")
@@ -312,6 +322,7 @@ def test_a_page_of_zeros_is_named_and_its_text_stays_out_of_the_error(vault, mem
     assert refused > 5
 
 
+@pytest.mark.embedded
 def test_writes_to_files_that_were_replaced_while_open_stay_in_the_journal(vault, memory, tmp_path):
     memory.add("s1", said("one"))
     (vault.path / "stores").rename(tmp_path / "moved")

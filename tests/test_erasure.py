@@ -100,6 +100,7 @@ def test_one_purpose_can_be_erased_even_after_the_policy_dropped_it(vault):
     assert store_files(vault) == []
 
 
+@pytest.mark.embedded
 def test_a_damaged_store_is_erased_all_the_same(vault, memory):
     memory.add("s1", said("hello"))
     vault.close()

@@ -231,6 +231,7 @@ def test_the_keyring_leads_to_a_persons_messages(made):
     assert made.reader.find(made.vault, "bob") is None
 
 
+@pytest.mark.embedded
 def test_the_journal_brings_a_lagging_file_up_to_date(vault, memory, tmp_path):
     memory.add("s1", MESSAGES[0])
     # Until a checkpoint, the write is in the write-ahead log alone, so this copy lacks it.

@@ -1,9 +1,10 @@
 import json
 import os
 import shutil
+from pathlib import Path
 
 import pytest
-from support import edit_control, readable_in, reopen, said, texts, use_policy, verified_events
+from support import edit_control, keyring_copy, readable_in, reopen, said, texts, use_policy, verified_events
 
 from secure_memory import Hsm, Vault, crashpoints, errors, verify_receipt
 from secure_memory.keys.hsm import HsmProvider
@@ -57,16 +58,17 @@ def test_retiring_needs_a_newer_backup_that_opened_with_a_second_keyring(vault, 
     memory.add("s1", said("hello"))
     with pytest.raises(errors.Refused, match="no old epoch"):
         vault.keys.retire("acme", without_backup=True)
-    stale_copy = shutil.copytree(tmp_path / "keys", tmp_path / "stale-copy")
+    stale_copy = keyring_copy(vault, "stale-copy")
     vault.backups.check(vault.backups.create(tmp_path / "before").path, keyring_copy=stale_copy)
     vault.keys.rotate("acme")
     assert is_refused()
-    copy = shutil.copytree(tmp_path / "keys", tmp_path / "copy")
+    copy = keyring_copy(vault, "copy")
     vault.erase("acme", "bob")
     after = vault.backups.create(tmp_path / "after").path
     vault.backups.check(after)
     (tmp_path / "link").symlink_to(tmp_path / "keys")
-    for error, keyring in [(errors.WrongKeyring, stale_copy), (errors.InvalidInput, tmp_path / "link")]:
+    not_a_copy = errors.KeyringMissing if "database" in vault.site else errors.InvalidInput
+    for error, keyring in [(errors.WrongKeyring, stale_copy), (not_a_copy, tmp_path / "link")]:
         with pytest.raises(error):
             vault.backups.check(after, keyring_copy=keyring)
     assert is_refused()
@@ -74,6 +76,7 @@ def test_retiring_needs_a_newer_backup_that_opened_with_a_second_keyring(vault, 
     assert not is_refused()
 
 
+@pytest.mark.embedded
 def test_a_retired_seed_is_overwritten_in_the_keyring(vault, tmp_path):
     path = tmp_path / "keys" / "keyring.json"
     [seed] = [value for name, value in json.loads(path.read_text())["wrapped"].items() if name != "root"]
@@ -103,7 +106,7 @@ def test_the_schedule_signs_rotates_and_retires_when_it_is_safe(vault, memory, t
     assert run() == [("rotate", "ok"), ("checkpoint", "ok")]
     travel(days=7)
     assert (run(), run()) == ([("retire", "retirement_unsafe"), ("checkpoint", "ok")], [])
-    copy = shutil.copytree(tmp_path / "keys", tmp_path / "copy")
+    copy = keyring_copy(vault, "copy")
     vault.backups.check(vault.backups.create(tmp_path / "backup").path, keyring_copy=copy)
     travel(minutes=10)
     assert (run(), run(), vault.keys.status("acme").old_epochs) == ([("retire", "ok")], [], [])
@@ -130,6 +133,7 @@ def test_awkward_paths_and_passphrases_work_and_a_wrong_one_changes_nothing(tmp_
         assert texts(vault.memory("acme", "alice")) == ["kept"]
 
 
+@pytest.mark.embedded
 def test_a_vault_moves_through_every_provider(vault, memory, hsm):
     memory.add("s1", said("hello"))
     vault.close()
@@ -151,7 +155,7 @@ def test_retiring_in_an_hsm_kills_every_copy_of_the_keyring_too(tmp_path, hsm):
         vault.create_tenant("acme")
         vault.memory("acme", "alice").add("s1", said("hello"))
         vault.backups.create(tmp_path / "backup")
-        copy = shutil.copytree(tmp_path / "keys", tmp_path / "copy")
+        copy = keyring_copy(vault, "copy")
         vault.keys.rotate("acme")
         assert keys_in(hsm) == ["1", "2", "root"]
         vault.keys.retire("acme", without_backup=True)
@@ -171,9 +175,11 @@ def test_retiring_in_an_hsm_kills_every_copy_of_the_keyring_too(tmp_path, hsm):
 
 @pytest.mark.parametrize("moment", ["control committed", "keyring replaced"])
 def test_an_hsm_that_goes_away_mid_rotation_leaves_the_vault_as_it_was(tmp_path, hsm, monkeypatch, moment):
+    tokens = Path(os.environ["SOFTHSM2_CONF"]).with_name("tokens")
+
     def unplug(name):
-        if name == moment and (tmp_path / "tokens").exists():
-            os.rename(tmp_path / "tokens", tmp_path / "away")  # noqa: PTH104
+        if name == moment and (tokens).exists():
+            os.rename(tokens, tmp_path / "away")  # noqa: PTH104
 
     with Vault.create(tmp_path / "vault", keyring=tmp_path / "keys", hsm=hsm) as vault:
         vault.create_tenant("acme")
@@ -183,12 +189,13 @@ def test_an_hsm_that_goes_away_mid_rotation_leaves_the_vault_as_it_was(tmp_path,
             patch.setattr(crashpoints, "reach", unplug)
             vault.keys.rotate("acme")
         assert (vault.keys.status("acme").epoch, texts(memory)) == (1, ["hello"])
-        (tmp_path / "away").rename(tmp_path / "tokens")
+        (tmp_path / "away").rename(tokens)
         vault.keys.rotate("acme")
         assert vault.keys.retire("acme", without_backup=True).old_epochs == []
         assert len(keys_in(hsm)) == 2
 
 
+@pytest.mark.embedded
 def test_a_copy_of_the_vault_cannot_retire_the_originals_keys(vault, memory, tmp_path):
     memory.add("s1", said("hello"))
     vault.close()
@@ -205,11 +212,11 @@ def test_a_rolled_back_epoch_or_a_lost_envelope_stops_a_rotation(vault, memory):
     [earlier] = edit_control(vault, "SELECT * FROM tenants")
     vault.keys.rotate("acme")
     [current] = edit_control(vault, "SELECT * FROM tenants")
-    edit_control(vault, "REPLACE INTO tenants VALUES (?, ?, ?, ?, ?)", *earlier)
+    edit_control(vault, "UPDATE tenants SET (id, epoch, key_id, epoch_since, mac) = (?, ?, ?, ?, ?)", *earlier)
     for call in (lambda: vault.erase("acme", "alice"), lambda: vault.keys.retire("acme", without_backup=True)):
         with pytest.raises(errors.ControlDamaged, match="rolled back"):
             call()
-    edit_control(vault, "REPLACE INTO tenants VALUES (?, ?, ?, ?, ?)", *current)
+    edit_control(vault, "UPDATE tenants SET (id, epoch, key_id, epoch_since, mac) = (?, ?, ?, ?, ?)", *current)
     edit_control(vault, "DELETE FROM envelopes")
     with pytest.raises(errors.ControlDamaged, match="lost its envelope"):
         vault.keys.rotate("acme")

@@ -7,6 +7,7 @@ from support import (
     in_review,
     officers,
     purpose_policy,
+    restored,
     said,
     store_files,
     store_key,
@@ -16,7 +17,7 @@ from support import (
     verified_events,
 )
 
-from secure_memory import Vault, errors
+from secure_memory import errors
 
 AGES = purpose_policy('retention.archive = { at_most = "1 month" }', 'retention.entries = { at_most = "1 year" }')
 
@@ -98,16 +99,15 @@ def test_a_restore_keeps_holds_and_restrictions_and_runs_retention(vault, tmp_pa
     vault.cases.approve("acme", in_review(vault, "restricted", "restriction"))
     newer = vault.backups.create(tmp_path / "newer").path if has_newer else None
     travel(days=60)
-    Vault.restore(tmp_path / "old", tmp_path / "new", keyring=tmp_path / "keys", keys_from=newer)
-    with Vault.open(tmp_path / "new", keyring=tmp_path / "keys") as restored:
-        assert texts(restored.memory("acme", "plain")) == []
-        assert texts(restored.memory("acme", "held")) == ["old", "newer"][: 1 + has_newer]
+    with restored(vault, "old", keys_from=newer)[0] as again:
+        assert texts(again.memory("acme", "plain")) == []
+        assert texts(again.memory("acme", "held")) == ["old", "newer"][: 1 + has_newer]
         with pytest.raises(errors.OnHold):
-            restored.erase("acme", "held")
+            again.erase("acme", "held")
         with pytest.raises(errors.Restricted):
-            texts(restored.memory("acme", "restricted"))
-        assert [found.id for found in restored.holds.list("acme")] == [hold.id]
-        assert restored.audit.deep_check("acme").passed
+            texts(again.memory("acme", "restricted"))
+        assert [found.id for found in again.holds.list("acme")] == [hold.id]
+        assert again.audit.deep_check("acme").passed
 
 
 def test_a_temporary_memory_is_apart_and_leaves_only_audit_events(vault, memory, travel):

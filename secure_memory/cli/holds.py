@@ -41,7 +41,7 @@ def list_holds(tenant: Tenant) -> None:
 def lift(id: Annotated[str, typer.Argument(help="The hold's id.", metavar="ID")], tenant: Tenant) -> None:
     """Lift a hold. Where the policy wants two people, the first asks and the second lifts, with this same command.
 
-    An erasure that waited for it is finished by the server, by `upkeep` or by `case resume`.
+    An erasure that waited for it is finished by the server, by `run-scheduled` or by `case resume`.
     """
     with open_vault() as vault:
         hold = vault.holds.lift(tenant, id)

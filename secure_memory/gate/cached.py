@@ -50,25 +50,6 @@ class CachedStore(OpenedStore):
             raise Overtaken
         return events
 
-    def make_durable(self, *, scrub: bool = False) -> None:
-        """Replace the snapshot. Until then the old one and the journal hold whatever has been deleted since."""
-        if not self.is_usable or self._position <= self._durable:
-            return
-        name, position, copy = self.row.name, self._position, self._folder.directory / "snapshot"
-
-        def replace(sql: Sql) -> None:
-            self._require_same_server()
-            if journal.trim(sql, name.id, name.generation, position):
-                snapshots.save(sql, name.id, copy)
-
-        try:
-            self.file.checkpoint(scrub=scrub)
-            self.file.copy(copy)
-            self._authority.commit(replace)
-        finally:
-            copy.unlink(missing_ok=True)
-        self._durable, self._untrimmed_bytes = position, 0
-
     def close(self) -> None:
         self.is_usable = False
         self.file.close()
@@ -88,6 +69,23 @@ class CachedStore(OpenedStore):
         except BaseException:
             shutil.rmtree(self._folder.directory, ignore_errors=True)
             raise
+
+    def _save(self, *, scrub: bool) -> None:
+        """Replace the snapshot. Until then the old one and the journal hold whatever has been deleted since."""
+        name, position, copy = self.row.name, self._position, self._folder.directory / "snapshot"
+
+        def replace(sql: Sql) -> None:
+            self._require_same_server()
+            if journal.trim(sql, name.id, name.generation, position):
+                snapshots.save(sql, name.id, copy)
+
+        try:
+            self.file.checkpoint(scrub=scrub)
+            self.file.copy(copy)
+            self._authority.commit(replace)
+        finally:
+            copy.unlink(missing_ok=True)
+        self._durable, self._untrimmed_bytes = position, 0
 
     def _is_trim_due(self) -> bool:
         if not super()._is_trim_due():

@@ -32,6 +32,7 @@ def own_directory(path: Path) -> Iterator[Path]:
     """A directory for this process alone. Those of processes that have died are removed first."""
     with ExitStack() as stack:
         with files.named_os_errors():
+            files.make_private_directory(path)
             files.make_private_directory(path / _CACHE)
             clear_abandoned(path)
             with files.Lock(path / _CACHE):

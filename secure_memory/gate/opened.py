@@ -120,23 +120,9 @@ class OpenedStore:
             self._rekey()
 
     def make_durable(self, *, scrub: bool = False) -> None:
-        """Sync the file, after which the journal may drop its records."""
-        if not self.is_usable or not (scrub or self._position > self._durable):
-            return
-        name, position = self.row.name, self._position
-
-        def trim(sql: Sql) -> None:
-            # A running backup needs every record since it copied this store.
-            with self._authority.local_lock("backup", wait=False) as is_free:
-                if is_free:
-                    journal.trim(sql, name.id, name.generation, position)
-                else:
-                    self._durable = min(self._durable, position - 1)
-
-        if self.file.checkpoint(scrub=scrub):
-            crashpoints.reach("store synced")
-            self._durable, self._untrimmed_bytes = position, 0
-            self._authority.control.defer(trim)
+        """Save the store, after which the journal may drop its records. `scrub` leaves no trace of deleted items."""
+        if self.is_usable and (scrub or self._position > self._durable):
+            self._save(scrub=scrub)
 
     def trim_if_due(self) -> None:
         if self._is_trim_due():
@@ -174,6 +160,22 @@ class OpenedStore:
                 self._untrimmed_bytes += len(record)
             self.file.commit()
             self._position, self._forgets = head, work.forgets
+
+    def _save(self, *, scrub: bool) -> None:
+        name, position = self.row.name, self._position
+
+        def trim(sql: Sql) -> None:
+            # A running backup needs every record since it copied this store.
+            with self._authority.local_lock("backup", wait=False) as is_free:
+                if is_free:
+                    journal.trim(sql, name.id, name.generation, position)
+                else:
+                    self._durable = min(self._durable, position - 1)
+
+        if self.file.checkpoint(scrub=scrub):
+            crashpoints.reach("store synced")
+            self._durable, self._untrimmed_bytes = position, 0
+            self._authority.control.defer(trim)
 
     def _is_trim_due(self) -> bool:
         return self._position - self._durable >= _TRIM_RECORDS or self._untrimmed_bytes >= _TRIM_BYTES

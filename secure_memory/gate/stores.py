@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import TypeVar
 
-from secure_memory.errors import Busy, Damaged, Refused, StoreDamaged
+from secure_memory.errors import Busy, ControlDamaged, Damaged, Refused, StoreDamaged, TenantRemoved
 from secure_memory.gate import marks
 from secure_memory.gate.authority import Authority, Transaction
 from secure_memory.gate.catalog import StoreRow
@@ -41,8 +41,15 @@ class Stores:
         authority.listeners.append(self._drop_cached)
 
     def stores_of(self, tenant: Tenant, user: str) -> list[StoreRow]:
-        with self.authority.control.read() as sql:
-            return self.authority.catalog.of_user(sql, tenant.id, user)
+        try:
+            with self.authority.control.read() as sql:
+                return self.authority.catalog.of_user(sql, tenant.id, user)
+        except ControlDamaged:
+            # A tenant that another process has removed looks like a missing row.
+            self.authority.refresh()
+            if self.authority.standing.tenants[tenant.id].is_removed:
+                raise TenantRemoved from None
+            raise
 
     def ids(self, tenant_id: str) -> list[str]:
         with self.authority.control.read() as sql:

@@ -36,6 +36,7 @@ class Tenant:
     log_generation: int = 1
     # Only its log and its receipts remain.
     is_removed: bool = False
+    has_no_keys: bool = False
 
 
 @dataclass
@@ -80,7 +81,8 @@ class Standing:
             case "keys.rotate":
                 self.tenants[tenant_id] = replace(self.tenants[tenant_id], least_epoch=details["epoch"])
             case "keys.retire":
-                self.tenants[tenant_id] = replace(self.tenants[tenant_id], retired_below=details["below"])
+                tenant = self.tenants[tenant_id]
+                self.tenants[tenant_id] = replace(tenant, retired_below=details["below"], has_no_keys=tenant.is_removed)
             case "erase" | "destroy":
                 self.erased |= dict.fromkeys(details["stores"], decision)
             case "forget":

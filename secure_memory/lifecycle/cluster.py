@@ -1,7 +1,7 @@
 """Moving a vault that lies in files into PostgreSQL: an embedded one, or one just restored."""
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 
 from secure_memory import crashpoints
@@ -10,7 +10,7 @@ from secure_memory.control.database import Sql
 from secure_memory.control.postgres import PostgresControl
 from secure_memory.control.sqlite import SqliteControl
 from secure_memory.crypto.sealing import new_id
-from secure_memory.errors import AlreadyExists, Damaged, InvalidInput
+from secure_memory.errors import AlreadyExists, Damaged, InvalidInput, VaultFenced
 from secure_memory.gate.authority import Authority
 from secure_memory.gate.catalog import HAS_FILE
 from secure_memory.gate.recovery import check_pairing
@@ -55,6 +55,8 @@ def load(source: Authority, target: Sql, progress: Progress | None) -> Migrated:
                         file.copy(directory / "store")
                     snapshots.save(target, store_id, directory / "store")
             except Damaged:
+                # Without a snapshot or a journal it would open as an empty store.
+                target.execute("UPDATE stores SET durable = greatest(head, 1) WHERE id = ?", (store_id,))
                 unreadable.append(store_id)
             (directory / "store").unlink(missing_ok=True)
             if progress:
@@ -74,10 +76,14 @@ def migrate(source: Site, custody: Custody, database: str, home: Home, progress:
         with creating(database, home) as target:
             if home.read(KEYRING) is not None and not _holds_our_ledger(home, authority):
                 raise AlreadyExists("The keyring's database is not empty.")
+            with suppress(VaultFenced):
+                authority.refresh()
             control.commit(partial(_fence, authority))
             crashpoints.reach("migration fenced")
             migrated = load(authority, target, progress)
             target.execute("UPDATE vault SET instance = ?", (authority.standing.instance,))
+            target.memo.clear()
+            authority.log_to_all(target, "vault.migrate", {})
             if home.read(KEYRING) is None:
                 home.create(keyring.contents(authority.standing.tenants))
             crashpoints.reach("migration copied")
@@ -96,5 +102,4 @@ def _fence(authority: Authority, sql: Sql) -> None:
     instance, _ = check_pairing(sql, authority.keyring, ledger)
     if (ledger.decisions[-1].kind, ledger.decisions[-1].details.get("from")) != ("vault.migrate", instance):
         authority.catch_up(sql)
-        authority.log_to_all(sql, "vault.migrate", {})
         ledger.append("vault.migrate", None, LOCAL.id, {"instance": new_id(), "from": instance})

@@ -10,11 +10,12 @@ from functools import partial
 from secure_memory import clock
 from secure_memory.control.database import Sql
 from secure_memory.control.sealed_rows import SealedRows
-from secure_memory.errors import Refused, VaultError
+from secure_memory.errors import Refused, TenantRemoved, VaultError
 from secure_memory.gate.gate import Gate
 from secure_memory.gate.opened import OpenedStore
 from secure_memory.gate.roles import BACKGROUND, LOCAL, Request
 from secure_memory.keys.decisions import Tenant
+from secure_memory.lifecycle import tenants
 from secure_memory.lifecycle.rotation import Keys
 from secure_memory.memory import upkeep
 from secure_memory.privacy import retention
@@ -42,7 +43,8 @@ def run_scheduled(gate: Gate) -> list[TaskRun]:
         if not is_our_turn:
             return []
         gate.authority.refresh()
-        return [run for tenant in gate.authority.standing.living for run in _Tasks(gate, tenant).run()]
+        known = list(gate.authority.standing.tenants.values())
+        return [run for tenant in known for run in _Tasks(gate, tenant).run()]
 
 
 class _Tasks:
@@ -50,6 +52,11 @@ class _Tasks:
         self._gate, self._authority, self._tenant = gate, gate.authority, tenant
 
     def run(self) -> Iterator[TaskRun]:
+        if self._tenant.is_removed:
+            # A removal that was interrupted before its keys were destroyed.
+            if not self._tenant.has_no_keys:
+                yield TaskRun(self._tenant.name, "remove", "ok", tenants.remove(self._gate, self._tenant.name).id)
+            return
         with self._authority.control.read() as sql:
             runs = self._rows(sql).all()
             epoch, since = self._authority.catalog.epoch_and_start(sql, self._tenant.id)
@@ -115,7 +122,9 @@ class _Tasks:
         except VaultError as error:
             run = TaskRun(self._tenant.name, task, error.code, str(error))
         fields = {"at": clock.to_text(clock.now()), "failed": run.outcome != "ok"}
-        self._authority.commit(lambda sql: self._rows(sql).put(task, fields))
+        request = Request(LOCAL, self._tenant.name, "schedule")
+        with suppress(TenantRemoved):
+            self._authority.transact(request, lambda transaction: self._rows(transaction.sql).put(task, fields))
         return run
 
     def _rows(self, sql: Sql) -> SealedRows:

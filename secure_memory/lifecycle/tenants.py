@@ -45,9 +45,7 @@ def remove(gate: Gate, name: str) -> Receipt:
         crashpoints.reach("tenant removed")
         below = decision.details["receipt"]["last_epoch"] + 1
         authority.keyring.destroy_epochs(tenant_id, below=below)
-        authority.transact(
-            request, lambda t: t.tenant.retired_below >= below or t.decide("keys.retire", {"below": below})
-        )
+        authority.transact(request, lambda t: t.tenant.has_no_keys or t.decide("keys.retire", {"below": below}))
     return issuer(authority, tenant_id)(decision)
 
 

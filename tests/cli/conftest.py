@@ -7,13 +7,17 @@ from secure_memory.cli import main
 
 
 @pytest.fixture
-def cli(tmp_path, monkeypatch, capfd):
+def cli(tmp_path, monkeypatch, capfd, request):
     """Run a command in this process, in tmp_path, against the place of the `vault` fixture."""
     for name in list(os.environ):
         if name.startswith("SECURE_MEMORY_") and name != "SECURE_MEMORY_MLKEM":
             monkeypatch.delenv(name)
     monkeypatch.setenv("SECURE_MEMORY_VAULT", str(tmp_path / "vault"))
     monkeypatch.setenv("SECURE_MEMORY_KEYRING", str(tmp_path / "keys"))
+    if "site" in request.fixturenames and "database" in (site := request.getfixturevalue("site")):
+        hsm = {f"hsm_{name}": value for name, value in vars(site["hsm"]).items()}
+        for name, value in ({"keyring": site["keyring"], "database": site["database"]} | hsm).items():
+            monkeypatch.setenv(f"SECURE_MEMORY_{name.upper()}", value)
     monkeypatch.chdir(tmp_path)
 
     def run(words, *verbatim, exits=0):
