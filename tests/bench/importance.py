@@ -19,19 +19,19 @@ def report(title, pairs):
     print(f"{title}, {len(pairs)} messages")
     for name, answers in outcomes(pairs).items():
         if answers:
-            print(f"  {name:17} {statistics.fmean(answers):6.1%}  ({sum(answers)} of {len(answers)})")
+            print(f"  {name:18} {statistics.fmean(answers):6.1%}  ({sum(answers)} of {len(answers)})")
 
 
 def accuracy():
     fitted = list(folds(read("training")))
     pairs = [pair for weights, rest in fitted for pair in classified(weights, rest)]
     report("Cross-validation", pairs)
-    indirect = set(read("training/indirect"))
-    report("Cross-validation, indirect wordings only", [pair for pair in pairs if pair[0] in indirect])
-    for count in (2, 8):
-        pairs = [pair for weights, rest in fitted for pair in classified(weights, padded(rest, count))]
-        report(f"Cross-validation, each among {count} low messages", pairs)
-    report("Held out", classified(shipped_weights(), read("held_out")))
+    for count, lookalikes in ((2, False), (8, False), (8, True)):
+        pairs = [
+            pair for weights, rest in fitted for pair in classified(weights, padded(rest, count, lookalikes=lookalikes))
+        ]
+        report(f"Cross-validation, each among {count} low messages{', lookalikes too' * lookalikes}", pairs)
+    report("Held out", classified(shipped_weights(), read("unseen")))
     if SHARED.exists():
         report("Shared", classified(shipped_weights(), shared_examples()))
     else:
@@ -39,7 +39,7 @@ def accuracy():
 
 
 def speed():
-    examples = read("held_out")
+    examples = read("unseen")
     words = " ".join(example.text for example in examples).split()
     several = [" ".join(words[start : start + 25]) for start in range(0, len(words) - 25, 5)]
     for title, texts in {

@@ -17,12 +17,13 @@ def shared_examples():
     return [Example(r["text"], r["role"], r["lang"], r["importance"], r["kind"], r["special"]) for r in rows]
 
 
-def padded(examples, count):
+def padded(examples, count, *, lookalikes=False):
     """Each example among `count` low messages of the same set, language and role, which change none of its labels."""
+    fillers = [e for e in examples if not e.special and (lookalikes or not e.lookalike)]
     random = np.random.default_rng(SEED)
     result = []
     for example in examples:
-        idle = [e.text for e in examples if e[1:4] == (example.role, example.language, "low")]
+        idle = [e.text for e in fillers if e[1:4] == (example.role, example.language, "low")]
         if idle:
             parts = [example.text, *(idle[number] for number in random.integers(len(idle), size=count))]
             random.shuffle(parts)
@@ -51,8 +52,9 @@ def outcomes(pairs):
         "low called low": [found.importance == "low" for true, found in pairs if true.importance == "low"],
         "special found": [found.special_category for true, found in pairs if true.special],
         "false alarms": [found.special_category for true, found in pairs if not true.special],
+        "lookalikes flagged": [found.special_category for true, found in pairs if true.lookalike],
     }
 
 
 def figures(pairs):
-    return {name: fmean(answers) for name, answers in outcomes(pairs).items()}
+    return {name: fmean(answers) for name, answers in outcomes(pairs).items() if answers}

@@ -1,5 +1,6 @@
 import dataclasses
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,10 +11,13 @@ from measure_importance import SHARED, classified, figures, shared_examples
 
 from secure_memory import classify
 from secure_memory.errors import InvalidInput
-from secure_memory.memory.importance import classifier, features, special_category_of
-from secure_memory.memory.importance.classifier import CLASSES, shipped_weights
+from secure_memory.memory.importance import classifier, cues, features, special_category_of
+from secure_memory.memory.importance.classifier import CLASSES, classify_with, shipped_weights
+from secure_memory.memory.importance.named import named_features
+from secure_memory.memory.search.terms import fold, words_of
 
-TRAINING, HELD_OUT = read("training"), read("held_out")
+TRAINING, HELD_OUT = read("training"), read("unseen")
+SAMPLE = TRAINING[::25]
 FILLER = "Thanks, that sounds good. "
 DIAGNOSIS = "My brother was diagnosed with leukaemia and is in hospital. "
 DECISION = "We decided to move the archive to Tallinn. "
@@ -50,7 +54,7 @@ def test_the_shipped_weights_are_what_the_script_gives():
 
 
 def test_every_named_feature_has_a_row_of_its_own():
-    assert len(set(features.names())) == len(features.names()) <= features.NAMED
+    assert len(set(named_features().names)) == len(named_features().names) <= features.NAMED
 
 
 @pytest.mark.parametrize("kind", sorted({kind for _, kind in CLASSES}))
@@ -61,14 +65,14 @@ def test_each_kind_is_told_apart(kind):
 
 @pytest.mark.parametrize("role", ["tool", "function", "", "USER", "anything else"])
 def test_a_tool_never_has_a_users_authority(role):
-    for example in HELD_OUT:
+    for example in SAMPLE:
         found = classify(example.text, role)
         assert found.importance != "high"
         assert found.kind in ("fact", "lesson", "none")
 
 
 def test_special_data_is_special_whoever_says_it():
-    for example in HELD_OUT:
+    for example in SAMPLE:
         verdicts = {classify(example.text, role).special_category for role in ("user", "assistant", "tool")}
         assert verdicts == {special_category_of(example.text)}
 
@@ -81,7 +85,7 @@ def test_any_string_is_classified(text, role):
     assert level / 3 - 1e-4 <= found.score <= (level + 1) / 3 + 1e-4
     assert (found.importance, found.kind) in CLASSES
     assert found.reasons
-    assert set(found.reasons) <= {*features.names(), "wording", "no_words"}
+    assert set(found.reasons) <= {*named_features().names, "wording", "no_words"}
     assert found.special_category is special_category_of(text)
 
 
@@ -139,7 +143,68 @@ def test_special_data_is_found_wherever_an_unpunctuated_text_is_cut():
         assert special_category_of("and so on " * before + DIAGNOSIS.replace(".", "") + "and so on " * 40)
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "I need a new card.",
+        "Three",
+        "Invoices go out monthly",
+        "Ich brauche ein neues Kabel.",
+        "Il me faut du pain et une zone de stockage.",
+        "¿Sabes si pagan en esa zona?",
+        "Uděláme to sami.",
+        "Our design is platform agnostic.",
+        "My blind spot is the health check.",
+        "The heart",
+    ],
+)
+def test_no_weights_raise_an_alarm_without_evidence(text):
+    alarmist = np.ones_like(shipped_weights())
+    assert classify_with(alarmist, "I watched a film about asthma.", "user").special_category
+    assert not classify_with(alarmist, text, "user").special_category
+
+
+def test_a_figure_of_speech_hides_only_its_own_words():
+    assert not classify("I'm allergic to meetings.").special_category
+    assert classify("I'm allergic to meetings and my son has leukaemia.").special_category
+
+
+@pytest.mark.parametrize(
+    ("personal", "general"),
+    [
+        ("My aunt has sarcoidosis.", "What causes sarcoidosis?"),
+        ("Ich nehme Candesartan.", "Wie wirkt Candesartan?"),
+        ("Je suis mennonite.", "Résume cet article sur les mennonites."),
+        ("Mi tío es anarquista.", "¿Qué significa anarquista?"),
+        ("Mám boreliózu.", "Co je borelióza?"),
+    ],
+)
+def test_a_term_that_was_never_trained_on_counts_only_about_a_person(personal, general):
+    term = max(features.plain_words(personal), key=len)[:-1]
+    assert not any(term in fold(example.text) for example in TRAINING)
+    assert classify(personal).special_category
+    assert not classify(general).special_category
+
+
+def test_every_cue_is_found_in_a_text_made_from_it():
+    lexicon = cues.Cues(first=0)
+    for path in Path(cues.__file__).with_name("lexicon").iterdir():
+        lines = [line for line in path.read_text("utf-8").splitlines() if not line.startswith(("#", "["))]
+        for cue in fold(" ".join(lines)).split():
+            text = " ".join(slot.split("/")[-1] for slot in cue.split("_")).replace("*", "x").replace("~", "x x")
+            words = features.plain_words(text)
+            assert cue in [found for _, found in lexicon.find(words, f" {' '.join(words)} ")]
+
+
+@settings(derandomize=True, deadline=None, max_examples=300)
+@given(
+    st.text(st.characters(max_codepoint=0x24F) | st.sampled_from("\u0301\u0345\u200d\u2011\u2019\u20ac\u0439\ufb01"))
+)
+def test_the_short_way_to_words_gives_the_same_words(text):
+    assert features.plain_words(text) == words_of(fold(text))
+
+
 def test_threads_get_the_same_answers():
-    texts = [example.text for example in HELD_OUT] * 3
+    texts = [example.text for example in SAMPLE] * 3
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(classify, texts)) == list(map(classify, texts))

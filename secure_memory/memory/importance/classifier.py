@@ -12,7 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from secure_memory.errors import InvalidInput
-from secure_memory.memory.importance.features import FIRST_REASON, features_of, names
+from secure_memory.memory.importance.features import features_of
+from secure_memory.memory.importance.named import FIRST_REASON, named_features
 
 Importance = Literal["high", "medium", "low"]
 Kind = Literal["rule", "decision", "commitment", "fact", "preference", "lesson", "none"]
@@ -35,12 +36,12 @@ _EVERY_CLASS = range(len(CLASSES))
 _TOOL_CLASSES = [number for number, (level, kind) in enumerate(CLASSES) if level != "high" and kind != "preference"]
 _SPEAKERS = {"user": "user", "system": "user", "developer": "user", "assistant": "assistant"}
 # Losing an important message costs more than keeping an idle one, so low must win by a margin.
-_LOW_DISCOUNT = 0.5
-# Likewise a missed special category costs more than a false alarm: this is a probability of about 0.11.
-_SPECIAL_LOGIT = -2.1
+_LOW_DISCOUNT = 0.6
+# Likewise a missed special category costs more than a false alarm. Given evidence, this is a probability of about 0.38.
+_SPECIAL_LOGIT = -0.5
 # Every further sentence is another chance of a false alarm, so a longer text needs stronger evidence, up to a point.
 _DOUBT_FROM_CHARS, _DOUBT_UNTIL_CHARS = 80, 1000
-_LOW_DOUBT, _SPECIAL_DOUBT = 0.8, 1.0
+_LOW_DOUBT, _SPECIAL_DOUBT = 0.8, 0.6
 _SHORTEST_WINDOW, _LONGEST_WINDOW, _OVERLAP = 12, 320, 120
 _END_CHARS = 2000
 # The full stop of an ordinal (9. Mai) or of a short title (Dr. Shah) ends no sentence.
@@ -62,6 +63,7 @@ class Classification:
 class _Window(NamedTuple):
     logits: list[float]
     named: list[int]
+    has_evidence: bool
 
 
 def classify(text: str, role: str = "user") -> Classification:
@@ -103,11 +105,11 @@ def classify_with(weights: Weights, text: str, role: str) -> Classification:
     if not windows:
         return Classification("low", 0.0, "none", False, ("no_words",))
     allowed = _TOOL_CLASSES if speaker == "tool" else _EVERY_CLASS
-    score, chosen, named = max((*_rate(logits, allowed, doubt), named) for logits, named in windows)
+    score, chosen, named = max([(*_rate(logits, allowed, doubt), named) for logits, named, _ in windows])
     importance, kind = CLASSES[chosen]
-    support = sorted(zip(weights[: len(names()), chosen].take(named).tolist(), named, strict=True), reverse=True)
-    reasons = [names()[row] for weight, row in support if weight > 0 and row >= FIRST_REASON]
-    return Classification(importance, score, kind, _is_special(windows, doubt), tuple(reasons[:3]) or ("wording",))
+    support = sorted([(weights.item(row, chosen), row) for row in named if row >= FIRST_REASON], reverse=True)
+    reasons = tuple([named_features().names[row] for weight, row in support[:3] if weight > 0]) or ("wording",)
+    return Classification(importance, score, kind, _is_special(windows, doubt), reasons)
 
 
 def _pieces(text: str) -> Iterator[str]:
@@ -124,8 +126,8 @@ def _pieces(text: str) -> Iterator[str]:
 def _windows(weights: Weights, text: str, speaker: str) -> Iterator[_Window]:
     for piece in _pieces(text):
         if _LETTER.search(piece):
-            rows, values, named = features_of(piece, speaker)
-            yield _Window(values.dot(weights.take(rows, 0)).tolist(), named)
+            rows, values, named, has_evidence = features_of(piece, speaker)
+            yield _Window(values.dot(weights.take(rows, 0)).tolist(), named, has_evidence)
 
 
 def _doubt(text: str) -> float:
@@ -133,7 +135,8 @@ def _doubt(text: str) -> float:
 
 
 def _is_special(windows: Iterable[_Window], doubt: float) -> bool:
-    return any(window.logits[-1] > _SPECIAL_LOGIT + _SPECIAL_DOUBT * doubt for window in windows)
+    least = _SPECIAL_LOGIT + _SPECIAL_DOUBT * doubt
+    return any(window.has_evidence and window.logits[-1] > least for window in windows)
 
 
 def _rate(logits: list[float], allowed: Sequence[int], doubt: float) -> tuple[float, int]:

@@ -1,51 +1,83 @@
-"""Classes of words and phrases that mean the same across languages. The fitted model decides what each is worth."""
+"""Classes of words and phrases that mean the same across languages. The fitted model decides what each is worth.
 
+In the files of `lexicon`, `[name]` opens a class and spaces separate its cues. Case and accents are ignored.
+
+    word        that word                    one_two       a phrase
+    stem*       words that begin so          one/two       either, as a word of a phrase
+    *ending     words that end so            one_~_two     up to three other words between
+"""
+
+import re
+from functools import cache
 from importlib.resources import files
 from itertools import chain
 from operator import itemgetter
 
 from secure_memory.memory.search.terms import fold
 
-# Stems and endings are filed under this many letters, so none may be shorter.
+# Stems and endings are filed under this many letters, so a cue needs one word that is whole or no shorter.
 _KEY = 4
 _STEM, _ENDING = itemgetter(slice(_KEY)), itemgetter(slice(-_KEY, None))
-_Table = dict[str, list[tuple[str, str]]]
+# Text that the line must hold, whether the cue's pattern must match too, the number of its class, and the cue.
+_Entry = tuple[str, bool, int, str]
+# Cues, each after the number of its class.
+Found = list[tuple[int, str]]
+_NEEDS_PATTERN = re.compile(r"[/~]|\*_|_\*")
 
 
 class Cues:
-    """The classes of `cues.txt`."""
+    """The classes of the lexicon, numbered from `first`."""
 
-    def __init__(self) -> None:
+    def __init__(self, first: int) -> None:
         self.names: list[str] = []
-        self._by_word: _Table = {}
-        self._by_stem: _Table = {}
-        self._by_ending: _Table = {}
-        for line in files(__package__).joinpath("cues.txt").read_text("utf-8").splitlines():
-            if line.startswith("["):
-                self.names.append(line.strip("[]"))
-            elif not line.startswith("#"):
-                for cue in fold(line).split():
-                    self._file(cue, self.names[-1])
+        self._by_word: dict[str, list[_Entry]] = {}
+        self._by_stem: dict[str, list[_Entry]] = {}
+        self._by_ending: dict[str, list[_Entry]] = {}
+        for name in ("wording", "health", "identity", "context"):
+            for line in files(__package__).joinpath("lexicon", f"{name}.txt").read_text("utf-8").splitlines():
+                if line.startswith("["):
+                    self.names.append(line.strip("[]"))
+                elif not line.startswith("#"):
+                    number = first + len(self.names) - 1
+                    for cue in fold(line).split():
+                        self._file(cue, number)
 
-    def _file(self, cue: str, name: str) -> None:
-        bare = cue.strip("*").replace("_", " ")
-        if "_" in cue or "*" not in cue:
-            table, key = self._by_word, bare.split()[0]
-        elif len(bare) < _KEY:
-            raise ValueError(f"The cue {cue} is too short to be found.")
-        elif cue.startswith("*"):
-            table, key = self._by_ending, bare[-_KEY:]
-        else:
-            table, key = self._by_stem, bare[:_KEY]
-        start = "" if cue.startswith("*") else " "
-        end = "" if cue.endswith("*") else " "
-        table.setdefault(key, []).append((start + bare + end, name))
+    def _file(self, cue: str, number: int) -> None:
+        """A phrase goes under its longest word, which is likely to be its rarest."""
+        is_open = _NEEDS_PATTERN.search(cue) is not None
+        for word in (max(cue.split("_"), key=_shortest) if "_" in cue else cue).split("/"):
+            bare = word.strip("*")
+            if bare == word:
+                table, key = self._by_word, word
+            elif len(bare) < _KEY:
+                raise ValueError(f"The cue {cue} is too short to be found.")
+            elif word.endswith("*"):
+                table, key = self._by_stem, bare[:_KEY]
+            else:
+                table, key = self._by_ending, bare[-_KEY:]
+            text = f" {word if is_open else cue} ".replace("_", " ").replace(" *", "").replace("* ", "")
+            table.setdefault(key, []).append((text, is_open, number, cue))
 
-    def find(self, words: list[str], line: str) -> set[str]:
-        """The classes of the cues that begin in `words`. `line` is the text's words, each between spaces."""
+    def find(self, words: list[str], line: str) -> Found:
+        """The cues that are filed under these words and stand in `line`, which is a text's words between spaces."""
         candidates = chain(
             *filter(None, map(self._by_word.get, words)),
             *filter(None, map(self._by_stem.get, map(_STEM, words))),
             *filter(None, map(self._by_ending.get, map(_ENDING, words))),
         )
-        return {name for cue, name in candidates if cue in line}
+        return [
+            (number, cue)
+            for text, is_open, number, cue in candidates
+            if text in line and (not is_open or pattern(cue).search(line))
+        ]
+
+
+def _shortest(slot: str) -> int:
+    return min(0 if word == "~" or ("*" in word and len(word) <= _KEY) else len(word) for word in slot.split("/"))
+
+
+@cache
+def pattern(phrase: str) -> re.Pattern[str]:
+    """Compiled when first needed, since most never are."""
+    slots = ["(?:[^ ]+ ){0,3}?" if slot == "~" else f"(?:{slot.replace('/', '|')}) " for slot in phrase.split("_")]
+    return re.compile(" " + "".join(slots).replace("*", "[^ ]*"))

@@ -1,131 +1,67 @@
-"""From a short text to rows of the weight table: hashed n-grams, named cues and shapes, and pairs of the named."""
+"""From a short text to rows of the weight table: named features, their pairs, and hashed character 4-grams."""
 
 import re
-from functools import cache
 from typing import NamedTuple
-from zlib import crc32
+from unicodedata import normalize
 
 import numpy as np
 from numpy.typing import NDArray
 
-from secure_memory.memory.importance.cues import Cues
+from secure_memory.memory.importance.named import SHAPES, named_features
 from secure_memory.memory.search.terms import fold, words_of
 
-_OPENERS = ["question_word", "negation", "condition", "instruction", "everyday_request", "self", "we"]
-_SENSITIVE = {"illness", "treatment", "body", "belief", "politics", "trade_union", "sexuality", "origin", "genetic"}
-_PERSONAL = {"self", "own", "person"}
-SHAPES = [
-    "bias",
-    "from_user",
-    "from_assistant",
-    "from_tool",
-    "very_short",
-    "short",
-    "medium_length",
-    "long",
-    "question",
-    "ends_in_question",
-    "exclamation",
-    "colon",
-    "number",
-    "machine_text",
-    "proper_name",
-    "sensitive_term",
-    "about_a_person",
-    *(f"opens_with_{cue}" for cue in _OPENERS),
-]
-# The features before this one hold for nearly every text, and so explain nothing.
-FIRST_REASON = SHAPES.index("from_assistant")
-_LENGTHS = ["very_short"] * 4 + ["short"] * 4 + ["medium_length"] * 20 + ["long"]
-_DIGIT = re.compile(r"\d")
-_MACHINE = re.compile(r"[{}=\[\]|\\_<>]")
-_NAME = re.compile(r" (?<=[a-z,] )[A-Z][a-z]")
-
 # The table's rows: the named features, then their pairs, then the hash buckets.
-NAMED = 80
-_FIRST_BUCKET = NAMED + NAMED * NAMED
+NAMED = 100
+FIRST_BUCKET = NAMED + NAMED * NAMED
 _BUCKET_BITS = 15
-ROWS = _FIRST_BUCKET + 2**_BUCKET_BITS
+ROWS = FIRST_BUCKET + 2**_BUCKET_BITS
 _PAIR_ROWS = NAMED + np.arange(NAMED * NAMED).reshape(NAMED, NAMED)
 _SPEAKER = [row for row, name in enumerate(SHAPES) if name.startswith("from_")]
 SPEAKER_ROWS = np.concatenate((_SPEAKER, _PAIR_ROWS[_SPEAKER], _PAIR_ROWS[:, _SPEAKER]), axis=None)
-_MIX = np.uint32(0x9E3779B1)
-_SHIFT = np.uint32(32 - _BUCKET_BITS)
-# What one occurrence counts for. The n-grams' share is divided by the root of their number.
-_NAMED_VALUE, _PAIR_VALUE, _WORD_VALUE, _LETTER_VALUE = 0.8, 0.1, 1.0, 2.0
+# What one occurrence counts for. The 4-grams' share is divided by the root of their number.
+_NAMED_VALUE, _PAIR_VALUE, _GRAM_VALUE = 0.5, 0.16, 2.0
+# NumPy is quicker with arrays than with scalars.
+_MIX, _SHIFT, _OFFSET = (np.array(number, np.uint32) for number in (0x9E3779B1, 32 - _BUCKET_BITS, FIRST_BUCKET))
+_FOUR_BYTES = np.dtype("<u4")
+_ACCENTS = re.compile(r"[\u0300-\u036f]")
+# Anything but ASCII and the punctuation of the five languages.
+_UNUSUAL = re.compile(r"[^\x00-\x7f¡¿«»€£\u2010-\u201f]")
+_LETTERS_AND_SPACES = bytes(byte if byte < 128 and chr(byte).isalnum() else 32 for byte in range(256)).lower()
 
 
 class Features(NamedTuple):
-    """Rows and their values. The rows begin with `named`."""
+    """Rows and their values. The rows begin with `named`. Without evidence a text is never special."""
 
-    rows: NDArray[np.intp]
+    rows: NDArray[np.int64]
     values: NDArray[np.float32]
     named: list[int]
+    has_evidence: bool
 
 
-@cache
-def _cues() -> Cues:
-    return Cues()
-
-
-@cache
-def names() -> list[str]:
-    """The names of the first rows."""
-    return SHAPES + _cues().names
-
-
-@cache
-def _row_by_name() -> dict[str, int]:
-    return {name: row for row, name in enumerate(names())}
-
-
-def _named(text: str, words: list[str], line: str, speaker: str) -> list[int]:
-    shapes = ["bias", "from_" + speaker, _LENGTHS[min(len(words), len(_LENGTHS) - 1)]]
-    if "?" in text:
-        shapes.append("ends_in_question" if text.rstrip().endswith("?") else "question")
-    if "!" in text:
-        shapes.append("exclamation")
-    if ":" in text:
-        shapes.append("colon")
-    if _DIGIT.search(text):
-        shapes.append("number")
-    if _MACHINE.search(text):
-        shapes.append("machine_text")
-    if _NAME.search(text):
-        shapes.append("proper_name")
-    cues = _cues().find(words, line)
-    if cues & _SENSITIVE:
-        shapes.append("sensitive_term")
-        if cues & _PERSONAL:
-            shapes.append("about_a_person")
-    shapes += [f"opens_with_{cue}" for cue in _cues().find(words[:1], line) if cue in _OPENERS]
-    return sorted(map(_row_by_name().__getitem__, (*shapes, *cues)))
+def plain_words(text: str) -> list[str]:
+    """The same as `words_of(fold(text))`, by a shorter way for Latin letters."""
+    bare = text
+    if not text.isascii():
+        bare = _ACCENTS.sub("", normalize("NFKD", text)).casefold()
+        if _UNUSUAL.search(bare):
+            return words_of(fold(text))
+    return bare.encode("ascii", "replace").translate(_LETTERS_AND_SPACES).decode().split()
 
 
 def features_of(text: str, speaker: str) -> Features:
     """`speaker` is user, assistant or tool."""
-    words = words_of(fold(text))
+    words = plain_words(text)
     line = f" {' '.join(words)} "
-    named = _named(text, words, line, speaker)
-    singles = np.array(named)
+    named, has_evidence = named_features().find(text, words, line, speaker)
+    singles = np.array(named, np.int64)
     pairs = _PAIR_ROWS.take(singles, 0).take(singles, 1).ravel()
 
-    # The empty words at both ends let a bigram say that a word opens or closes the text.
-    unigrams = np.array([1, *map(crc32, map(str.encode, words)), 2], np.uint32)
-    bigrams = unigrams[:-1] * _MIX + unigrams[1:]
-    # Read with a stride of one byte, each 32-bit integer is a character 4-gram.
+    # Read with a stride of one byte, each 32-bit integer is a 4-gram.
     letters = line.encode().ljust(4)
-    fours = np.ndarray(len(letters) - 3, "<u4", letters, strides=(1,))
-    threes = fours >> 8
-    fives = fours[:-1] * _MIX + fours[1:]
-    buckets = (np.concatenate((unigrams, bigrams, threes, fours, fives)) * _MIX >> _SHIFT) + _FIRST_BUCKET
+    grams = np.ndarray(len(letters) - 3, _FOUR_BYTES, letters, 0, (1,))
+    rows = np.concatenate((singles, pairs, (grams * _MIX >> _SHIFT) + _OFFSET))
 
-    word_count = len(unigrams) + len(bigrams)
-    letter_count = len(buckets) - word_count
     # Saying the same again is no further evidence.
     variety = len(set(words)) / len(words) if words else 1
-    word_value = _WORD_VALUE * (variety / word_count) ** 0.5
-    letter_value = _LETTER_VALUE * (variety / letter_count) ** 0.5
-    values = [_NAMED_VALUE, _PAIR_VALUE, word_value, letter_value]
-    counts = [len(named), len(pairs), word_count, letter_count]
-    return Features(np.concatenate((singles, pairs, buckets)), np.array(values, np.float32).repeat(counts), named)
+    values = np.array((_NAMED_VALUE, _PAIR_VALUE, _GRAM_VALUE * (variety / len(grams)) ** 0.5), np.float32)
+    return Features(rows, values.repeat((len(named), len(pairs), len(grams))), named, has_evidence)
