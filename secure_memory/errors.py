@@ -216,6 +216,13 @@ class RetirementUnsafe(Refused):
     hint = "Run `keys copy`, `backup`, then `backup check FILE --keyring-copy DIR`; or pass --without-backup."
 
 
+class KeyringIsCopy(Refused):
+    """This keyring is a copy, and the keys in the HSM are also the original's."""
+
+    code = "keyring_is_copy"
+    hint = "Only if the original vault is gone for good, delete the file `is-a-copy` in this keyring."
+
+
 class VerificationFailed(Refused):
     """A log, proof, checkpoint or receipt does not hold."""
 

@@ -23,6 +23,7 @@ MAX_BATCH_BYTES = 128 * 2**20
 MAX_HITS = 1000
 
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}"
+_NAME = re.compile(NAME_PATTERN)
 # Spelled out, because str.isprintable changes with Python's Unicode tables and an id must stay valid.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
@@ -48,7 +49,7 @@ def check_id(value: object, what: str) -> str:
 
 
 def check_name(value: object, what: str) -> str:
-    if not isinstance(value, str) or not re.fullmatch(NAME_PATTERN, value):
+    if not isinstance(value, str) or not _NAME.fullmatch(value):
         raise InvalidInput(f"The {what} must be 1 to 64 letters, digits, dots, hyphens or underscores.")
     return value
 

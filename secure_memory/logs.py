@@ -15,4 +15,4 @@ log: structlog.stdlib.BoundLogger = structlog.wrap_logger(
         structlog.processors.TimeStamper(fmt="iso"),
         structlog.processors.JSONRenderer(),
     ],
-)
+).bind()

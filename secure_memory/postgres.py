@@ -1,5 +1,6 @@
 """Connections to PostgreSQL that fail in time, by name, and never take an unreplicated commit for a durable one."""
 
+import os
 import select
 import threading
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,7 +9,15 @@ from functools import lru_cache
 from hashlib import sha256
 from typing import Any
 
-from secure_memory.errors import Busy, DatabaseUnavailable, DiskFull, ExtraMissing, InvalidInput, VaultError
+from secure_memory.errors import (
+    Busy,
+    DatabaseUnavailable,
+    DiskFull,
+    ExtraMissing,
+    InvalidInput,
+    VaultClosed,
+    VaultError,
+)
 
 try:
     import psycopg
@@ -26,20 +35,18 @@ _UNLESS_GIVEN = {
 }
 # The keepalives free the locks of a node that has vanished.
 _SESSION = """
-SET default_transaction_isolation = 'read committed'; SET client_min_messages = warning; SET lock_timeout = 0;
+SET default_transaction_isolation = 'read committed'; SET client_min_messages = warning;
 SET tcp_keepalives_idle = 5; SET tcp_keepalives_interval = 2; SET tcp_keepalives_count = 3;
 SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') <> 'remote_apply'
 """
 # Classes of SQLSTATE that say that the tables are not as we left them: bad data, constraints, missing objects.
 _DAMAGE = ("22", "23", "42", "XX")
-_NO_PRIVILEGE, _DISK_FULL = "42501", "53100"
+_NO_PRIVILEGE, _DISK_FULL, _LOCK_TIMEOUT = "42501", "53100", "55P03"
 
 
 class _Timed(psycopg.Connection[tuple[Any, ...]]):
-    patience: float | None = None
-
     def wait(self, gen: Any, interval: float = 0.1, timeout: float | None = None) -> Any:
-        return super().wait(gen, interval, timeout or self.patience)
+        return super().wait(gen, interval, timeout or PATIENCE_SECONDS)
 
 
 @lru_cache(512)
@@ -66,9 +73,9 @@ class Connection:
             # The driver's own text may quote the URL.
             cause = "refuses the credentials" if "authentication failed" in str(error) else "cannot be reached"
             raise DatabaseUnavailable(f"The {database.name} {cause}.") from None
-        self._raw.patience = PATIENCE_SECONDS
         self._raw.add_notice_handler(self._note)
-        self.execute(_SESSION)
+        # A server does not notice that a client has left while it waits for a lock, so it must give up first.
+        self.execute(f"{_SESSION}; SET lock_timeout = {int(PATIENCE_SECONDS * 900)}")
 
     def execute(self, statement: str, parameters: Sequence[Any] = (), /) -> Any:
         try:
@@ -92,14 +99,11 @@ class Connection:
     def has_table(self, name: str) -> bool:
         return bool(self.execute("SELECT to_regclass(?) IS NOT NULL", (name,)).fetchone()[0])
 
-    def lock(self, name: str, *, wait: bool = True, patiently: bool = False) -> bool:
-        """Take an advisory lock, which ends with the connection at the latest."""
-        self._raw.patience = None if patiently else PATIENCE_SECONDS
-        try:
-            query = "SELECT pg_advisory_lock(?)" if wait else "SELECT pg_try_advisory_lock(?)"
-            return self.execute(query, (lock_number(name),)).fetchone()[0] is not False
-        finally:
-            self._raw.patience = PATIENCE_SECONDS
+    def lock(self, name: str, *, wait: bool, lease_seconds: int) -> bool:
+        """Take an advisory lock. The server ends a connection that is silent for the lease, as a frozen node's is."""
+        function = "pg_advisory_lock" if wait else "pg_try_advisory_lock"
+        query = f"SELECT {function}(?), set_config('idle_session_timeout', ?, false)"
+        return self.execute(query, (lock_number(name), f"{lease_seconds}s")).fetchone()[0] is not False
 
     @property
     def is_alive(self) -> bool:
@@ -134,6 +138,8 @@ class Connection:
         self.close()
         if not isinstance(error, psycopg.Error):
             return error
+        if state == _LOCK_TIMEOUT:
+            return DatabaseUnavailable(f"A lock in the {self._database.name} was not released in time.")
         problem = f"refuses (SQLSTATE {state})" if state else "does not answer"
         return DiskFull() if state == _DISK_FULL else DatabaseUnavailable(f"The {self._database.name} {problem}.")
 
@@ -149,7 +155,7 @@ class Database:
             raise InvalidInput(f"The URL of the {name} cannot be read.") from None
         self._idle: list[Connection] = []
         self._free = threading.BoundedSemaphore(_MOST_IDLE)
-        self._is_closed = False
+        self._is_closed, self._process, self._drops = False, os.getpid(), 0
 
     @contextmanager
     def lend(self) -> Iterator[Connection]:
@@ -163,14 +169,14 @@ class Database:
             self._free.release()
 
     @contextmanager
-    def locked(self, name: str, *, wait: bool = True, patiently: bool = False) -> Iterator[Connection | None]:
+    def locked(self, name: str, *, wait: bool = True, lease_seconds: int = 60) -> Iterator[Connection | None]:
         """A connection that holds a lock, or None if that is taken and we do not wait."""
         with self._any() as connection:
             try:
-                yield connection if connection.lock(name, wait=wait, patiently=patiently) else None
+                yield connection if connection.lock(name, wait=wait, lease_seconds=lease_seconds) else None
             finally:
                 connection.rollback()
-                connection.end_with("SELECT pg_advisory_unlock_all()")
+                connection.end_with("SELECT pg_advisory_unlock_all(); RESET idle_session_timeout")
 
     def identity(self) -> tuple[Any, ...]:
         """Equal for two URLs that lead to the same tables."""
@@ -179,15 +185,22 @@ class Database:
             return tuple(sql.execute(query).fetchone())
 
     def drop_idle(self) -> None:
+        """Those in use are dropped when they come back."""
+        self._drops += 1
         while connection := self._take():
             connection.close()
 
     def close(self) -> None:
         self._is_closed = True
-        self.drop_idle()
+        if self._process == os.getpid():
+            self.drop_idle()
 
     @contextmanager
     def _any(self) -> Iterator[Connection]:
+        # After a fork the connections are the parent's.
+        if self._is_closed or self._process != os.getpid():
+            raise VaultClosed
+        drops = self._drops
         while (connection := self._take()) and not connection.is_alive:
             connection.close()
         connection = connection or Connection(self)
@@ -199,7 +212,7 @@ class Database:
             raise
         finally:
             connection.rollback()
-            if self._is_closed or len(self._idle) >= _MOST_IDLE:
+            if drops != self._drops or len(self._idle) >= _MOST_IDLE:
                 connection.close()
             else:
                 self._idle.append(connection)

@@ -162,4 +162,5 @@ def test_rotation_rekeying_backup_and_restore_under_concurrent_writers(vault, me
         memory.add("s1", said("too late"))
     with again:
         assert report.unreadable_stores == []
-        assert_holds(again, [*before_backup, ("latecomer", "late")])
+        # A cluster's backup shows the moment at which it began, and an embedded one that at which it ended.
+        assert_holds(again, before_backup + [("latecomer", "late")] * ("database" not in vault.site))

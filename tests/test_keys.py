@@ -8,6 +8,7 @@ from support import edit_control, keyring_copy, readable_in, reopen, said, texts
 
 from secure_memory import Hsm, Vault, crashpoints, errors, verify_receipt
 from secure_memory.keys.hsm import HsmProvider
+from secure_memory.privacy import retention
 
 PASSPHRASE = 'l\'été "27";'
 SCHEDULE = """
@@ -220,3 +221,24 @@ def test_a_rolled_back_epoch_or_a_lost_envelope_stops_a_rotation(vault, memory):
     edit_control(vault, "DELETE FROM envelopes")
     with pytest.raises(errors.ControlDamaged, match="lost its envelope"):
         vault.keys.rotate("acme")
+
+
+def test_the_schedule_retries_a_failed_scan_soon_and_serves_the_tenants_after_a_damaged_one(vault, travel, monkeypatch):
+    def run():
+        return [
+            (done.tenant, done.task, done.outcome)
+            for done in vault.run_scheduled()
+            if done.task in ("retention", "schedule")
+        ]
+
+    def be_busy(*_):
+        raise errors.Busy
+
+    vault.create_tenant("second")
+    edit_control(vault, "DELETE FROM tenants WHERE id = ?", vault._authority.standing.tenant_ids["acme"])
+    damaged = ("acme", "schedule", "control_damaged")
+    with monkeypatch.context() as patch:
+        patch.setattr(retention, "apply", be_busy)
+        assert (run(), run()) == ([damaged, ("second", "retention", "busy")], [damaged])
+    travel(minutes=10)
+    assert run() == [damaged, ("second", "retention", "ok")]

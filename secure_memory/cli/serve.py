@@ -35,6 +35,7 @@ def serve(
     tls_cert: TlsCert = None,
     tls_key: TlsKey = None,
     allow_plain_http: AllowPlainHttp = False,
+    processes: Annotated[int | None, typer.Option(help="Processes, at most one for each core.", metavar="N")] = None,
 ) -> None:
     """Serve the HTTP API, by default on 127.0.0.1:8770, logging JSON lines to stderr.
 
@@ -43,7 +44,7 @@ def serve(
     # FastAPI takes longer to import than most commands take to run.
     from secure_memory import server
 
-    given = {"port": port, "host": host, "tls_cert": tls_cert, "tls_key": tls_key}
+    given = {"port": port, "host": host, "tls_cert": tls_cert, "tls_key": tls_key, "processes": processes}
     flags = {f"server.{name}": value for name, value in given.items()}
     flags |= {"server.allow_plain_http": allow_plain_http or None}
     settings = common.sources.load(server.ServerSettings, common.flags | flags)

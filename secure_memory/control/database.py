@@ -78,8 +78,11 @@ class Control(ABC):
         """Cheaper than `read`, for statements that need not agree with each other."""
 
     @abstractmethod
-    def lock(self, name: str, *, wait: bool = True) -> AbstractContextManager[bool]:
-        """Exclude every other user of the vault, and say whether that was possible. It dies with its holder."""
+    def lock(self, name: str, *, wait: bool = True, is_brief: bool = False) -> AbstractContextManager[bool]:
+        """Exclude every other user of the vault, and say whether that was possible. It dies with its holder.
+
+        In a cluster a node that has frozen loses it too, and sooner if it is brief.
+        """
 
     @abstractmethod
     def copy_snapshot(self, snapshot: Sql, target: Path) -> None:

@@ -13,6 +13,8 @@ from secure_memory.errors import ControlDamaged
 
 _FIELDS = {"action", "credential", "detail", "outcome", "purpose", "sealed", "time"}
 _PAGE_BYTES, _PAGE_EVENTS = 4 * 2**20, 2000
+# A log's size, its last hash, and the nodes that end at each of its newest sizes.
+_Tip = tuple[int, str, dict[int, list[bytes]]]
 
 
 class Log:
@@ -31,8 +33,8 @@ class Log:
 
     def append(self, event: events.Event, audit_key: bytes | None = None, private: object = None) -> int:
         # The jobs of one commit append in turn, so each finds the head and the newest nodes where the last left them.
-        recent: dict[int, list[bytes]]
-        seq, previous, recent = self._sql.memo.get(self._tenant) or (*self.head(), {})
+        tip: _Tip = self._sql.memo.get(self._tenant) or (*self.head(), {})
+        seq, previous, recent = tip
 
         def subtree(level: int, end: int) -> bytes:
             return recent[end][level] if end in recent else self.subtree(level, end)

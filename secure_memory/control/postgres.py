@@ -66,10 +66,10 @@ class PostgresControl(Control):
             yield sql
 
     @contextmanager
-    def lock(self, name: str, *, wait: bool = True, patiently: bool = True) -> Iterator[bool]:
+    def lock(self, name: str, *, wait: bool = True, is_brief: bool = False) -> Iterator[bool]:
         """It is lost with the connection, unnoticed, so nothing that must hold may rest on it alone."""
         self.require_open()
-        with self._database.locked(name, wait=wait, patiently=patiently) as holder:
+        with self._database.locked(name, wait=wait, lease_seconds=30 if is_brief else 3600) as holder:
             yield holder is not None
 
     def is_locked(self, sql: Sql, name: str) -> bool:
@@ -111,9 +111,9 @@ class PostgresControl(Control):
     def _reconnect(self) -> None:
         if self._writer:
             self._writer.close()
-            self._database.drop_idle()
-            self.connections_made += 1
         self._writer = postgres.Connection(self._database)
+        self._database.drop_idle()
+        self.connections_made += 1
         self._writer.execute(_WRITER)
 
     def _refusal(self, error: Exception) -> Exception:

@@ -46,7 +46,7 @@ class SqliteControl(Control):
     def glance(self) -> AbstractContextManager[Sql]:
         return self._reader(None)
 
-    def lock(self, name: str, *, wait: bool = True) -> files.Lock:
+    def lock(self, name: str, *, wait: bool = True, is_brief: bool = False) -> files.Lock:
         return files.Lock(f"{self._locks}/{name}", wait=wait)
 
     def copy_snapshot(self, snapshot: Sql, target: Path) -> None:

@@ -14,6 +14,7 @@ _VERSION = b"\x01"
 _SALT_BYTES = 24
 # Each key that `seal` derives encrypts once, so the nonce need not vary.
 _NONCE = bytes(12)
+_SHA256 = SHA256()
 
 Part = bytes | str | int
 
@@ -37,7 +38,7 @@ def frame(*parts: Part) -> bytes:
 
 
 def derive(key: bytes, *context: Part, salt: bytes | None = None) -> bytes:
-    return HKDF(SHA256(), KEY_BYTES, salt, frame("secure-memory", *context)).derive(key)
+    return HKDF(_SHA256, KEY_BYTES, salt, frame("secure-memory", *context)).derive(key)
 
 
 def mac(key: bytes, *parts: Part) -> bytes:

@@ -46,6 +46,7 @@ class Authority:
         self._locks = str(directory / "locks")
         # Called inside the transaction that first sees a decision, whichever process made it.
         self.listeners: list[Callable[[Decision], None]] = []
+        self.known_credentials: dict[tuple[str, str], dict[str, Any]] = {}
         self._announced = len(ledger.decisions)
         self._swept = 0
 

@@ -131,15 +131,16 @@ class Catalog:
         sql.execute(dossier, (store_id, "dossier", store_id))
         sql.execute("DELETE FROM stores WHERE id = ?", (store_id,))
 
-    def remove_tenant(self, sql: Sql, tenant_id: str) -> None:
-        """Everything but its log."""
-        its_stores = "SELECT id FROM stores WHERE tenant = ?"
-        for table in ("journal", "snapshots", "garbage"):
-            sql.execute(f"DELETE FROM {table} WHERE store IN ({its_stores})", (tenant_id,))
-        sql.execute(f"INSERT INTO garbage SELECT id, {EVERY_GENERATION} FROM stores WHERE tenant = ?", (tenant_id,))
-        for table in ("envelopes", "stores", "event_links", "sealed_rows"):
-            sql.execute(f"DELETE FROM {table} WHERE tenant = ?", (tenant_id,))
-        sql.execute("DELETE FROM tenants WHERE id = ?", (tenant_id,))
+    def purge_some(self, sql: Sql, tenant_id: str) -> bool:
+        """Delete part of what a removed tenant has left, other than its log. Return whether there was any."""
+        store_ids = sql.execute("SELECT id FROM stores WHERE tenant = ? LIMIT 100", (tenant_id,)).fetchall()
+        for (store_id,) in store_ids:
+            self.remove(sql, store_id)
+        some = "SELECT link, seq FROM event_links WHERE tenant = ? LIMIT 10000"
+        links = sql.execute(f"DELETE FROM event_links WHERE tenant = ? AND (link, seq) IN ({some})", (tenant_id,) * 2)
+        if not (store_ids or links.rowcount):
+            sql.execute("DELETE FROM sealed_rows WHERE tenant = ?", (tenant_id,))
+        return bool(store_ids or links.rowcount)
 
     def envelopes_of(self, sql: Sql, store_id: str) -> list[StoreRow]:
         """Unchecked, and whether or not the store is erased."""

@@ -20,7 +20,7 @@ from secure_memory.inputs import check_choice, check_id, check_list, check_name
 
 Proof = str | Vouched | Unmapped | Session
 
-_LONGEST = timedelta(days=731)
+_LONGEST, _MOST_KNOWN = timedelta(days=731), 10_000
 # A tenant's id, the credential's id, the secret, and the user id where the credential is for one user.
 # The vault keeps only the hash, so it holds no user id that an erasure would miss.
 _TOKEN = re.compile(r"sm1_([0-9a-f]{32})_([0-9a-f]{16})_[0-9a-f]{64}(?:_([A-Za-z0-9_-]{1,3000}))?")
@@ -137,12 +137,19 @@ def _holder(authority: Authority, token: str) -> Caller:
     if not match:
         raise Unauthenticated
     tenant_id, credential_id, encoded_user = match.groups()
-    with authority.control.glance() as sql:
-        fields = SealedRows(sql, authority.keyring.mac_key, tenant_id, KIND).get(credential_id)
+    # A token's row never changes: revoking it is a decision of the ledger.
+    if not (fields := authority.known_credentials.get((tenant_id, credential_id))):
+        with authority.control.glance() as sql:
+            fields = SealedRows(sql, authority.keyring.mac_key, tenant_id, KIND).get(credential_id)
     if not fields or not hmac.compare_digest(fields.get("hash", b""), sha256(token.encode()).digest()):
         raise Unauthenticated
+    if len(authority.known_credentials) >= _MOST_KNOWN:
+        authority.known_credentials.clear()
+    authority.known_credentials[tenant_id, credential_id] = fields
     if tenant_id not in authority.standing.tenants or authority.ledger.has_grown():
         authority.refresh()
+    if authority.standing.tenants[tenant_id].is_removed:
+        raise Unauthenticated
     user = encoded_user and base64.urlsafe_b64decode(encoded_user + "==").decode()
     expires_at = clock.from_micros(fields["expires_at"])
     return Caller(credential_id, fields["role"], tenant_id, fields["purposes"], user, expires_at, fields["label"])

@@ -65,6 +65,12 @@ class Gate(Stores):
         with self.authority.logging_refusals(request):
             return retrying(lambda: self._attempt(handle, request, operation, decide))
 
+    def usual_store(self, handle: Handle, action: str) -> StoreRow | None:
+        """The lasting store that the handle is bound to, if nothing speaks against the request so far."""
+        self._last_call = time.monotonic()
+        row = self._find(handle, self.authority.admit(handle.request(action)))
+        return row if row and row.id == handle.store_id and not row.expires_at else None
+
     def _attempt(self, handle: Handle, request: Request, operation: Callable[[Work], T], decide: Decide[T] | None) -> T:
         self.authority.control.require_open()
         row = self._find(handle, self.authority.precheck(request))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 from secure_memory import crashpoints
 from secure_memory.audit.events import from_ranges
@@ -28,6 +29,15 @@ class Stale(Exception):
 
 class Overtaken(Stale):
     """Another node wrote first. The open store is only behind, and can catch up."""
+
+
+class Change(NamedTuple):
+    """An operation's work, ready for the log and the journal. A read has nothing `sealed`."""
+
+    work: Work
+    before: int
+    private: dict[str, Any]
+    sealed: bytes | None
 
 
 class OpenedStore:
@@ -71,27 +81,42 @@ class OpenedStore:
 
         The steps run last in that transaction.
         """
-        store_id, before, private = self.row.id, work.position, work.for_the_log()
-        sealed = None
-        if work.has_changes:
-            sealed = journal.seal(self.secrets.store_key, store_id, before + 1, work.finish())
-            private["position"] = work.position
+        change = self.change_of(work)
 
         def admitted(transaction: Transaction) -> None:
-            events = self.check_current(transaction.sql, before, is_write=bool(sealed))
-            is_settled = work.forgets == len(self._authority.standing.forgets.get(store_id, ()))
-            if not is_settled or work.rules is not transaction.tenant.policy.rules_for(self.row.purpose):
-                raise Stale
-            transaction.log_for_store(store_id, self.secrets.audit_key, work.position, events, private)
-            if sealed:
-                journal.append(transaction.sql, store_id, work.position, sealed)
+            self.record(transaction, change, self.check(transaction, change))
             for step in filter(None, steps):
                 step(transaction)
 
         self._authority.transact(request, admitted)
-        self._position, self._forgets = work.position, work.forgets
-        if sealed:
-            self._untrimmed_bytes += len(sealed)
+        self.keep([change])
+
+    def change_of(self, work: Work) -> Change:
+        before, private, sealed = work.position, work.for_the_log(), None
+        if work.has_changes:
+            sealed = journal.seal(self.secrets.store_key, self.row.id, before + 1, work.finish())
+            private["position"] = work.position
+        return Change(work, before, private, sealed)
+
+    def check(self, transaction: Transaction, change: Change) -> int:
+        """Raise Stale unless all that the change rests on still holds. Return the number of the store's events."""
+        events = self.check_current(transaction.sql, change.before, is_write=bool(change.sealed))
+        is_settled = change.work.forgets == len(self._authority.standing.forgets.get(self.row.id, ()))
+        if not is_settled or change.work.rules is not transaction.tenant.policy.rules_for(self.row.purpose):
+            raise Stale
+        return events
+
+    def record(self, transaction: Transaction, change: Change, events: int) -> None:
+        position = change.work.position
+        transaction.log_for_store(self.row.id, self.secrets.audit_key, position, events, change.private)
+        if change.sealed:
+            journal.append(transaction.sql, self.row.id, position, change.sealed)
+
+    def keep(self, changes: list[Change]) -> None:
+        """Commit the store's transaction, once the control transaction has its changes."""
+        self._position, self._forgets = changes[-1].work.position, changes[-1].work.forgets
+        if size := sum(len(change.sealed or b"") for change in changes):
+            self._untrimmed_bytes += size
             try:
                 self.file.commit()
                 crashpoints.reach("store committed")

@@ -22,6 +22,9 @@ class Pool:
     def known_row(self, address: Address) -> StoreRow | None:
         return self._rows.get(address)
 
+    def has(self, store_id: str) -> bool:
+        return store_id in self._idle
+
     def take(self, store_id: str) -> OpenedStore | None:
         with self._mutex:
             return self._remove(store_id)

@@ -69,7 +69,8 @@ def _carry_out(sql: Sql, decision: Decision, keyring: Keyring, ledger: Ledger, c
     if decision.kind in ("erase", "destroy"):
         shown["events_unlinked"] = _erase(sql, details, log, catalog)
     if decision.kind == "tenant.remove":
-        catalog.remove_tenant(sql, tenant.id)
+        # The rest may be too much for one transaction, and without this row no store is found.
+        sql.execute("DELETE FROM tenants WHERE id = ?", (tenant.id,))
     if receipt := details.get("receipt"):
         shown |= {"receipt": receipt["id"], "facts": facts_digest(receipt)}
     purpose = details.get("purpose") if details.get("purpose") in tenant.policy.purposes else None

@@ -57,7 +57,8 @@ LOCAL = Caller("local")
 BACKGROUND = Caller("background")
 
 
-@dataclass(frozen=True, slots=True)
+# Not frozen, which would triple the cost of making one, several times in every call.
+@dataclass(slots=True)
 class Request:
     caller: Caller
     tenant: str

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import TypeVar
 
 from secure_memory.errors import Busy, ControlDamaged, Damaged, Refused, StoreDamaged, TenantRemoved
@@ -16,7 +16,7 @@ from secure_memory.keys.decisions import ERASING, Decision, Tenant
 from secure_memory.records import Progress
 from secure_memory.store.work import Work
 
-_ATTEMPTS = 20
+_ATTEMPTS, _LOCK_DIGITS = 20, 3
 _BUSY_SECONDS, _REST_PER_WORK, _LONGEST_REST_SECONDS = 0.1, 9, 0.2
 
 T = TypeVar("T")
@@ -56,8 +56,18 @@ class Stores:
             return self.authority.catalog.ids(sql, tenant_id)
 
     def locked(self, subject: str) -> AbstractContextManager[object]:
-        """One lock for all of a person's stores. People share 256 of them, so hold only one at a time."""
-        return self.authority.local_lock(subject[:2])
+        """One lock for all of a person's stores. People share 4,096 of them, so hold only one at a time."""
+        return self.authority.local_lock(subject[:_LOCK_DIGITS])
+
+    def lock_among(self, stack: ExitStack, subject: str, held: set[str], *, wait: bool) -> bool:
+        """Add a person's lock to those held. Wait only for a sole one, or two holders could wait for each other."""
+        name = subject[:_LOCK_DIGITS]
+        if name not in held and stack.enter_context(self.authority.local_lock(name, wait=wait)):
+            held.add(name)
+        return name in held
+
+    def is_open(self, store_id: str) -> bool:
+        return self._pool.has(store_id)
 
     def visit_all(self, tenant_id: str, task: Callable[[OpenedStore], object], progress: Progress | None) -> list[str]:
         """Visit each of a tenant's stores, resting while callers are at work. Return those that cannot be read."""

@@ -15,12 +15,14 @@ from secure_memory.errors import (
     EpochRetired,
     InvalidInput,
     KeyringDamaged,
+    KeyringIsCopy,
     KeyringMissing,
     NewerFormat,
     VaultError,
+    VaultFenced,
     WrongKeyring,
 )
-from secure_memory.keys.homes import KEYRING, LEDGER, LEDGER_HEAD, Home, KeyringDirectory
+from secure_memory.keys.homes import COPY, KEYRING, LEDGER, LEDGER_HEAD, Home, KeyringDirectory
 from secure_memory.keys.providers import Custody, Provider
 
 VERSION = 1
@@ -80,6 +82,15 @@ class Keyring:
             found = {name: content for name in names if (content := self.home.read(name)) is not None}
             return found | {LEDGER: self.home.read_ledger(0)}
 
+    def require_original(self) -> None:
+        """A copy shares its keys in the HSM with the original, whose vault may still need them."""
+        if self.provider_name == "pkcs11" and self.home.read(COPY) is not None:
+            raise KeyringIsCopy
+
+    def give_up(self) -> None:
+        """After a move into a cluster this one's ledger falls behind, and a restore with it would undo erasures."""
+        self.home.write(KEYRING, _encoded({"version": VERSION, "vault": self.vault_id, "migrated": True}))
+
     def signers(self, tenant_id: str) -> tuple[Signer, Signer]:
         if tenant_id not in self._signers:
             name = f"secure-memory/{self.vault_id}/{tenant_id}"
@@ -121,6 +132,7 @@ class Keyring:
         return self.epoch(tenant_id, number)
 
     def destroy_epochs(self, tenant_id: str, *, below: int) -> None:
+        self.require_original()
         with self._document() as document:
             for name in [f"{tenant_id}/{number}" for number in _numbers(document, tenant_id) if number < below]:
                 wrapped = bytes.fromhex(document["wrapped"].pop(name))
@@ -136,6 +148,7 @@ class Keyring:
     def move(self, custody: Custody) -> None:
         """Put every secret under another provider, in one replacement of the file."""
         _require_destroyable(self.home, custody)
+        self.require_original()
         with self._document() as document:
             old, new, before = self._provider_of(document), custody.new_provider(), document["wrapped"]
             rewrapped = {name: new.wrap(f"{self.vault_id}/{name}", self._unwrap(document, name)) for name in before}
@@ -161,6 +174,8 @@ class Keyring:
                 document = json.loads(self.home.read(KEYRING) or b"")
                 if document["version"] > VERSION:
                     raise NewerFormat("The keyring was written by a newer version.")
+                if "migrated" in document:
+                    raise VaultFenced("This keyring has moved into a cluster.")
                 yield document
             except VaultError:
                 raise

@@ -26,7 +26,6 @@ from secure_memory.records import Migrated, Progress
 from secure_memory.store.file import StoreFile
 
 _ROWS_AT_ONCE = 500
-_LEFT = "migrated"
 
 
 @contextmanager
@@ -71,6 +70,7 @@ def migrate(source: Site, custody: Custody, database: str, home: Home, progress:
         keyring = Keyring(source.keyring, custody)
         if keyring.provider_name != "pkcs11":
             raise InvalidInput("A cluster needs an HSM. Move the keyring there first: `keys move --to pkcs11`.")
+        keyring.require_original()
         authority = Authority(source.directory, control, keyring, Ledger.open(keyring))
         # All that can be refused is, before the embedded vault stops serving.
         with creating(database, home) as target:
@@ -87,8 +87,7 @@ def migrate(source: Site, custody: Custody, database: str, home: Home, progress:
             if home.read(KEYRING) is None:
                 home.create(keyring.contents(authority.standing.tenants))
             crashpoints.reach("migration copied")
-        # So that it cannot be moved a second time, to become a twin.
-        control.commit(lambda sql: sql.execute("UPDATE vault SET instance = ?", (_LEFT,)).rowcount)
+        keyring.give_up()
     return migrated
 
 

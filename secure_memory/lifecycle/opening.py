@@ -32,12 +32,13 @@ class Site:
 
 def site(path: files.StrPath, keyring: files.StrPath, database: str | None) -> Site:
     mlkem.backend()
-    if _is_database(path):
+    # Also a URL of another kind, whose password would show in errors and in a directory's name.
+    if "://" in str(path):
         raise InvalidInput("The vault's path must be a directory. In a cluster it holds the node's cache.")
     if database is not None:
         home = cluster_keyring(keyring, database)
-    elif _is_database(keyring):
-        raise InvalidInput("A keyring in PostgreSQL belongs to a cluster, which also needs `database`.")
+    elif "://" in str(keyring):
+        raise InvalidInput("A keyring at a URL belongs to a cluster, which also needs `database`.")
     else:
         home = KeyringDirectory(check_path(keyring, "keyring").resolve())
     found = Site(check_path(path, "vault").resolve(), home, database)

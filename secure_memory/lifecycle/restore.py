@@ -12,6 +12,7 @@ from secure_memory.audit.events import RESTORE_ACTION, Event
 from secure_memory.control import sqlite
 from secure_memory.control.database import Sql
 from secure_memory.control.log import Log
+from secure_memory.crypto.sealing import new_id
 from secure_memory.errors import BackupAbandoned, ControlDamaged, Damaged, EpochRetired, KeyringDamaged
 from secure_memory.gate.authority import Authority
 from secure_memory.gate.gate import Gate
@@ -20,7 +21,7 @@ from secure_memory.gate.recovery import check_pairing
 from secure_memory.gate.roles import LOCAL
 from secure_memory.keys.keyring import Keyring
 from secure_memory.keys.ledger import RehearsedLedger
-from secure_memory.lifecycle import backup_file, opening
+from secure_memory.lifecycle import backup_file, opening, tenants
 from secure_memory.lifecycle.known_backups import remember_backup
 from secure_memory.lifecycle.reverting import revert_stores
 from secure_memory.privacy import retention
@@ -68,7 +69,7 @@ def _into_cluster(plan: Plan, directory: Path, database: str) -> Restored:
     from secure_memory.gate.node import own_directory
     from secure_memory.lifecycle import cluster
 
-    with cluster.creating(database, plan.keyring.home) as target, own_directory(directory) as staging:
+    with cluster.creating(database, plan.keyring.home) as target, own_directory(directory, new_id()) as staging:
         ledger = RehearsedLedger.open(plan.keyring, may_be_shortened=plan.accept_older_ledger)
         with rehearsal(plan, staging / _STAGING, ledger) as rehearsed:
             _apply_retention(rehearsed.gate)
@@ -125,6 +126,9 @@ def rehearsal(plan: Plan, directory: Path, ledger: RehearsedLedger, home: Path |
             ledger.begin_instance(home, manifest["begun_at"])
         replayed = authority.control.commit(lambda sql: _begin_generation(authority, sql))
         authority.commit(lambda sql: remember_backup(authority, sql, newest, manifest, is_proven=False))
+        for tenant in ledger.standing.tenants.values():
+            if tenant.is_removed:
+                tenants.purge(authority, tenant.id)
         store_ids = _match_files_to_catalog(authority)
         abandoned, lost = revert_stores(authority, plan.backup, directory / "older") if plan.keys_from else ([], [])
         unreadable = [store_id for store_id in store_ids if not _opens(gate, store_id) or store_id in lost]
@@ -150,8 +154,8 @@ def _kept(authority: Authority, tenant_id: str) -> Checkpoint | None:
 
 
 def _is_generation_used(authority: Authority) -> bool:
-    tenants = authority.standing.tenants.values()
-    return any((kept := _kept(authority, tenant.id)) and kept.generation >= tenant.log_generation for tenant in tenants)
+    known = authority.standing.tenants.values()
+    return any((kept := _kept(authority, tenant.id)) and kept.generation >= tenant.log_generation for tenant in known)
 
 
 def _begin_generation(authority: Authority, sql: Sql) -> int:

@@ -19,7 +19,7 @@ from secure_memory.gate.opened import Stale
 from secure_memory.gate.roles import Caller, Request, require_local
 from secure_memory.gate.stores import retrying
 from secure_memory.inputs import check_path
-from secure_memory.keys.homes import KeyringDirectory
+from secure_memory.keys.homes import COPY, KeyringDirectory
 from secure_memory.keys.hsm import Hsm
 from secure_memory.keys.providers import Custody
 from secure_memory.lifecycle.known_backups import known_backups
@@ -64,7 +64,7 @@ class Keys:
             raise InvalidInput("Keep a copy of the keyring outside the vault's directory.")
         copy.require_vacant()
         self._authority.log_everywhere("keys.copy", {})
-        copy.create(self._authority.keyring.contents(list(self._authority.standing.tenants)))
+        copy.create(self._authority.keyring.contents(list(self._authority.standing.tenants)) | {COPY: b""})
 
     def status(self, tenant: str) -> KeyStatus:
         return self._authority.run(self._caller, tenant, "keys.status", _status)

@@ -10,7 +10,7 @@ from functools import partial
 from secure_memory import clock
 from secure_memory.control.database import Sql
 from secure_memory.control.sealed_rows import SealedRows
-from secure_memory.errors import Refused, TenantRemoved, VaultError
+from secure_memory.errors import Damaged, Refused, TenantRemoved, VaultError
 from secure_memory.gate.gate import Gate
 from secure_memory.gate.opened import OpenedStore
 from secure_memory.gate.roles import BACKGROUND, LOCAL, Request
@@ -26,6 +26,8 @@ from secure_memory.records import Upkeep
 _UPKEEP_EVERY = timedelta(days=1)
 _RETENTION_EVERY = timedelta(hours=6)
 _RETRY_AFTER = timedelta(minutes=10)
+# These are due by their last run, which must not count if it failed.
+_SCANS = ("retention", "upkeep")
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,14 +46,21 @@ def run_scheduled(gate: Gate) -> list[TaskRun]:
             return []
         gate.authority.refresh()
         known = list(gate.authority.standing.tenants.values())
-        return [run for tenant in known for run in _Tasks(gate, tenant).run()]
+        return [run for tenant in known for run in _Tasks(gate, tenant).run_all()]
 
 
 class _Tasks:
     def __init__(self, gate: Gate, tenant: Tenant) -> None:
         self._gate, self._authority, self._tenant = gate, gate.authority, tenant
 
-    def run(self) -> Iterator[TaskRun]:
+    def run_all(self) -> Iterator[TaskRun]:
+        """One tenant's damage must not stop the others' work."""
+        try:
+            yield from self._run_due()
+        except (Damaged, Refused) as error:
+            yield TaskRun(self._tenant.name, "schedule", error.code, str(error))
+
+    def _run_due(self) -> Iterator[TaskRun]:
         if self._tenant.is_removed:
             # A removal that was interrupted before its keys were destroyed.
             if not self._tenant.has_no_keys:
@@ -84,7 +93,7 @@ class _Tasks:
         }
         for task, (due, perform) in tasks.items():
             at, failed = last.get(task, (now, False))
-            if due and due <= now and not (failed and now < at + _RETRY_AFTER):
+            if due and (at + _RETRY_AFTER if failed and (task in _SCANS or due <= now) else due) <= now:
                 yield self._perform(task, perform)
 
     def _retention(self) -> str:

@@ -40,13 +40,20 @@ def remove(gate: Gate, name: str) -> Receipt:
     """The decision comes first and the keys go after it, so that no crash leaves a tenant that cannot be opened."""
     authority, request = gate.authority, Request(LOCAL, check_name(name, "tenant"), "tenant.remove")
     tenant_id = authority.permit(LOCAL, name, request.action).id
+    authority.keyring.require_original()
     with authority.control.lock(f"rotation-{tenant_id}"), authority.logging_refusals(request):
         decision = retrying(lambda: _decide_to_remove(gate, request))
         crashpoints.reach("tenant removed")
         below = decision.details["receipt"]["last_epoch"] + 1
         authority.keyring.destroy_epochs(tenant_id, below=below)
+        purge(authority, tenant_id)
         authority.transact(request, lambda t: t.tenant.has_no_keys or t.decide("keys.retire", {"below": below}))
     return issuer(authority, tenant_id)(decision)
+
+
+def purge(authority: Authority, tenant_id: str) -> None:
+    while authority.commit(lambda sql: authority.catalog.purge_some(sql, tenant_id)):
+        authority.sweep()
 
 
 def _decide_to_remove(gate: Gate, request: Request) -> Decision:

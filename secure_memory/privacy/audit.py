@@ -139,7 +139,7 @@ class Audit:
 
     def _cosigned(self, tenant: Tenant) -> tuple[Checkpoint, witnessing.Witnessed]:
         # A witness refuses a checkpoint once it has seen a later one, so they must reach it in order.
-        with self._authority.control.lock(f"witness-{tenant.id}"):
+        with self._authority.control.lock(f"witness-{tenant.id}", is_brief=True):
             checkpoint, note = sign_checkpoint(self._authority, tenant.id)
             return checkpoint, witnessing.collect(self._authority, tenant, checkpoint, note)
 

@@ -31,7 +31,7 @@ def sign_checkpoint(authority: Authority, tenant_id: str) -> tuple[Checkpoint, s
             raise ControlDamaged("The audit log was rolled back or edited since its last checkpoint.")
         return head
 
-    with authority.control.lock("checkpoint"):
+    with authority.control.lock(f"checkpoint-{tenant_id}", is_brief=True):
         kept = kept_checkpoint(authority, tenant_id)
         # In a commit, since a mere read may see events that a failover would lose.
         checkpoint = authority.commit(read_head)

@@ -98,11 +98,11 @@ def _check_store(authority: Authority, opened: OpenedStore) -> tuple[int, list[s
 def _committed(authority: Authority, opened: OpenedStore, head: int) -> dict[int, bytes]:
     """Each item that the log says the store holds, with its commitment."""
     with authority.control.read() as sql:
-        count = sql.execute("SELECT events FROM stores WHERE id = ?", (opened.row.id,)).fetchone()
+        count = opened.check_current(sql, head)
         parts = [private for _, private in Log(sql, opened.row.tenant).about(opened.secrets.audit_key)]
     writes = {private["position"]: private for private in parts if "position" in private}
     is_gapless = [private["count"] for private in parts] == list(range(1, len(parts) + 1))
-    if not is_gapless or count != (len(parts),) or list(writes) != list(range(1, head + 1)):
+    if not is_gapless or count != len(parts) or list(writes) != list(range(1, head + 1)):
         raise ControlDamaged("The store's events have a gap, or end at another position than the store.")
     line_of_descent, position = [], head
     while position:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
+from typing import NamedTuple
 
 from secure_memory import clock
 from secure_memory.audit.receipts import Receipt
@@ -12,7 +13,7 @@ from secure_memory.gate.authority import Transaction
 from secure_memory.gate.catalog import StoreRow
 from secure_memory.gate.dossiers import Dossiers
 from secure_memory.gate.gate import Gate
-from secure_memory.gate.opened import Stale
+from secure_memory.gate.opened import Overtaken, Stale
 from secure_memory.gate.receipts import receipt_facts
 from secure_memory.gate.roles import Request
 from secure_memory.gate.stores import retrying
@@ -20,6 +21,11 @@ from secure_memory.keys.decisions import Decision, Tenant
 from secure_memory.memory import ages
 from secure_memory.privacy.receipts import issuer
 from secure_memory.store.schema import ITEM_TABLES
+
+
+class _Counted(NamedTuple):
+    position: int
+    counts: dict[str, int]
 
 
 def erase(gate: Gate, request: Request) -> Receipt:
@@ -58,17 +64,21 @@ def destroy_stores(
             return authority.transact(request, lambda transaction: decide(transaction, tenant, rows, counted))
 
     def decide(
-        transaction: Transaction, tenant: Tenant, rows: list[StoreRow], counted: list[dict[str, int] | None]
+        transaction: Transaction, tenant: Tenant, rows: list[StoreRow], counted: list[_Counted | None]
     ) -> Decision:
-        store_ids = [row.id for row in in_scope(authority.catalog.of_user(transaction.sql, tenant.id, user))]
+        current = in_scope(authority.catalog.of_user(transaction.sql, tenant.id, user))
+        store_ids = [row.id for row in current]
         if store_ids != [row.id for row in rows] or transaction.tenant.policy is not tenant.policy:
             raise Stale
         if check:
             check(transaction)
         totals = Counter(dict.fromkeys(ITEM_TABLES, 0))
-        for row, counts in zip(rows, counted, strict=True):
+        for row, found in zip(current, counted, strict=True):
             marks.check_deletion(authority.standing, row)
-            totals.update(counts)
+            # Another node may have stored meanwhile what the law demands keeping.
+            if found and found.position != row.head:
+                raise Overtaken
+            totals.update(found and found.counts)
         remains = [*kept, *_records_kept(transaction, user), *_lay_tombstone(transaction, user)]
         scope, uncounted = "person" if request.purpose is None else "purpose", counted.count(None)
         facts = receipt_facts(transaction, scope, dict(totals), stores=len(rows), uncounted=uncounted, kept=remains)
@@ -78,7 +88,7 @@ def destroy_stores(
     return retrying(attempt)
 
 
-def _count(gate: Gate, tenant: Tenant, row: StoreRow) -> dict[str, int] | None:
+def _count(gate: Gate, tenant: Tenant, row: StoreRow) -> _Counted | None:
     """A store that cannot be read is erased all the same, unless the law may demand keeping it."""
     try:
         with gate.opened(row.id) as opened:
@@ -86,7 +96,7 @@ def _count(gate: Gate, tenant: Tenant, row: StoreRow) -> dict[str, int] | None:
             with opened.work() as work:
                 if ages.protection(work, work.rules).items:
                     raise MustRetain
-                return work.counts()
+                return _Counted(work.position, work.counts())
     except (Damaged, StorageFailed):
         if tenant.policy.rules_for(row.purpose).has_minimum:
             raise

@@ -19,6 +19,7 @@ from starlette.types import Receive, Scope, Send
 from secure_memory import inputs
 from secure_memory.errors import InvalidInput, UnknownRoute, WrongMethod
 from secure_memory.logs import log
+from secure_memory.memory.additions import Addition
 from secure_memory.privacy.audit import Export
 from secure_memory.server import limits
 from secure_memory.server.console import mount_console
@@ -165,6 +166,17 @@ def _add_operation(app: FastAPI, door: Door, operation: Operation[..., Any]) -> 
     async def handle(request: Request) -> Response:
         return await door.admit(request, lambda vault, body: perform(request, vault, body), stores=stores)
 
+    async def handle_add(request: Request) -> Response:
+        def prepare(vault: Vault, body: bytearray) -> Addition:
+            memory, arguments = operation.on_memory(vault, request.path_params["tenant"], body)
+            return Addition.of(memory, is_rated_later=door.is_crowded(request), **arguments)
+
+        async def store_the_rest(addition: Addition) -> None:
+            addition.stored_id = addition.stored_id or await door.in_thread(addition.store_alone, request)
+
+        added = await door.admit(request, prepare, stores=stores, then=store_the_rest, run=door.batches.add)
+        return json_response(codec.dumps({"result": added.stored_id, "binding": added.memory.binding}))
+
     def described(tenant: Annotated[str, Path(pattern=f"^{inputs.NAME_PATTERN}$")], body: Any) -> None:
         """FastAPI reads this signature for the OpenAPI document, and never calls it."""
 
@@ -181,7 +193,8 @@ def _add_operation(app: FastAPI, door: Door, operation: Operation[..., Any]) -> 
         options["response_class"] = Response
     else:
         options["response_model"] = operation.answer_shape
-    _add_route(app, "POST", f"/v1/tenants/{{tenant}}/{operation.route}", handle, described, **options)
+    handler = handle_add if operation.route == "memory/add" else handle
+    _add_route(app, "POST", f"/v1/tenants/{{tenant}}/{operation.route}", handler, described, **options)
 
 
 def _add_route(

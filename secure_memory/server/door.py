@@ -9,10 +9,11 @@ from typing import TypeVar
 
 from fastapi import Request
 
-from secure_memory.errors import Busy, InvalidInput, LimitExceeded, Unauthenticated
+from secure_memory.errors import Busy, InvalidInput, LimitExceeded, Refused, Unauthenticated
+from secure_memory.server.batches import Batches
 from secure_memory.server.identity import Identities
 from secure_memory.server.keeper import Keeper
-from secure_memory.server.limits import Account
+from secure_memory.server.limits import Account, Quota, Refusals
 from secure_memory.server.middleware import IS_UNTOUCHED, TENANT
 from secure_memory.server.settings import ServerSettings
 from secure_memory.server.sharing import Shared, Workers
@@ -25,7 +26,7 @@ T = TypeVar("T")
 _SMALL_BODY_BYTES = 2**16
 _MOST_REMEMBERED = 50_000
 _REMEMBER_SECONDS = 10.0
-_STRANGERS_THREADS = 12
+_STRANGERS_THREADS, _CROWD = 12, 8
 _LANE = "secure_memory.lane"
 
 
@@ -47,6 +48,7 @@ class Door:
         self.workers = Workers("request", server.threads, server.max_requests, server.wait_seconds)
         self.entrance = Workers("stranger", _STRANGERS_THREADS, server.max_requests, server.wait_seconds)
         self.body_bytes, self._body_seconds = Shared(server.max_body_bytes), server.wait_seconds
+        self.batches, self._refusals = Batches(self.workers), Refusals()
         self._accounts: dict[str, Account] = {}
         # By hash, because a token may hold a user id.
         self._known: OrderedDict[int, _Known] = OrderedDict()
@@ -58,10 +60,12 @@ class Door:
         *,
         stores: Callable[[bytearray], bool] | None = None,
         then: Callable[[T], Awaitable[None]] | None = None,
+        run: Callable[[Hashable, Callable[[], T]], Awaitable[T]] | None = None,
     ) -> T:
         """Run a job on the vault as the request's credential sees it, with the request's body.
 
         `stores` says whether a body counts against the quota. `then` finishes the job while it still has its place.
+        `run` is another way to a thread for a small request.
         """
         scope = request.scope
         scope[IS_UNTOUCHED] = True
@@ -69,23 +73,28 @@ class Door:
         key, declared = hash(presented), int(request.headers.get("content-length", 0))
         is_small = declared <= _SMALL_BODY_BYTES and "transfer-encoding" not in request.headers
 
+        reserved: list[tuple[Quota, int]] = []
+        is_done = False
+
         def view() -> Vault:
-            return self.identities.view(vault, presented)
+            try:
+                return self.identities.view(vault, presented)
+            except Refused as refusal:
+                self._refusals.note(key, refusal)
+                raise
 
         def work() -> T:
             seen = view()
             known.passed_at = time.monotonic()
-
-            def begin() -> T:
-                scope[IS_UNTOUCHED] = False
-                return job(seen, body.data)
-
-            if known.is_agent and known.account.quota and stores and stores(body.data):
-                return known.account.quota.spend(vault._authority, len(body.data), begin)
-            return begin()
+            if known.is_agent and (quota := known.account.quota) and stores and stores(body.data):
+                quota.reserve(vault._authority, len(body.data))
+                reserved.append((quota, len(body.data)))
+            scope[IS_UNTOUCHED] = False
+            return job(seen, body.data)
 
         try:
             # 1. Nothing is read from a stranger, and nothing large from anyone, before the credential is checked.
+            self._refusals.repeat(key)
             if not (remembered := self._known.get(key)):
                 remembered = self._remember(key, await self.for_stranger(request, view))
             elif not is_small or time.monotonic() - remembered.passed_at > _REMEMBER_SECONDS:
@@ -101,11 +110,14 @@ class Door:
                 # 3. The body is bounded, whether or not its length was declared.
                 await body.read(request, declared, self._body_seconds)
                 # 4. Every request is authenticated afresh before its body is parsed.
-                result = await self.workers.run(known.lane, work)
+                result = await (run if run and is_small else self.workers.run)(known.lane, work)
                 if then:
                     await then(result)
+                is_done = True
                 return result
             finally:
+                for quota, size in reserved:
+                    quota.release(size, is_spent=is_done)
                 self.workers.leave(known.lane)
                 body.release()
         except Unauthenticated:
@@ -121,6 +133,9 @@ class Door:
     async def for_stranger(self, request: Request, job: Callable[[], T]) -> T:
         """Work for a caller who is not authenticated yet, in threads of its own that are shared by address."""
         return await self.entrance.visit(request.client and request.client.host, job)
+
+    def is_crowded(self, admitted: Request) -> bool:
+        return self.workers.places.held_by(admitted.scope[_LANE]) >= _CROWD
 
     def settle_quotas(self) -> None:
         for account in list(self._accounts.values()):

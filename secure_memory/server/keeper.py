@@ -25,6 +25,7 @@ class Keeper:
         self.metrics = Metrics()
         # Set once a stop is asked for, while requests are still served.
         self.is_leaving = False
+        self.on_open: Callable[[], None] = lambda: None
 
     @property
     def is_sealed(self) -> bool:
@@ -65,6 +66,7 @@ class Keeper:
     def _open(self) -> None:
         self._vault = self._open_vault()
         log.info("server.ready")
+        self.on_open()
 
     def _tend(self) -> None:
         while not self._stopping.wait(_UNSEAL_SECONDS if self.is_sealed else _SCHEDULE_SECONDS):

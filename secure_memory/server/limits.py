@@ -2,25 +2,40 @@
 
 import threading
 import time
-from collections.abc import Callable
-from typing import TypeVar
 
 from secure_memory import clock
 from secure_memory.control.database import Sql
 from secure_memory.control.sealed_rows import SealedRows
-from secure_memory.errors import QuotaExceeded, RateLimited
+from secure_memory.errors import QuotaExceeded, RateLimited, Refused
 from secure_memory.gate.authority import Authority
 from secure_memory.settings import Allowance
 
-T = TypeVar("T")
-
 SETTLE_SECONDS = 2.0
+_REFUSALS_CHECKED, _REFUSAL_SECONDS, _MOST_REFUSED = 10, 10.0, 50_000
 _DAY_SECONDS = 86_400
 
 
 def _refusal(error: RateLimited, seconds: float) -> RateLimited:
     error.retry_after_seconds = seconds
     return error
+
+
+class Refusals:
+    """A refused credential costs a commit and a lasting event, so one that keeps coming is answered from memory."""
+
+    def __init__(self) -> None:
+        self._by_key: dict[int, tuple[int, type[Refused], str]] = {}
+        self._since = time.monotonic()
+
+    def note(self, key: int, refusal: Refused) -> None:
+        if len(self._by_key) < _MOST_REFUSED:
+            self._by_key[key] = self._by_key.get(key, (0,))[0] + 1, type(refusal), str(refusal)
+
+    def repeat(self, key: int) -> None:
+        if (now := time.monotonic()) > self._since + _REFUSAL_SECONDS:
+            self._by_key, self._since = {}, now
+        if (earlier := self._by_key.get(key)) and earlier[0] >= _REFUSALS_CHECKED:
+            raise earlier[1](earlier[2])
 
 
 class Account:
@@ -55,8 +70,8 @@ class Quota:
         self._shared = self.unsettled = self._reserved = 0
         self._settled_at: float | None = None
 
-    def spend(self, authority: Authority, size: int, store: Callable[[], T]) -> T:
-        """Run `store` if the day has room for it, and count it if it succeeds."""
+    def reserve(self, authority: Authority, size: int) -> None:
+        """Raise unless the day has room. `release` must follow."""
         if self._settled_at is None or time.monotonic() - self._settled_at > 2 * SETTLE_SECONDS:
             self.settle(authority, wait=self._settled_at is None)
         with self._lock:
@@ -65,14 +80,11 @@ class Quota:
                 cause = f"This would take the tenant beyond its quota of {self._most} bytes a day."
                 raise _refusal(QuotaExceeded(cause), seconds_left)
             self._reserved += size
-        spent = 0
-        try:
-            result, spent = store(), size
-            return result
-        finally:
-            with self._lock:
-                self._reserved -= size
-                self.unsettled += spent
+
+    def release(self, size: int, *, is_spent: bool) -> None:
+        with self._lock:
+            self._reserved -= size
+            self.unsettled += size * is_spent
 
     def settle(self, authority: Authority, *, wait: bool = True) -> None:
         if not self._settling.acquire(wait):

@@ -1,10 +1,13 @@
 """Running the application under uvicorn."""
 
+import gc
 import logging
 import os
+import signal
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from types import FrameType
 from typing import Any
 
@@ -17,9 +20,12 @@ from secure_memory.logs import log
 from secure_memory.server.app import app_for
 from secure_memory.server.door import Door
 from secure_memory.server.keeper import Keeper
+from secure_memory.server.processes import Followers, followers
 from secure_memory.server.settings import ServerSettings
 from secure_memory.vault import Vault
 from secure_memory.wire.transport import is_loopback
+
+_ALLOCATIONS_A_COLLECTION, _TICKS_A_SECOND = 20_000, 10
 
 
 def serve(
@@ -43,14 +49,41 @@ def serve(
     keeper = Keeper(open_vault)
     config = configuration(keeper, settings.model_copy(update={"server": server}))
     _log_as_json()
-    with _listen(server.host, server.port) as listener:
-        try:
-            # Here and not in the lifespan, where uvicorn would turn a named error into a traceback and an exit.
-            keeper.start()
-            log.info("server.listening", host=server.host, port=listener.getsockname()[1], tls=config.is_ssl)
-            _DrainingServer(config, keeper, server.drain_seconds).run([listener])
-        finally:
-            keeper.stop()
+    if is_shared := server.processes > 1:
+        # Otherwise a second server of the same user would join this one's port unnoticed.
+        _listen(server.host, server.port, is_shared=False).close()
+
+    def follow(on_order: Callable[[Callable[[], None]], None]) -> None:
+        listener.close()
+        on_order((follower := _DrainingServer(config, keeper, server.drain_seconds, None)).ask_to_stop)
+        with _opened(keeper), _listen(server.host, address[1], is_shared=True) as own:
+            follower.run([own])
+
+    with (
+        _listen(server.host, server.port, is_shared=is_shared) as listener,
+        keeper.metrics.shared() if is_shared else nullcontext(),
+    ):
+        address = listener.getsockname()
+        with followers(server.processes - 1, follow) as others:
+            keeper.on_open = others.begin
+            with _opened(keeper):
+                log.info("server.listening", host=server.host, port=address[1], tls=config.is_ssl)
+                _DrainingServer(config, keeper, server.drain_seconds, others).run([listener])
+    if others.has_lost_one:
+        raise Unavailable("One of the server's processes failed, so the others have stopped too.")
+
+
+@contextmanager
+def _opened(keeper: Keeper) -> Iterator[None]:
+    """Here and not in the lifespan, where uvicorn would turn a named error into a traceback and an exit."""
+    try:
+        keeper.start()
+        # What is loaded by now stays, and the collector need not look at it again.
+        gc.freeze()
+        gc.set_threshold(_ALLOCATIONS_A_COLLECTION)
+        yield
+    finally:
+        keeper.stop()
 
 
 def configuration(keeper: Keeper, settings: ServerSettings) -> uvicorn.Config:
@@ -90,9 +123,11 @@ def configuration(keeper: Keeper, settings: ServerSettings) -> uvicorn.Config:
     return config
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def _listen(host: str, port: int, *, is_shared: bool) -> socket.socket:
+    """The kernel spreads connections over the sockets that share a port."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        return socket.create_server((host, port), family=family, reuse_port=is_shared)
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "Unknown host"
         raise Unavailable(f"Cannot listen on {host}, port {port}: {reason}. Choose another host or port.") from None
@@ -107,16 +142,28 @@ class QuietServer(uvicorn.Server):
 class _DrainingServer(QuietServer):
     """After the first signal it is not ready but goes on serving for a while, so that a load balancer can notice."""
 
-    def __init__(self, config: uvicorn.Config, keeper: Keeper, drain_seconds: float) -> None:
+    def __init__(self, config: uvicorn.Config, keeper: Keeper, drain_seconds: float, others: Followers | None) -> None:
+        """`others` is None in a process that follows."""
         super().__init__(config)
-        self._keeper, self._drain_seconds, self._stop_at = keeper, drain_seconds, float("inf")
+        self._keeper, self._drain_seconds, self._others, self._stop_at = keeper, drain_seconds, others, float("inf")
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if self._others:
+            self._others.stop()
+            self.ask_to_stop()
+
+    def ask_to_stop(self) -> None:
         if self._keeper.is_leaving or not self._drain_seconds:
-            super().handle_exit(sig, frame)
+            super().handle_exit(signal.SIGTERM, None)
         self._keeper.is_leaving, self._stop_at = True, time.monotonic() + self._drain_seconds
 
     async def on_tick(self, counter: int) -> bool:
+        if counter % _TICKS_A_SECOND == 0:
+            self._keeper.metrics.publish()
+        if self._others:
+            self._others.reap()
+            if self._others.has_lost_one and not self._keeper.is_leaving:
+                self.handle_exit(signal.SIGTERM, None)
         self.should_exit |= time.monotonic() >= self._stop_at
         return await super().on_tick(counter)
 

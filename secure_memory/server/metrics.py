@@ -1,10 +1,16 @@
 """Prometheus metrics. Every label is a route's template, a code or a name that the operator chose."""
 
-from collections.abc import Callable
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, ProcessCollector, generate_latest
+from prometheus_client.parser import text_string_to_metric_families
 
 _PREFIX = "secure_memory_"
+_NOT_SUMMED = ("_ready", "_created", "_start_time_seconds")
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
 
 
@@ -22,6 +28,7 @@ class Metrics:
         # Looking labels up costs more than counting.
         self._by_route: dict[tuple[str | None, int], tuple[Counter, Histogram]] = {}
         self.in_flight = 0
+        self._board: Path | None = None
         self.watch("requests_in_flight", "Requests that have no whole answer yet.", lambda: self.in_flight)
 
     def watch(self, name: str, description: str, read: Callable[[], float]) -> None:
@@ -40,6 +47,38 @@ class Metrics:
 
     def count_task(self, task: str, outcome: str) -> None:
         self._tasks.labels(task, outcome).inc()
+
+    @contextmanager
+    def shared(self) -> Iterator[None]:
+        """For the processes that are forked inside this, so that any of them can report the sum of all."""
+        with tempfile.TemporaryDirectory(prefix="secure-memory-metrics-") as directory:
+            self._board = Path(directory)
+            yield
+
+    def publish(self) -> None:
+        if self._board:
+            with suppress(OSError):
+                (partial := self._board / f"{os.getpid()}.partial").write_bytes(generate_latest(self.registry))
+                partial.replace(partial.with_suffix(".txt"))
+
+    def collect(self) -> Iterable[Metric]:
+        if not self._board:
+            return self.registry.collect()
+        # Its own part is read back too, so that no counter falls between two processes' answers.
+        self.publish()
+        families: dict[str, Metric] = {}
+        sums: dict[str, dict[tuple[str, tuple[tuple[str, str], ...]], float]] = {}
+        for path in self._board.glob("*.txt"):
+            for family in text_string_to_metric_families(path.read_text()):
+                families.setdefault(family.name, Metric(family.name, family.documentation, family.type))
+                if path.stem == str(os.getpid()) or not family.name.endswith(_NOT_SUMMED):
+                    for name, labels, value, *_ in family.samples:
+                        series = sums.setdefault(family.name, {})
+                        series[name, tuple(labels.items())] = series.get((name, tuple(labels.items())), 0) + value
+        for family_name, series in sums.items():
+            for (name, pairs), value in series.items():
+                families[family_name].add_sample(name, dict(pairs), value)
+        return families.values()
 
     def _counter(self, name: str, description: str, *labels: str) -> Counter:
         return Counter(_PREFIX + name, description, labels, registry=self.registry)

@@ -67,7 +67,7 @@ class Probes:
         if not (self._token and scheme.lower() == "bearer" and hmac.compare_digest(token.encode(), self._token)):
             raise Unauthenticated("The metrics need the token in the setting `metrics.token`.")
         self._was_ready = await self._state() == "ready"
-        return Response(generate_latest(self._keeper.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return Response(generate_latest(self._keeper.metrics), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def _state(self) -> State:
         if self._keeper.is_leaving:

@@ -33,6 +33,7 @@ class Work:
     """Changes take effect inside the open transaction, so a record is known to apply before it is journalled."""
 
     def __init__(self, connection: Any, cache: dict[str, Any], vault_generation: int) -> None:
+        self._connection, self._vault_generation = connection, vault_generation
         self.execute = connection.execute
         self._execute_many = connection.executemany
         self.cache = cache
@@ -52,6 +53,12 @@ class Work:
     @property
     def has_changes(self) -> bool:
         return bool(self._steps) or self.forgets != self._forgets_before
+
+    def following(self) -> "Work":
+        """Another operation's work in the same transaction, after this one's."""
+        work = Work(self._connection, self.cache, self._vault_generation)
+        work.rules = self.rules
+        return work
 
     def stream(self, query: str, parameters: Sequence[Any] | Row = ()) -> Iterator[Row]:
         cursor = self.execute(query, parameters)

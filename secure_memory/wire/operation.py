@@ -25,6 +25,7 @@ from pydantic import ConfigDict, ValidationError
 
 from secure_memory import inputs
 from secure_memory.errors import InvalidInput
+from secure_memory.memory.memory import Memory
 from secure_memory.records import NewMessage
 from secure_memory.vault import Vault
 from secure_memory.wire import codec
@@ -131,16 +132,17 @@ class Operation(Generic[P, R]):
 
     def perform(self, vault: Vault, tenant: str, body: bytes | bytearray) -> dict[str, Any]:
         """Make the call that a body asks for, and return the answer."""
-        try:
-            arguments = vars(self._convert_body(codec.loads(body) if body else {}))
-        except ValidationError as error:
-            raise InvalidInput(self._explain(error)) from None
         if not self.is_on_memory:
             target = getattr(vault, self.group) if self.group else vault
-            return {"result": self.method(target, tenant=tenant, **arguments)}
-        own = {name: arguments.pop(name) for name in self.signature.parameters if name in arguments}
-        memory = vault.memory(tenant, **arguments)
+            return {"result": self.method(target, tenant=tenant, **self._arguments(body))}
+        memory, own = self.on_memory(vault, tenant, body)
         return {"result": self.method(memory, **own), "binding": memory.binding}
+
+    def on_memory(self, vault: Vault, tenant: str, body: bytes | bytearray) -> tuple[Memory, dict[str, Any]]:
+        """The memory that a body names, and the method's own arguments."""
+        arguments = self._arguments(body)
+        own = {name: arguments.pop(name) for name in self.signature.parameters if name in arguments}
+        return vault.memory(tenant, **arguments), own
 
     def read_answer(self, calls: Calls[Any], body: bytes) -> Any:
         if self.file_name:
@@ -149,6 +151,12 @@ class Operation(Generic[P, R]):
         if self.is_on_memory and answer.binding:
             calls._handle["binding"] = answer.binding
         return answer.result
+
+    def _arguments(self, body: bytes | bytearray) -> dict[str, Any]:
+        try:
+            return dict(vars(self._convert_body(codec.loads(body) if body else {})))
+        except ValidationError as error:
+            raise InvalidInput(self._explain(error)) from None
 
     @cached_property
     def _convert_body(self) -> Callable[[object], Any]:

@@ -232,6 +232,7 @@ def test_a_restore_that_does_not_fit_the_log_is_refused(damage, changes):
     assert damage(LOG.restored(7, **changes).files(), accept_restores=[1, 2]) == ("edit", 7)
 
 
+@pytest.mark.embedded
 def test_a_vaults_restore_is_declared_to_every_tenant_that_it_touched(vault, memory, tmp_path):
     memory.add("s1", said("Kept."))
     vault.backups.create(tmp_path / "backup")

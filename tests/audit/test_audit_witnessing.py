@@ -146,6 +146,7 @@ def test_concurrent_exports_of_a_busy_log_are_all_cosigned(vault, memory, witnes
         assert [NAME in note for note in threads.map(export, range(12))] == [True] * 12
 
 
+@pytest.mark.embedded
 def test_after_a_restore_the_witness_goes_on_and_its_last_checkpoint_shows_the_loss(vault, memory, witness, tmp_path):
     vault.backups.create(tmp_path / "backup")
     for _ in range(3):

@@ -4,19 +4,20 @@ import json
 import random
 import re
 import threading
+from pathlib import Path
 
 from harness import DATA, fresh_vault, main, seconds, spread
 
 RULES = ["Refunds over 5000 need two approvers", "Never e-mail card numbers", "Answer Mr Okafor in French only"]
-# Written for this benchmark, and not in the classifier's training set.
+# Written for this benchmark. No four words in a row are in the classifier's training set.
 DECISIONS = [
-    "Right, that settles it: the {0} contract goes to {1}.",
-    "After sleeping on it we're dropping {1} and keeping the {0} work in house.",
+    "Right, enough going round in circles: the {0} contract goes to {1}.",
+    "Having chewed on it all week we're dropping {1} and keeping the {0} work in house.",
     "Final call from the board is that {0} moves to {1} next quarter.",
     "We went back and forth, but {1} gets the {0} account.",
     "So {0} stays where it is and {1} is off the table.",
     "The vote came out for {1}, so {0} runs there from now on.",
-    "I've made up my mind about {0}: it will be {1}.",
+    "As for {0}, {1} it is, and I won't revisit that.",
     "No more debate, {0} ships through {1}.",
     "We landed on {1} for {0} in the end.",
     "Consider {1} signed off as our partner for {0}.",
@@ -48,6 +49,11 @@ def names_in(text):
     return set(re.findall(r"(?<=[a-z,] )[A-Z][a-z]{2,}\b|\bREF-\d{4}\b", text))
 
 
+def four_words(text):
+    words = re.findall(r"[\w']+", text.lower())
+    return {tuple(words[start : start + 4]) for start in range(len(words) - 3)}
+
+
 def planted(messages, chance):
     topics, vendors = chance.sample(TOPICS, 10), chance.sample(VENDORS, 10)
     decisions = [form.format(*pair) for form, *pair in zip(DECISIONS, topics, vendors, strict=True)]
@@ -68,6 +74,8 @@ def in_sentence(name, text):
 def retention():
     """Each conversation arrives in 20 parts, with a compaction to 40% of all that was said so far after each."""
     chance, counts = random.Random(1), {}
+    training = "\n".join(path.read_text() for path in Path(__file__).parents[1].glob("importance/training/**/*.txt"))
+    assert not four_words("\n".join(DECISIONS)) & four_words(training)
 
     def count(what, found):
         counts.setdefault(what, []).extend(found)
@@ -106,23 +114,26 @@ def retention():
 def speed():
     messages = ([message for conversation in conversations() for message in conversation] * 6)[:16_000]
     with fresh_vault() as vault:
-        memory, done, writes = vault.memory("acme", "alice"), threading.Event(), []
+        memory = vault.memory("acme", "alice")
         memory.pin("s1", RULES[0])
         memory.add_many("s1", messages)
         print(f"background work on 16,000 messages: {seconds(memory.flush):.1f} s")
         print(f"first context: {seconds(memory.context, 's1') * 1e3:.0f} ms")
         alone = [seconds(memory.context, "s1") for _ in range(300)]
 
-        def write():
-            while not done.wait(0.005):
-                writes.append(seconds(memory.add, "s1", messages[len(writes)]))
+        print(f"context of 8,000 characters at 16,000 messages: {spread(alone)}")
+        for pause, title in ((0.005, "every 5 ms"), (0, "without a pause")):
+            done, writes = threading.Event(), []
+            (writer := threading.Thread(target=keep_adding, args=(memory, messages, pause, done, writes))).start()
+            beside = [done.wait(0.005) or seconds(memory.context, "s1") for _ in range(1000)]
+            done.set()
+            writer.join()
+            print(f"the same while a thread adds {title}: {spread(beside)}\nthose adds: {spread(writes)}")
 
-        (writer := threading.Thread(target=write)).start()
-        beside = [done.wait(0.005) or seconds(memory.context, "s1") for _ in range(1000)]
-        done.set()
-        writer.join()
-    print(f"context of 8,000 characters at 16,000 messages: {spread(alone)}")
-    print(f"the same while a thread adds every 5 ms: {spread(beside)}\nthose adds: {spread(writes)}")
+
+def keep_adding(memory, messages, pause, done, durations):
+    while not done.wait(pause):
+        durations.append(seconds(memory.add, "s1", messages[len(durations) % len(messages)]))
 
 
 if __name__ == "__main__":

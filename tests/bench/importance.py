@@ -8,7 +8,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "importance"))
 
 from fit_importance import read
 from harness import seconds
-from measure_importance import SHARED, classified, folds, outcomes, padded, shared_examples
+from measure_importance import SHARED, blind_examples, classified, folds, outcomes, padded, shared_examples
 
 from secure_memory import classify
 from secure_memory.memory.importance import special_category_of
@@ -32,6 +32,7 @@ def accuracy():
         ]
         report(f"Cross-validation, each among {count} low messages{', lookalikes too' * lookalikes}", pairs)
     report("Held out", classified(shipped_weights(), read("unseen")))
+    report("Blind", classified(shipped_weights(), blind_examples()))
     if SHARED.exists():
         report("Shared", classified(shipped_weights(), shared_examples()))
     else:

@@ -117,6 +117,7 @@ def test_ocsf_gives_a_line_for_each_event(cli, evidence, no_vault):
     assert "not an export" in cli("audit ocsf absent", exits=1).err
 
 
+@pytest.mark.embedded
 def test_the_deep_check_fails_on_a_lost_store(cli, vault, memory):
     memory.add("s1", said("hello"))
     memory.flush()

@@ -50,6 +50,7 @@ def test_a_mistaken_init_creates_nothing(cli, tmp_path, monkeypatch, words, vari
 
 
 @pytest.mark.parametrize("words", ["{} audit list", "audit {} list", "audit list {}"])
+@pytest.mark.embedded
 def test_common_options_stand_anywhere_and_beat_the_environment(cli, vault, monkeypatch, words):
     monkeypatch.setenv("SECURE_MEMORY_VAULT", "elsewhere")
     monkeypatch.delenv("SECURE_MEMORY_KEYRING")

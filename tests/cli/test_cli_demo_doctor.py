@@ -76,6 +76,7 @@ def test_the_doctor_is_useful_without_a_vault(cli, no_vault, tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.embedded
 def test_advice_is_no_fault_and_goes_when_followed(cli, vault):
     advice = findings(cli, "advice")
     assert {"Key custody", "Backup"} <= advice.keys()
@@ -89,6 +90,7 @@ def test_advice_is_no_fault_and_goes_when_followed(cli, vault):
     assert not {"Tenant acme", "Backup"} & findings(cli, "advice").keys()
 
 
+@pytest.mark.embedded
 def test_an_exposed_keyring_is_a_fault(cli, vault):
     Path("vault").chmod(0o755)
     assert "Vault permissions" in findings(cli, "advice")
@@ -96,6 +98,7 @@ def test_an_exposed_keyring_is_a_fault(cli, vault):
     assert "chmod" in findings(cli, "fault", exits=1)["Keyring permissions"]["fix"]
 
 
+@pytest.mark.embedded
 def test_a_vault_that_does_not_open_is_a_fault(cli, vault, monkeypatch):
     shutil.move("keys", "lost")
     assert "keyring_missing" in findings(cli, "fault", exits=1)["Vault"]["detail"]

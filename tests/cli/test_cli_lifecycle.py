@@ -21,6 +21,7 @@ def backed_up(cli, vault):
     assert cli("backup --out old.bak --json").json["stores"] == 2
 
 
+@pytest.mark.embedded
 def test_an_erasure_reaches_old_backups_once_their_epoch_is_retired(cli, backed_up):
     receipt = cli(f"erase {ALICE} --yes --json").json
     failed = cli("drill --report reports --json", exits=1).json
@@ -48,6 +49,7 @@ def test_an_erasure_reaches_old_backups_once_their_epoch_is_retired(cli, backed_
     assert cli(f"messages {ALICE} --vault again --json").json == {"messages": []}
 
 
+@pytest.mark.embedded
 def test_a_restore_fences_the_old_vault_and_must_be_accepted(cli, backed_up):
     assert cli("restore old.bak --json", exits=1).json["code"] == "already_exists"
     assert "--accept-restore 2" in cli("restore old.bak --vault again").out
@@ -57,6 +59,7 @@ def test_a_restore_fences_the_old_vault_and_must_be_accepted(cli, backed_up):
     assert "Accepted the restore" in cli("audit verify export --key key --accept-restore 2").out
 
 
+@pytest.mark.embedded
 def test_an_older_ledger_takes_a_flag(cli, vault):
     shutil.copytree("keys", "older")
     cli(f"erase {ALICE} --yes")
@@ -66,6 +69,7 @@ def test_an_older_ledger_takes_a_flag(cli, vault):
     assert cli(words, "--accept-older-ledger").json["log_generations"] == {"acme": 2}
 
 
+@pytest.mark.embedded
 def test_backups_are_never_overwritten_and_damage_is_named(cli, backed_up):
     cli("backup --out old.bak", exits=1)
     cli("backup", exits=2)
@@ -76,6 +80,7 @@ def test_backups_are_never_overwritten_and_damage_is_named(cli, backed_up):
     assert not Path("again").exists()
 
 
+@pytest.mark.embedded
 def test_a_backup_that_lacks_someone_is_no_success(cli, vault, memory):
     memory.add("s1", said("hello"))
     memory.flush()
@@ -89,6 +94,7 @@ def test_retiring_without_a_backup_takes_a_flag(cli, vault):
     assert cli("keys retire --tenant acme --without-backup --json").json["old_epochs"] == []
 
 
+@pytest.mark.embedded
 def test_the_keyring_moves_only_where_both_flag_and_environment_say(cli, vault, monkeypatch):
     assert "SECURE_MEMORY_NEW_PASSPHRASE" in cli("keys move --to passphrase", exits=2).err
     monkeypatch.setenv("SECURE_MEMORY_NEW_PASSPHRASE", "a new one")
@@ -117,6 +123,7 @@ def test_run_scheduled_does_what_is_due_and_fails_on_what_it_cannot(cli, vault, 
 
 
 @pytest.mark.skipif(not SOFTHSM.exists(), reason="softhsm2 is not installed")
+@pytest.mark.embedded
 def test_the_keyring_moves_into_an_hsm(cli, vault, tmp_path):
     Path("tokens").mkdir()
     Path("softhsm2.conf").write_text(f"directories.tokendir = {tmp_path / 'tokens'}\n")
@@ -133,6 +140,7 @@ def test_the_keyring_moves_into_an_hsm(cli, vault, tmp_path):
     assert spawn("keys status --tenant acme --json", **hsm("SECURE_MEMORY_")).json["provider"] == "pkcs11"
 
 
+@pytest.mark.embedded
 def test_a_backup_that_a_restore_went_back_behind_needs_its_flag(cli, vault):
     for user in ("alice", "bob"):
         vault.memory("acme", user).remember("Lives in Linz")

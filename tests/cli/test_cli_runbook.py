@@ -2,13 +2,12 @@
 
 import os
 import re
-import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 from cli_support import ALICE
-from support import require, said, store_files
+from support import said, store_files
 
 from secure_memory.keys import providers
 
@@ -20,7 +19,6 @@ TITLE, COPY = "Runbook: keys, backups and recovery", "The second copy of the key
 @pytest.fixture
 def follow(cli, monkeypatch):
     """Run the shell blocks under a heading, or one of them. Every command must succeed."""
-    require(shutil.which("flock"), "flock is not installed")
     # The page opens the keyring some forty times.
     monkeypatch.setitem(providers._ARGON2, "memory_kib", 64)
 
@@ -95,6 +93,7 @@ def test_a_ledger_that_is_lost_for_good_costs_the_decisions_since_the_backup(cli
     cli(f"erase {BOB} --yes")
 
 
+@pytest.mark.embedded
 def test_a_damaged_store_holds_up_retirement_until_it_is_given_up(cli, follow, vault, memory):
     memory.add("s1", said("hello"))
     vault.close()

@@ -152,6 +152,7 @@ def test_the_models_directory_reaches_a_command_that_opens_no_vault(cli, settle)
     assert "SECURE_MEMORY_MODELS" not in os.environ
 
 
+@pytest.mark.embedded
 def test_other_commands_do_not_import_the_server(vault, settle):
     settle('vault = "../vault"\nkeyring = "../keys"\n[oidc]\nissuer = "https://id.example"')
     code = "import sys, secure_memory.cli as c; c.main(['tenants']); print('fastapi' in sys.modules)"

@@ -6,12 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+import psycopg
 import pytest
 from http_support import call, running
 from servers import eventually
 from support import reopen, said, texts, verified_events
 
-from secure_memory import errors
+from secure_memory import errors, postgres
 
 pytestmark = pytest.mark.cluster
 
@@ -107,3 +108,24 @@ def test_a_commit_that_the_standby_lacks_is_never_acknowledged_nor_built_upon(
     memory.add("s1", said("in its place"))
     assert texts(other.memory("acme", "alice")) == ["replicated", "in its place"]
     assert verified_events(other, since=before) and other.audit.deep_check("acme").passed
+
+
+def test_callers_behind_a_stuck_lock_fail_together_and_leave_no_session_waiting(vault, memory, impatient, monkeypatch):
+    memory.add("s1", said("one"))
+    attempts, execute = [], postgres.Connection.execute
+
+    def counting(connection, statement, *parameters):
+        attempts.extend([statement] * ("FOR UPDATE" in statement))
+        return execute(connection, statement, *parameters)
+
+    with reopen(vault) as node, psycopg.connect(vault.site["database"]) as stuck, ThreadPoolExecutor(8) as pool:
+        handle = node.memory("acme", "alice")
+        stuck.execute("SELECT FROM vault FOR UPDATE")
+        monkeypatch.setattr(postgres.Connection, "execute", counting)
+        writes = [pool.submit(handle.add, "s1", said("blocked")) for _ in range(8)]
+        assert all(isinstance(write.exception(), errors.DatabaseUnavailable) for write in writes)
+        assert len(attempts) < 4
+        assert stuck.execute("SELECT count(*) FROM pg_locks WHERE NOT granted").fetchall() == [(0,)]
+        stuck.rollback()
+        with vault._authority.control.lock(f"checkpoint-{node._authority.standing.tenant_ids['acme']}"):
+            assert isinstance(pool.submit(node.audit.checkpoint, "acme").exception(), errors.DatabaseUnavailable)

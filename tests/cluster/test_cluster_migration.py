@@ -37,6 +37,8 @@ def test_a_vault_moves_with_its_log_and_everything_else(embedded, site, tmp_path
         embedded.memory("acme", "alice").add("s1", said("too late"))
     with pytest.raises(errors.VaultFenced):
         migrate(embedded, site | {"database": postgres.fresh_url("control"), "keyring": postgres.fresh_url("keys")})
+    with pytest.raises(errors.VaultFenced):
+        Vault.restore(tmp_path / "before", tmp_path / "twin", keyring=tmp_path / "keys", hsm=site["hsm"])
     with opened_at(tmp_path / "node", site) as node:
         assert texts(node.acting_as(token).memory("acme", "alice")) == ["alice's", "only in the journal"]
         after = verified_events(node, since=checkpoint)

@@ -9,10 +9,22 @@ from concurrent.futures import ThreadPoolExecutor
 import psycopg
 import pytest
 from servers import eventually
-from support import decrypted_pages, edit_control, opened_at, reopen, said, store_key, texts, verified_events
+from support import (
+    decrypted_pages,
+    edit_control,
+    keyring_copy,
+    opened_at,
+    reopen,
+    restored,
+    said,
+    store_key,
+    texts,
+    verified_events,
+)
 
 from secure_memory import Vault, errors
 from secure_memory.gate import node
+from secure_memory.privacy import deep_check, erasure
 
 pytestmark = pytest.mark.cluster
 
@@ -200,6 +212,7 @@ def test_a_cluster_is_refused_whole_unless_it_has_two_empty_databases_and_an_hsm
         (errors.InvalidInput, {"hsm": None, "passphrase": "not enough"}),
         (errors.InvalidInput, {"keyring": tmp_path / "keys"}),
         (errors.InvalidInput, {"database": None}),
+        (errors.InvalidInput, {"database": None, "keyring": "postgresql+psycopg://user:hunter2@127.0.0.1/keys"}),
         (errors.InvalidInput, {"keyring": fresh["database"] + "&application_name=disguise"}),
         (errors.InvalidInput, {"database": "postgresql://user:hunter2@127.0.0.1/db?nonsense=hunter2"}),
         (errors.DatabaseUnavailable, {"database": f"postgresql://stranger:hunter2@127.0.0.1:{postgres.port}/control"}),
@@ -215,3 +228,81 @@ def test_a_cluster_is_refused_whole_unless_it_has_two_empty_databases_and_an_hsm
     Vault.create(tmp_path / "new", **fresh).close()
     with pytest.raises(errors.WrongKeyring):
         Vault.open(tmp_path / "new", **fresh | {"keyring": site["keyring"]})
+
+
+def test_an_erasure_sees_what_another_node_stored_while_it_counted(vault, memory, monkeypatch):
+    memory.add("s1", said("counted"))
+    count, late = erasure._count, ["late"]
+
+    def count_then_be_overtaken(*arguments):
+        counted = count(*arguments)
+        while late:
+            other.memory("acme", "alice").add("s1", said(late.pop()))
+        return counted
+
+    monkeypatch.setattr(erasure, "_count", count_then_be_overtaken)
+    with reopen(vault) as other:
+        assert vault.erase("acme", "alice").counts["archive"] == 2
+
+
+def test_the_deep_check_is_not_misled_by_another_nodes_write(vault, memory, monkeypatch):
+    memory.add("s1", said("one"))
+    committed, late = deep_check._committed, ["late"]
+
+    def be_overtaken(*arguments):
+        while late:
+            other.memory("acme", "alice").add("s1", said(late.pop()))
+        return committed(*arguments)
+
+    monkeypatch.setattr(deep_check, "_committed", be_overtaken)
+    with reopen(vault) as other:
+        checked = vault.audit.deep_check("acme")
+    assert (checked.findings, checked.items) == ([], 2)
+
+
+def test_a_running_node_survives_the_deletion_of_its_cache(vault, memory):
+    memory.add("s1", said("one"))
+    shutil.rmtree(vault.path)
+    eventually((vault._authority.directory / "locks").is_dir)
+    memory.add("s1", said("two"))
+    assert texts(memory) == ["one", "two"]
+
+
+def test_an_erasure_clears_what_a_dead_process_left_beside_a_living_one(vault, memory):
+    memory.add("s1", said("one"))
+    left = shutil.copytree(vault._authority.directory, vault._authority.directory.with_name("dead"))
+    vault.erase("acme", "alice")
+    eventually(lambda: not left.exists())
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_leaves_its_parents_connections_alone(vault, memory):
+    memory.add("s1", said("one"))
+    before = vault._authority.control.connections_made
+    if not (child := os.fork()):
+        try:
+            vault.memory("acme", "alice")
+        except errors.VaultClosed:
+            vault.close()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
+    assert texts(memory) == ["one"] and vault._authority.control.connections_made == before
+
+
+def test_a_vault_restored_with_a_copy_cannot_destroy_the_clusters_keys(vault, memory, tmp_path):
+    memory.add("s1", said("one"))
+    vault.keys.rotate("acme")
+    vault.backups.create(tmp_path / "backup")
+    with restored(vault, "backup", keyring=keyring_copy(vault))[0] as staging:
+        for call in (
+            lambda: staging.remove_tenant("acme"),
+            lambda: staging.keys.retire("acme", without_backup=True),
+            staging.keys.move,
+        ):
+            with pytest.raises(errors.KeyringIsCopy):
+                call()
+        assert texts(staging.memory("acme", "alice")) == ["one"]
+        (tmp_path / "copy" / "is-a-copy").unlink()
+        assert staging.keys.retire("acme", without_backup=True).old_epochs == []

@@ -145,6 +145,7 @@ def test_a_message_whose_secret_the_policy_dropped_is_still_recognised(vault):
     assert memory.preserve("s1", [message]).stored == 0
 
 
+@pytest.mark.embedded
 def test_the_commands_wrap_a_compaction_and_judge_it(vault, memory, tmp_path, monkeypatch, capfd):
     def run(words, exits=0):
         assert main(words.split()) == exits

@@ -17,6 +17,12 @@ def shared_examples():
     return [Example(r["text"], r["role"], r["lang"], r["importance"], r["kind"], r["special"]) for r in rows]
 
 
+def blind_examples():
+    """Written from the rubric alone, without sight of the classifier or its data. They have no kind."""
+    rows = map(json.loads, Path(__file__).with_name("blind.jsonl").read_text("utf-8").splitlines())
+    return [Example(r["text"], r["role"], r["language"], r["importance"], None, r["special"]) for r in rows]
+
+
 def padded(examples, count, *, lookalikes=False):
     """Each example among `count` low messages of the same set, language and role, which change none of its labels."""
     fillers = [e for e in examples if not e.special and (lookalikes or not e.lookalike)]
@@ -47,7 +53,7 @@ def outcomes(pairs):
     """For each figure, a yes or no from every message that it is about."""
     return {
         "importance right": [found.importance == true.importance for true, found in pairs],
-        "kind right": [found.kind == true.kind for true, found in pairs],
+        "kind right": [found.kind == true.kind for true, found in pairs if true.kind],
         "high called low": [found.importance == "low" for true, found in pairs if true.importance == "high"],
         "low called low": [found.importance == "low" for true, found in pairs if true.importance == "low"],
         "special found": [found.special_category for true, found in pairs if true.special],

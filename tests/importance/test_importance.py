@@ -7,7 +7,7 @@ import pytest
 from fit_importance import fit, read
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from measure_importance import SHARED, classified, figures, shared_examples
+from measure_importance import SHARED, blind_examples, classified, figures, shared_examples
 
 from secure_memory import classify
 from secure_memory.errors import InvalidInput
@@ -31,9 +31,10 @@ MISSED = pytest.mark.xfail(strict=True, reason="a known shortfall: see docs/impo
 
 
 @pytest.mark.parametrize("name", TARGETS)
-def test_targets_on_the_held_out_set(name):
+@pytest.mark.parametrize("examples", [HELD_OUT, blind_examples()], ids=["held out", "blind"])
+def test_targets_on_unseen_messages(name, examples):
     least, most = TARGETS[name]
-    assert least <= figures(classified(shipped_weights(), HELD_OUT))[name] <= most
+    assert least <= figures(classified(shipped_weights(), examples))[name] <= most
 
 
 @pytest.mark.skipif(not SHARED.exists(), reason="../shared/data is absent")
@@ -44,7 +45,7 @@ def test_targets_on_the_shared_set(name):
 
 
 def test_no_measured_message_is_trained_on():
-    measured = HELD_OUT + (shared_examples() if SHARED.exists() else [])
+    measured = HELD_OUT + blind_examples() + (shared_examples() if SHARED.exists() else [])
     assert not {example.text for example in measured} & {example.text for example in TRAINING}
 
 

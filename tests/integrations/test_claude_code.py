@@ -13,7 +13,7 @@ from support import DATA, needs_data, purpose_policy, said, use_policy
 
 from secure_memory.cli import main
 
-pytestmark = pytest.mark.usefixtures("home")
+pytestmark = [pytest.mark.usefixtures("home"), pytest.mark.embedded]
 
 HOOK = [sys.executable, "-m", "secure_memory", "claude-code", "hook", *ALICE]
 TRANSCRIPTS = DATA / "transcripts/claude-code"

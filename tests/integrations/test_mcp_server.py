@@ -187,6 +187,7 @@ def test_an_unexpected_exception_is_not_quoted(host, memory, monkeypatch, caplog
 
 
 @pytest.mark.usefixtures("places")
+@pytest.mark.embedded
 def test_the_manuals_configuration_serves_on_stdio_until_an_erasure(vault, memory):
     memory.remember("Cut \ud83d here, before\x00afterword")
     settings = json.loads(example("json"))["mcpServers"]["memory"]
@@ -237,6 +238,7 @@ def test_stdio_reaches_a_server_until_revoked_and_prints_only_the_protocol(vault
         (["--tls-ca", "ca.pem"], 2, "invalid_input"),
     ],
 )
+@pytest.mark.embedded
 def test_a_failed_start_is_named_on_stderr_alone(capfd, more, exits, code):
     assert main([*COMMAND[3:], "--json", *more]) == exits
     printed = capfd.readouterr()

@@ -13,7 +13,7 @@ from support import purpose_policy, require, said, texts, use_policy
 from secure_memory.cli import main
 from secure_memory.memory.context.quoting import quoted
 
-pytestmark = pytest.mark.usefixtures("home")
+pytestmark = [pytest.mark.usefixtures("home"), pytest.mark.embedded]
 
 CONFIG = Path(".openclaw/openclaw.json")
 MAIN, BOBS = "agent:main:main", "agent:main:telegram:direct:4711"

@@ -87,6 +87,7 @@ def write_certificate(folder):
     return folder / "cert.pem", folder / "key.pem"
 
 
+@pytest.mark.embedded
 def test_serve_logs_only_json_and_closes_the_vault_on_a_signal(tmp_path, token, memory):
     with serving(tmp_path) as (port, lines), Client(f"http://127.0.0.1:{port}", token) as client:
         client.memory("acme", "alice").add("s1", said("Hello"))
@@ -99,6 +100,7 @@ def test_serve_logs_only_json_and_closes_the_vault_on_a_signal(tmp_path, token, 
     assert texts(memory) == ["Hello"]
 
 
+@pytest.mark.embedded
 def test_a_stop_under_load_keeps_exactly_the_writes_that_it_acknowledged(tmp_path, vault, token):
     acknowledged, is_loaded = {f"user{number}": [] for number in range(16)}, threading.Event()
 
@@ -122,6 +124,7 @@ def test_a_stop_under_load_keeps_exactly_the_writes_that_it_acknowledged(tmp_pat
     assert {user: texts(vault.memory("acme", user)) for user in acknowledged} == acknowledged
 
 
+@pytest.mark.embedded
 def test_a_draining_server_is_not_ready_but_serves_until_a_second_signal(tmp_path, token):
     server = "{port = 0, drain_seconds = 600, shutdown_seconds = 0}"
     (tmp_path / "s.toml").write_text(f'vault = "vault"\nkeyring = "keys"\nserver = {server}')
@@ -160,6 +163,7 @@ def test_the_witness_exits_cleanly_on_a_signal(tmp_path, vault):
             process.kill()
 
 
+@pytest.mark.embedded
 def test_serve_speaks_tls_to_a_client_that_checks_it(tmp_path, token):
     certificate, key = write_certificate(tmp_path)
     with serving(tmp_path, certificate, key, stop=signal.SIGINT) as (port, _):

@@ -1,0 +1,76 @@
+"""Gathering the single messages that arrive during one commit, to store them in one thread with the next."""
+
+import asyncio
+from collections.abc import Callable, Coroutine, Hashable, Sequence
+from contextvars import Context
+
+from secure_memory.errors import DatabaseUnavailable
+from secure_memory.memory.additions import Addition, add_together
+from secure_memory.server.sharing import Workers
+
+# A batch holds its people's locks, so this bounds how long their other calls wait.
+_MOST = 32
+# After this the next batch begins beside one that is waiting, for a person's lock or for the database.
+_STUCK_SECONDS = 0.25
+
+_Request = tuple[Callable[[], Addition], asyncio.Future[Addition]]
+
+
+class Batches:
+    """Only the event loop calls this. Each lane has its own, so that tenants share threads as ever."""
+
+    def __init__(self, workers: Workers) -> None:
+        self._workers = workers
+        self._waiting: dict[Hashable, list[_Request]] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def add(self, lane: Hashable, prepare: Callable[[], Addition]) -> Addition:
+        """`prepare` runs in the thread. Unless its result comes back with a `stored_id`, nothing was stored."""
+        answer: asyncio.Future[Addition] = asyncio.get_running_loop().create_future()
+        if lane not in self._waiting:
+            self._waiting[lane] = []
+            self._start(self._serve(lane))
+        self._waiting[lane].append((prepare, answer))
+        return await answer
+
+    async def _serve(self, lane: Hashable) -> None:
+        waiting = self._waiting[lane]
+        while batch := waiting[:_MOST]:
+            del waiting[:_MOST]
+            await asyncio.wait([self._start(self._answer(lane, batch))], timeout=_STUCK_SECONDS)
+        del self._waiting[lane]
+
+    async def _answer(self, lane: Hashable, batch: list[_Request]) -> None:
+        loop = asyncio.get_running_loop()
+
+        def tell(outcomes: Sequence[Addition | Exception]) -> None:
+            for (_, answer), outcome in zip(batch, outcomes, strict=True):
+                if not answer.done():
+                    answer.set_exception(outcome) if isinstance(outcome, Exception) else answer.set_result(outcome)
+
+        def store() -> None:
+            outcomes = [_prepared(prepare) for prepare, _ in batch]
+            # The loop then answers while this thread writes the files, which needs no interpreter.
+            additions = [outcome for outcome in outcomes if isinstance(outcome, Addition)]
+            add_together(additions, lambda: loop.call_soon_threadsafe(tell, outcomes))
+
+        try:
+            await self._workers.run(lane, store)
+        except Exception as error:
+            tell([error] * len(batch))
+
+    def _start(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
+        # Without the request id of whoever came first.
+        self._tasks.add(task := asyncio.create_task(work, context=Context()))
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+
+def _prepared(prepare: Callable[[], Addition]) -> Addition | Exception:
+    try:
+        return prepare()
+    except DatabaseUnavailable:
+        # Each of the others would wait as long for the same.
+        raise
+    except Exception as error:
+        return error

@@ -1,0 +1,86 @@
+"""Further processes for one server, since one Python process keeps only one core busy.
+
+They are forked before anything is opened, and take their orders from the first through a pipe: to begin once it has
+opened the vault, so that a wrong PIN is tried only once, and to stop. They end at once if it dies.
+"""
+
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import NoReturn
+
+from secure_memory.logs import log
+from secure_memory.server.keeper import loggable
+
+_BEGIN, _STOP = b"b", b"s"
+# It serves, and passes what stops it to the function that it is given.
+Serve = Callable[[Callable[[Callable[[], None]], None]], None]
+
+
+class Followers:
+    def __init__(self) -> None:
+        self._pipes: dict[int, int] = {}
+        self.has_lost_one = False
+
+    def fork(self, serve: Serve) -> None:
+        orders, writing = os.pipe()
+        if not (child := os.fork()):
+            for pipe in (writing, *self._pipes.values()):
+                os.close(pipe)
+            _follow(orders, serve)
+        os.close(orders)
+        self._pipes[child] = writing
+
+    def begin(self) -> None:
+        self._order(_BEGIN)
+
+    def stop(self) -> None:
+        self._order(_STOP)
+
+    def reap(self, options: int = os.WNOHANG) -> None:
+        for child in list(self._pipes):
+            ended, status = os.waitpid(child, options)
+            if ended:
+                os.close(self._pipes.pop(child))
+                self.has_lost_one |= status != 0
+
+    def _order(self, order: bytes) -> None:
+        for pipe in list(self._pipes.values()):
+            with suppress(OSError):
+                os.write(pipe, order)
+
+
+@contextmanager
+def followers(count: int, serve: Serve) -> Iterator[Followers]:
+    started = Followers()
+    try:
+        for _ in range(count):
+            started.fork(serve)
+        yield started
+    except BaseException:
+        started.stop()
+        raise
+    finally:
+        started.reap(0)
+
+
+def _follow(orders: int, serve: Serve) -> NoReturn:
+    def obey(stop: Callable[[], None]) -> None:
+        while os.read(orders, 1):
+            stop()
+        os._exit(1)
+
+    status = 1
+    try:
+        # A terminal or systemd signals every process, which would count as a second signal.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.SIG_IGN)
+        if os.read(orders, 1) == _BEGIN:
+            serve(lambda stop: threading.Thread(target=obey, args=(stop,), daemon=True).start())
+        status = 0
+    except Exception as error:
+        log.error("server.process_failed", **loggable(error))
+    finally:
+        os._exit(status)

@@ -1,0 +1,118 @@
+"""Single messages that share a commit meet the same gate as any other."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from http_support import call
+from support import edit_control, purpose_policy, reopen, said, texts, verified_events
+
+from secure_memory import crashpoints, errors
+from secure_memory.memory.additions import Addition, add_together
+from secure_memory.server import limits
+
+
+def together(*calls):
+    """Each call is a memory, a text and perhaps an id. Return which were stored."""
+    additions = [Addition.of(memory, "s1", said(text), id=next(iter(ids), None)) for memory, text, *ids in calls]
+    add_together(additions, lambda: None)
+    return [bool(addition.stored_id) for addition in additions]
+
+
+@pytest.fixture
+def people(vault):
+    handles = [vault.memory("acme", f"user-{number}") for number in range(4)]
+    for memory in handles:
+        memory.add("s1", said("first"), id="first")
+    return handles
+
+
+def test_many_writes_share_one_commit_and_each_has_its_event_and_record(vault, people, monkeypatch):
+    commits = []
+    monkeypatch.setattr(crashpoints, "reach", commits.append)
+    a, b, *_ = people
+    assert together((a, "one"), (b, "two"), (a, "three", "m3"), (a, "three", "m3"), (a, "four")) == [True] * 5
+    assert commits.count("control committed") == 1
+    with reopen(vault) as other:
+        assert texts(other.memory("acme", "user-0")) == ["first", "one", "three", "four"]
+    assert [event["action"] for event in verified_events(vault)].count("message.add") == 4 + 5
+    assert vault.audit.deep_check("acme").findings == []
+
+
+def test_whatever_is_unusual_leaves_its_store_untouched_and_harms_no_other(vault, people):
+    conflicting, erased, revoked, fine = people
+    credential = vault.credentials.create("acme", "agent")
+    revoked = vault.acting_as(credential.token).memory("acme", "user-2")
+    with reopen(vault) as other:
+        other.erase("acme", "user-1")
+        other.credentials.revoke("acme", credential.id)
+    calls = [(conflicting, "one"), (conflicting, "other text", "first"), (erased, "two"), (revoked, "three")]
+    assert together(*calls, (vault.memory("acme", "newcomer"), "four"), (fine, "five")) == [False] * 5 + [True]
+    stored = [texts(vault.memory("acme", f"user-{number}")) for number in range(4)]
+    assert stored == [["first"], [], ["first"], ["first", "five"]]
+    assert vault.audit.deep_check("acme").findings == []
+
+
+def test_a_policy_that_changed_meanwhile_is_obeyed(vault, people):
+    with reopen(vault) as other:
+        (vault.path.parent / "strict.toml").write_text(purpose_policy('special_categories = "refuse"'))
+        other.policies.set("acme", vault.path.parent / "strict.toml")
+    addition = Addition.of(people[0], "s1", said("I was diagnosed with diabetes."), is_rated_later=True)
+    add_together([addition], lambda: None)
+    with pytest.raises(errors.SpecialCategoryRefused):
+        addition.store_alone()
+    assert (addition.stored_id, texts(people[0])) == (None, ["first"])
+
+
+def test_a_failed_commit_answers_nobody_and_keeps_nothing(vault, people):
+    edit_control(vault, "CREATE UNIQUE INDEX jam ON journal (position) WHERE position > 1")
+    additions, answers = [Addition.of(memory, "s1", said("lost")) for memory in people], []
+    with pytest.raises(errors.ControlDamaged):
+        add_together(additions, lambda: answers.append("stored"))
+    assert (answers, [texts(memory) for memory in people]) == ([], [["first"]] * 4)
+
+
+def test_writes_are_durable_when_answered_although_no_file_has_them_yet(vault, people):
+    def die():
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        add_together([Addition.of(memory, "s1", said("answered")) for memory in people], die)
+    assert [texts(memory) for memory in people] == [["first", "answered"]] * 4
+
+
+def test_a_crowd_over_http_gets_each_its_own_answer_and_is_rated_later(vault, url, token, people):
+    def add(number):
+        body = {"user": f"user-{number % 4}", "session": "s1", "message": said(f"We chose vendor {number}.")}
+        return call(url, "memory/add", token, body | {"id": "first" if number % 10 == 9 else f"m{number}"})
+
+    with ThreadPoolExecutor(24) as pool:
+        answers = list(pool.map(add, range(120)))
+    assert [a.code or a.json["result"] for a in answers] == [
+        "message_conflict" if n % 10 == 9 else f"m{n}" for n in range(120)
+    ]
+    outcomes = [event["outcome"] for event in verified_events(vault) if event["action"] == "message.add"]
+    assert (outcomes.count("ok"), outcomes.count("message_conflict")) == (4 + 108, 12)
+    people[0].flush()
+    assert all(message.importance for message in people[0].messages("s1")) and vault.audit.deep_check("acme").passed
+
+
+def test_a_person_who_is_locked_holds_up_nobody_else(vault, url, token, people):
+    def add(user):
+        return call(url, "memory/add", token, {"user": user, "session": "s1", "message": said("more")}).status
+
+    tenant = vault._authority.permit(vault._caller, "acme", "test")
+    locks = {user: vault._gate.stores_of(tenant, user)[0].subject for user in ("user-0", "user-1", "user-2")}
+    other = next(user for user, subject in locks.items() if subject[:3] != locks["user-0"][:3])
+    with ThreadPoolExecutor(1) as pool:
+        with vault._gate.locked(locks["user-0"]):
+            waiting = pool.submit(add, "user-0")
+            assert [add(other), add(other), waiting.done()] == [200, 200, False]
+        assert waiting.result() == 200
+
+
+def test_a_credential_that_is_refused_again_and_again_cannot_fill_the_log(vault, url, monkeypatch):
+    monkeypatch.setattr(limits, "_REFUSAL_SECONDS", 3600)
+    credential = vault.credentials.create("acme", "agent")
+    vault.credentials.revoke("acme", credential.id)
+    assert {call(url, "memory/sessions", credential.token, {"user": "alice"}).status for _ in range(30)} == {401}
+    assert [event["outcome"] for event in verified_events(vault)].count("unauthenticated") == 10

@@ -1,0 +1,56 @@
+"""One server in several processes."""
+
+import os
+import signal
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from http_support import METRICS, call, scraped
+from servers import Node, eventually
+from support import said, texts
+
+pytestmark = pytest.mark.embedded
+
+
+@pytest.fixture
+def node(vault):
+    with closing(Node(vault.path, vault.site, server_processes=3, metrics_token=METRICS["token"])) as started:
+        eventually(lambda: len(started.wait_until_listening().logged("server.ready")) == 3)
+        started.others = Path(f"/proc/{started.process.pid}/task/{started.process.pid}/children").read_text().split()
+        yield started
+
+
+def is_gone(process):
+    try:
+        return Path(f"/proc/{process}/stat").read_text().split()[2] == "Z"
+    except OSError:
+        return True
+
+
+def test_all_serve_count_together_and_stop_together(node, token, memory):
+    for number in range(30):
+        body = {"user": "alice", "session": "s1", "message": said(str(number))}
+        assert call(node.url, "memory/add", token, body).status == 200
+    route = "/v1/tenants/{tenant}/memory/add"
+    eventually(lambda: {scraped(node.url).get(("requests_total", route, "200")) for _ in range(10)} == {30})
+    assert scraped(node.url)[("ready",)] == 1
+    for process in [node.process.pid, *map(int, node.others)]:
+        os.kill(process, signal.SIGTERM)
+    assert (node.process.wait(), len(node.logged("server.closed"))) == (0, 3)
+    assert texts(memory) == [str(number) for number in range(30)]
+
+
+def test_the_death_of_any_ends_the_rest(node):
+    os.kill(int(node.others[0]), signal.SIGKILL)
+    assert node.process.wait() == 3 and all(map(is_gone, node.others))
+    node.start()
+    eventually(lambda: len(node.wait_until_listening().logged("server.ready")) == 3)
+    others = Path(f"/proc/{node.process.pid}/task/{node.process.pid}/children").read_text().split()
+    node.kill()
+    eventually(lambda: len(others) == 2 and all(map(is_gone, others)))
+
+
+def test_a_vault_that_does_not_open_is_tried_by_one_process_alone(tmp_path):
+    node = Node(tmp_path / "missing", {"keyring": tmp_path / "keys"}, server_processes=3)
+    assert node.process.wait() == 3 and node.log.read_text().count("vault_missing") == 1
