@@ -90,7 +90,9 @@ class Gate(Stores):
 
     def _find(self, handle: Handle, tenant: Tenant) -> StoreRow | None:
         known = None if handle.is_temporary else self._pool.known_row((tenant.id, handle.user, handle.purpose))
-        return known or handle.choose(self.stores_of(tenant, handle.user))
+        if known and known.id not in self.authority.standing.erased:
+            return known
+        return handle.choose(self.stores_of(tenant, handle.user))
 
     def _with_nobody(self, handle: Handle, request: Request, operation: Callable[[Work], T]) -> T:
         """Only an operation that would store something makes a store."""

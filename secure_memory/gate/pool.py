@@ -26,8 +26,10 @@ class Pool:
         return store_id in self._idle
 
     def take(self, store_id: str) -> OpenedStore | None:
+        """Its row stays known until `put`, so that a second caller goes straight to the queue for it."""
         with self._mutex:
-            return self._remove(store_id)
+            self._cached.pop(store_id, None)
+            return self._idle.pop(store_id, None)
 
     def put(self, opened: OpenedStore, *, is_passing: bool = False) -> None:
         """A store that was opened in passing, by a scan of everyone, does not push out those in real use."""
@@ -35,6 +37,7 @@ class Pool:
         with self._mutex:
             if not opened.is_usable or (is_passing and len(self._idle) >= self._most_stores):
                 evicted.append(opened)
+                self._forget_row(opened)
             else:
                 self._idle[opened.row.id] = opened
                 if not opened.row.expires_at:
@@ -58,7 +61,9 @@ class Pool:
     def close(self) -> None:
         self._most_stores = 0
         for store_id in list(self._idle):
-            if opened := self.take(store_id):
+            with self._mutex:
+                opened = self._remove(store_id)
+            if opened:
                 opened.close()
 
     def _bound_caches(self, newest: OpenedStore) -> None:
@@ -74,9 +79,13 @@ class Pool:
 
     def _remove(self, store_id: str) -> OpenedStore | None:
         self._cached.pop(store_id, None)
-        if (opened := self._idle.pop(store_id, None)) and not opened.row.expires_at:
-            self._rows.pop(_address(opened), None)
+        if opened := self._idle.pop(store_id, None):
+            self._forget_row(opened)
         return opened
+
+    def _forget_row(self, opened: OpenedStore) -> None:
+        if (known := self._rows.get(_address(opened))) and known.id == opened.row.id:
+            del self._rows[_address(opened)]
 
 
 def _address(opened: OpenedStore) -> Address:

@@ -1,8 +1,9 @@
 """Working on a store by its id: lock it, open it, and release the result only after the control commit."""
 
+import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import TypeVar
 
 from secure_memory.errors import Busy, ControlDamaged, Damaged, Refused, StoreDamaged, TenantRemoved
@@ -37,6 +38,7 @@ class Stores:
     def __init__(self, authority: Authority, most_open_stores: int) -> None:
         self.authority, self.path, self.is_node = authority, authority.directory, False
         self._last_call = 0.0
+        self._turnstiles: dict[str, threading.Lock] = {}
         self._pool = Pool(most_open_stores)
         authority.listeners.append(self._drop_cached)
 
@@ -55,9 +57,15 @@ class Stores:
         with self.authority.control.read() as sql:
             return self.authority.catalog.ids(sql, tenant_id)
 
-    def locked(self, subject: str) -> AbstractContextManager[object]:
+    @contextmanager
+    def locked(self, subject: str) -> Iterator[None]:
         """One lock for all of a person's stores. People share 4,096 of them, so hold only one at a time."""
-        return self.authority.local_lock(subject[:_LOCK_DIGITS])
+        name = subject[:_LOCK_DIGITS]
+        with ExitStack() as stack:
+            # Whoever waits holds the turnstile, or a busy thread would take the lock again before they had woken.
+            with self._turnstiles.setdefault(name, threading.Lock()):
+                stack.enter_context(self.authority.local_lock(name))
+            yield
 
     def lock_among(self, stack: ExitStack, subject: str, held: set[str], *, wait: bool) -> bool:
         """Add a person's lock to those held. Wait only for a sole one, or two holders could wait for each other."""

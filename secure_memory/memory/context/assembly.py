@@ -4,10 +4,11 @@ import heapq
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from secure_memory import clock
 from secure_memory.errors import BudgetTooSmall
-from secure_memory.memory import anchors, rating
+from secure_memory.memory import anchors
 from secure_memory.memory.context.earlier import Earlier
 from secure_memory.memory.context.quoting import PREFACE, Line
 from secure_memory.memory.context.remembered import Remembered
@@ -17,9 +18,10 @@ from secure_memory.records import Anchor, Context
 from secure_memory.store.work import Work
 
 CORE_CHARS = 3500
+_WORTH = attrgetter("worth")
 _HEADINGS = {"rule": "Rules", "todo": "To do", "decision": "Decisions", "progress": "Progress"}
 _NOTE = "{} more messages and {} entries of this session and person are not shown: use recall."
-_SHARE_OF_LATEST, _MOST_UNSUMMARISED, _MISSES_UNTIL_FULL = 0.25, 200, 20
+_SHARE_OF_LATEST, _MISSES_UNTIL_FULL = 0.25, 20
 # The headings of the quoted sections, the note, and the wrapping of the block as a message.
 _RESERVED = len(PREFACE) + len(_NOTE) + 110
 
@@ -114,7 +116,7 @@ def _choose(work: Work, session: str, room: int) -> _Chosen:
             chosen.lines.append(line._replace(section="Core", order=(line.items[0],)))
         else:
             overflow.append(line)
-    others = sorted(overflow + remembered.others, key=_by_worth)
+    others = sorted(overflow + remembered.others, key=_WORTH, reverse=True)
 
     # A short session is shown whole; a long one leaves most of the room to what came earlier.
     most_chars = 2 ** (room // 2).bit_length() // 2
@@ -131,7 +133,7 @@ def _choose(work: Work, session: str, room: int) -> _Chosen:
     days: set[int | None] = {None}
     misses, earlier = 0, Earlier.of(work)
     unsummarised = _unsummarised(work, turns, session, earlier.upto.get(session, 0), start)
-    for line in heapq.merge(others, earlier.lines(session, start), unsummarised, key=_by_worth):
+    for line in heapq.merge(others, earlier.lines(session, start), unsummarised, key=_WORTH, reverse=True):
         cost = len(line.text) + 1 + (line.day not in days) * len("### 2000-01-01\n")
         if cost <= room:
             room -= cost
@@ -142,22 +144,16 @@ def _choose(work: Work, session: str, room: int) -> _Chosen:
     return chosen
 
 
-def _by_worth(line: Line) -> float:
-    return -line.worth
-
-
 def _unsummarised(work: Work, turns: Turns, session: str, upto: int, start: int) -> Iterator[Line]:
     """Until the background catches up, messages stand whole, by their own rating."""
-    query = f"""SELECT id, at, score FROM messages WHERE session = ? AND place > ? AND place < ?
-        AND importance IS NOT 'low' AND {rating.visible(work)} ORDER BY score DESC, place DESC"""
-    for item, at, score in work.execute(query, (session, max(upto, start - _MOST_UNSUMMARISED), start)).fetchall():
-        if (turn := turns.get(work, item, 512)) and not (turn.is_tool or turn.calls):
+    for score, place, item, at in turns.best_of_newest(work, session, start):
+        if place > upto and (turn := turns.get(work, item, 512)) and not (turn.is_tool or turn.calls):
             yield Line(score, turn.line, [item], "Earlier", (at, item, 0), at // clock.DAY_MICROS)
 
 
 def _sections(lines: list[Line]) -> Iterator[str]:
     for section in ("Core", "Remembered", "Earlier"):
-        found, day = sorted((line for line in lines if line.section == section), key=lambda line: line.order), None
+        found, day = sorted((line for line in lines if line.section == section), key=attrgetter("order")), None
         yield from [f"## {section}"] * bool(found)
         for line in found:
             if line.day not in (None, day):

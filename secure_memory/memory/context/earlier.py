@@ -21,7 +21,7 @@ class _Said:
     order: tuple[int, int, int]
     chars: int
     sentence: Sentence
-    line: str | None = None
+    line: Line | None = None
 
 
 class Earlier:
@@ -62,9 +62,10 @@ class Earlier:
     def lines(self, session: str, before_place: int) -> Iterator[Line]:
         for worth, said in self._ranking(session):
             if said.session != session or said.sentence["place"] < before_place:
-                said.line = said.line or quoted(said.sentence["by"], said.sentence["text"])
-                day = said.order[0] // clock.DAY_MICROS
-                yield Line(worth, said.line, said.sentence["items"], "Earlier", said.order, day)
+                if not said.line or said.line.worth != worth:
+                    text, day = quoted(said.sentence["by"], said.sentence["text"]), said.order[0] // clock.DAY_MICROS
+                    said.line = Line(worth, text, said.sentence["items"], "Earlier", said.order, day)
+                yield said.line
 
     def _ranking(self, session: str) -> list[tuple[float, _Said]]:
         if (ranking := self._ranked.get(session)) is None:

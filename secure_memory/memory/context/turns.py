@@ -9,14 +9,14 @@ from secure_memory.memory import masking, rating, text, tools
 from secure_memory.memory.context.quoting import quoted
 from secure_memory.store.work import Row, Work
 
-_STALE_TOOL_CHARS, _FRESH_GROUPS, _MOST_CACHED = 200, 2, 4000
+_STALE_TOOL_CHARS, _FRESH_GROUPS, _MOST_CACHED, _NEWEST = 200, 2, 4000, 200
 # An API checks these against each other, or against the call.
 _WHOLE_KEYS = ("signature", "thinking", "encrypted_content", "data", "id", "call_id", "tool_call_id", "tool_use_id")
 
 
 @dataclass(frozen=True, slots=True)
 class Turn:
-    """`cost` is the larger of its sizes as a line and as a message."""
+    """`cost` is the larger of its sizes as a line and as a message. `longest` is the longest text before any cut."""
 
     item: int
     place: int
@@ -24,6 +24,7 @@ class Turn:
     line: str
     message: str
     cost: int
+    longest: int
     is_tool: bool
     calls: frozenset[str]
     answers: frozenset[str]
@@ -34,8 +35,10 @@ class Turns:
 
     def __init__(self, removals: int) -> None:
         self._removals = removals
-        self._prepared: dict[tuple[int, int], Turn | None] = {}
+        self._prepared: dict[tuple[int, int | None], Turn | None] = {}
         self._counted: dict[str, tuple[int, int]] = {}
+        # For the session last asked about: which messages have been read, and those that are not low.
+        self._newest: tuple[tuple[str, str], range, list[tuple[float, int, int, int]]] = (("", ""), range(0), [])
 
     @classmethod
     def of(cls, work: Work) -> "Turns":
@@ -59,11 +62,29 @@ class Turns:
         self._counted[session] = count + more, place or last
         return int(count + more)
 
+    def best_of_newest(self, work: Work, session: str, before: int) -> list[tuple[float, int, int, int]]:
+        """The score, place, id and time of the messages shortly before a place, best first."""
+        wanted, key = range(before - _NEWEST + 1, before), (session, rating.visible(work))
+        known_key, known, rows = self._newest
+        if known_key != key or wanted.start not in known:
+            known, rows = range(wanted.start, wanted.start), []
+        query = f"""SELECT score, place, id, at FROM messages WHERE session = ? AND place >= ? AND place < ?
+            AND importance IS NOT 'low' AND {key[1]}"""
+        rows = [row for row in rows if row[1] in wanted] + work.execute(query, (session, known.stop, before)).fetchall()
+        rows.sort(reverse=True)
+        self._newest = key, wanted, rows
+        return rows
+
     def get(self, work: Work, item: int, most_chars: int) -> Turn | None:
         """None for a message that only repeats memory."""
+        if (whole := self._prepared.get((item, None))) and whole.longest <= most_chars:
+            return whole
         if (item, most_chars) not in self._prepared:
             [row] = work.select("SELECT * FROM messages WHERE id = ?", (item,))
-            self._prepared[item, most_chars] = _prepare(row, most_chars)
+            if (turn := _prepare(row, most_chars)) and turn.longest <= most_chars:
+                self._prepared[item, None] = turn
+                return turn
+            self._prepared[item, most_chars] = turn
         return self._prepared[item, most_chars]
 
     def latest(self, work: Work, session: str, room: int, most_chars: int) -> list[Turn]:
@@ -122,10 +143,14 @@ def _prepare(row: Row, most_chars: int) -> Turn | None:
     if not (reading.text or calls or answers):
         return None
 
+    lengths = []
+
     def cut(words: str) -> str:
+        lengths.append(len(words))
+        if len(words) <= most_chars:
+            return words
         pointer = f"… [{len(words)} characters in all: use recall, or read message {row['message_id']}]"
-        is_short = len(words) <= max(most_chars, len(pointer))
-        return words if is_short else words[: max(0, most_chars - len(pointer))] + pointer
+        return words if len(words) <= len(pointer) else words[: max(0, most_chars - len(pointer))] + pointer
 
     def shown(key: str, words: str) -> str:
         if key == "arguments" and cut(words) != words:
@@ -144,6 +169,7 @@ def _prepare(row: Row, most_chars: int) -> Turn | None:
         line,
         message,
         cost,
+        max(lengths),
         is_tool,
         frozenset(c.id for c in calls),
         frozenset(answers),
