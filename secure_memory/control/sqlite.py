@@ -113,6 +113,8 @@ class SqliteControl(Control):
             sql.executescript(
                 "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON;"
                 "PRAGMA secure_delete = ON; PRAGMA temp_store = MEMORY; PRAGMA trusted_schema = OFF;"
+                # Each checkpoint holds up a commit, and the same few pages are written again and again.
+                "PRAGMA wal_autocheckpoint = 4000;"
             )
             return sql
 

@@ -17,6 +17,7 @@ _PAGE_BYTES = 4096
 _SETTINGS = """
 PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA checkpoint_fullfsync = ON; PRAGMA secure_delete = ON;
 PRAGMA cache_size = -512; PRAGMA temp_store = MEMORY; PRAGMA journal_size_limit = 8388608;
+PRAGMA wal_autocheckpoint = 4000;
 """
 
 
