@@ -63,8 +63,10 @@ def access_together(gate: Gate, action: str, calls: list[Call[T]], answer: Calla
                 call.result, call.handle.store_id = result, visit.opened.row.id
         answer()
         for visit in passed:
-            visit.opened.keep([change for _, change, _ in visit.done])
-            visit.opened.trim_if_due()
+            visit.opened.keep(changes := [change for _, change, _ in visit.done])
+            # After mere repeats the store's transaction is still open.
+            if any(change.sealed for change in changes):
+                visit.opened.trim_if_due()
 
 
 @contextmanager
