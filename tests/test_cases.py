@@ -21,6 +21,7 @@ from support import (
 )
 
 from secure_memory import clock, errors
+from secure_memory.privacy.export import package
 
 
 @pytest.fixture
@@ -312,3 +313,51 @@ def test_redaction_reaches_tool_arguments_and_keys_and_spares_the_other_persons_
     arguments = memory.messages("s1")[0].raw["tool_calls"][0]["function"]["arguments"]
     assert json.loads(arguments) == {"body": "Hello,\n[redacted]", "to": "ann"}
     assert b"quill" not in decrypted_pages(*store_key(vault, "alice")).lower()
+
+
+def test_an_item_that_names_two_people_is_redacted_for_each_of_their_cases(vault, memory):
+    both = "Quill is on leave. Marlow is abroad. See you."
+    memory.add("s1", said(both))
+    memory.remember(both)
+    memory.pin("s1", both)
+    cases = [in_review(vault, user, "erasure") for user in ("quill", "marlow")]
+    for case, term in zip(cases, ("Quill", "Marlow"), strict=True):
+        vault.cases.search_mentions("acme", case, [term])
+        found = [mention.id for mention in vault.cases.mentions("acme", case)]
+        vault.cases.review_mentions("acme", case, found, confirmed=True)
+
+    assert [vault.cases.approve("acme", case).state for case in cases] == ["completed"] * 2
+
+    left = [*texts(memory), *(item.text for item in (*memory.entries(), *memory.anchors("s1")))]
+    assert left == ["[redacted] See you."] * 3
+    assert vault.audit.deep_check("acme").passed
+
+
+def test_a_copy_is_not_handed_out_if_more_was_withheld_while_it_was_made(vault, memory, monkeypatch):
+    memory.add("s1", said("Marlow is abroad."))
+    case, export = vault.cases.approve("acme", in_review(vault, "alice", "access")).id, package.export
+
+    def overtaken(*arguments):
+        vault.cases.withhold("acme", case, ["Marlow"])
+        return export(*arguments)
+
+    monkeypatch.setattr(package, "export", overtaken)
+    with pytest.raises(errors.IllegalState):
+        vault.cases.export("acme", case)
+    assert "Marlow" not in str(unzipped(vault.cases.export("acme", case)))
+
+
+def test_a_case_that_is_closed_while_it_opens_leaves_no_freeze(vault, memory, travel, monkeypatch):
+    memory.remember("Away today.", ttl=timedelta(days=1))
+    run = vault._authority.run
+
+    def overtaken(*arguments):
+        monkeypatch.setattr(vault._authority, "run", run)
+        case = run(*arguments)
+        vault.cases.refuse("acme", case.row.id, reason="A duplicate.")
+        return case
+
+    monkeypatch.setattr(vault._authority, "run", overtaken)
+    vault.cases.open("acme", "alice", "access")
+    travel(days=2)
+    assert vault.apply_retention("acme").deleted == {"entries": 1}

@@ -66,3 +66,10 @@ def test_bad_entries_are_refused(memory):
     with pytest.raises(errors.InvalidInput):
         memory.remember(" ")
     assert memory.entries(history=True) == []
+
+
+def test_upkeep_merges_no_entries_that_differ_in_a_sign(memory):
+    different = ["Likes C++", "Likes C#", "Balance -5", "Balance 5", "Dose < 5", "Dose > 5", "Mood 👍", "Mood 👎"]
+    for text in [*different, "likes  C#."]:
+        memory.remember(text)
+    assert (memory.upkeep().merged, [entry.text for entry in memory.entries()]) == (1, different)

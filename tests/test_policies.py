@@ -190,3 +190,41 @@ def test_no_side_field_gets_a_special_category_past_the_policy(vault, memory):
     ):
         with pytest.raises(errors.SpecialCategoryRefused):
             call()
+
+
+@pytest.mark.parametrize(
+    ("before", "blank"),
+    [
+        ("[controller]", 'name = ""'),
+        ("[controller]", 'contact = " "'),
+        ('[purposes.other]\ndescription = "Other."', 'lawful_basis = ""'),
+        ('[purposes.other]\nlawful_basis = "Consent."', 'description = ""'),
+        ("", 'recipients = [""]'),
+        ("", 'retention.archive = { at_least = "1 year", basis = " " }'),
+    ],
+)
+def test_a_blank_is_refused_in_a_new_policy_and_does_not_lock_out_one_in_force(tmp_path, before, blank):
+    text = purpose_policy(before, blank)
+    (tmp_path / "new.toml").write_text(text)
+    with pytest.raises(errors.InvalidPolicy, match=f"Line {len(text.splitlines())}, .*blank"):
+        policy.read_text(tmp_path / "new.toml")
+    assert policy.parse(text).name == "starter"
+
+
+def test_diff_warns_that_a_dropped_purpose_loses_its_retention(vault):
+    assert not [line for line in vault.policies.diff("acme", "starter").changes if line.startswith("!")]
+    vault.policies.set("acme", "eu-bank")
+    warnings = [line for line in vault.policies.diff("acme", "starter").changes if line.startswith("!")]
+    assert any("purpose orders is dropped" in line and "no retention period" in line for line in warnings)
+
+
+def test_a_secret_is_refused_as_a_key_by_a_call_and_by_an_import(memory, tmp_path):
+    secret = "ghp_" + "notreal1" * 4
+    (tmp_path / "note.md").write_text(f"---\nsecure_memory: note/1\nid: n1\nkey: {secret}\n---\nFor deploys.\n")
+    with pytest.raises(errors.InvalidInput, match="no secret") as by_call:
+        memory.remember("For deploys.", key=secret)
+    with pytest.raises(errors.UnreadableFile, match="no secret") as by_import:
+        memory.import_files(tmp_path / "note.md")
+    assert secret not in f"{by_call.value} {by_import.value}" and memory.entries(history=True) == []
+    for harmless in ("password", "4111111111111111"):
+        assert memory.remember("Changed in March.", key=harmless).key == harmless

@@ -157,3 +157,19 @@ def test_forgetting_a_session_takes_the_entries_that_outlived_its_messages(vault
     travel(days=40)
     vault.apply_retention("acme")
     assert (memory.forget(session="s1").counts["entries"], memory.recall("adyen")) == (1, [])
+
+
+def test_a_minimum_that_comes_into_force_during_a_run_is_kept(vault, memory, travel, monkeypatch):
+    use_policy(vault, AGES)
+    memory.add("s1", said("An order."))
+    travel(days=40)
+    perform = vault._gate.perform
+
+    def after_a_change_of_policy(*arguments):
+        monkeypatch.setattr(vault._gate, "perform", perform)
+        use_policy(vault, purpose_policy('retention.archive = { at_least = "5 years", basis = "Law." }'))
+        return perform(*arguments)
+
+    monkeypatch.setattr(vault._gate, "perform", after_a_change_of_policy)
+    assert (vault.apply_retention("acme").deleted, texts(memory)) == ({}, ["An order."])
+    assert "5 years" in vault.policies.explain("acme")

@@ -22,8 +22,8 @@ class Backups:
     def create(self, path: StrPath, *, progress: Progress | None = None) -> Backup:
         """Write one consistent, encrypted file, which holds no provider key. A damaged store is left out and named."""
         require_local(self._caller)
-        manifest = snapshot.write_backup(self._gate, check_path(path, "backup"), progress)
-        return self._record("backup.create", check_path(path, "backup"), manifest, is_proven=False)
+        file = check_path(path, "backup")
+        return self._record("backup.create", file, snapshot.write_backup(self._gate, file, progress), is_proven=False)
 
     def check(self, path: StrPath, *, keyring_copy: StrPath | None = None, progress: Progress | None = None) -> Backup:
         """Restore a backup in isolation and open every store.
@@ -47,9 +47,7 @@ class Backups:
         ):
             manifest, unreadable = rehearsed.manifest, rehearsed.restored.unreadable_stores
         is_proven = keyring_copy is not None and not unreadable
-        return replace(
-            self._record("backup.check", check_path(path, "backup"), manifest, is_proven), unreadable_stores=unreadable
-        )
+        return replace(self._record("backup.check", plan.backup, manifest, is_proven), unreadable_stores=unreadable)
 
     def drill(self, path: StrPath | None = None) -> drill.Drill:
         """Try a backup, by default the newest known. It fails while an erased person can be read from it."""

@@ -94,7 +94,6 @@ def _into_directory(plan: Plan, directory: Path) -> Restored:
         files.make_private_directory(directory)
         with rehearsal(plan, staging, ledger, home=directory) as rehearsed:
             _apply_retention(rehearsed.gate)
-            restored = rehearsed.restored
         for path in (*staging.rglob("*"), staging):
             files.sync(path)
         crashpoints.reach("restore rehearsed")
@@ -105,7 +104,7 @@ def _into_directory(plan: Plan, directory: Path) -> Restored:
             files.sync(directory)
             crashpoints.reach("restore moved in")
         shutil.rmtree(staging)
-    return restored
+    return rehearsed.restored
 
 
 @contextmanager

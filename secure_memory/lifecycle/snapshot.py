@@ -56,10 +56,8 @@ def write_backup(gate: Gate, path: Path, progress: Progress | None) -> Manifest:
         if path.exists():
             raise AlreadyExists(f"{path} exists.")
         with files.replacing(path) as file:
-            snapshot = _Snapshot(
-                gate, directory, backup_file.Writer(file, gate.authority.keyring, backup_id := new_id())
-            )
-            manifest = snapshot.write(backup_id, progress)
+            writer = backup_file.Writer(file, gate.authority.keyring, backup_id := new_id())
+            manifest = _Snapshot(gate, directory, writer).write(backup_id, progress)
             crashpoints.reach("backup written")
     return manifest
 

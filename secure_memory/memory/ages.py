@@ -1,14 +1,15 @@
 """Which of a store's items the policy's retention periods have caught up with, or still protect."""
 
-import json
 from dataclasses import dataclass
 from datetime import datetime
 
 from secure_memory import clock
+from secure_memory.errors import MustRetain
+from secure_memory.memory import entries
 from secure_memory.policy.model import Purpose
 from secure_memory.policy.periods import Period
 from secure_memory.store.schema import ITEM_TABLES
-from secure_memory.store.work import AMONG, Work
+from secure_memory.store.work import Work
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,10 +46,14 @@ def protection(work: Work, rules: Purpose) -> Protection:
     return Protection(items, basis, until)
 
 
+def require_unprotected(work: Work, found: dict[str, list[int]]) -> None:
+    if protection(work, work.rules).items.intersection(item for items in found.values() for item in items):
+        raise MustRetain
+
+
 def unprotected(work: Work, protected: set[int]) -> dict[str, list[int]]:
     """What an erasure may take. The source of a protected entry stays, or the entry would go with it."""
-    query = f"SELECT s.value FROM entries e, json_each(e.sources) s WHERE e.id {AMONG}"
-    kept = protected | {item for (item,) in work.execute(query, (json.dumps(list(protected)),))}
+    kept = protected.union(entries.sources_of(work, protected))
     every = (
         item
         for layer in ("archive", "entries", "anchors")

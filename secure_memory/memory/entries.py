@@ -93,6 +93,12 @@ def prepare(
     return Prepared(row, body, index.row_for_entry(row, body), sources)
 
 
+def refuse_secret_key(prepared: Prepared) -> None:
+    """A key is shown with its entry, and masking it would make different keys supersede each other."""
+    if masking.holds_credential(prepared.row["key"] or ""):
+        raise InvalidInput("The key looks like it holds a password or a token. Choose one that is no secret.")
+
+
 def remember(work: Work, prepared: Prepared) -> Entry:
     row = rating.under_policy(work, prepared.row, prepared.body)
     row["sources"] = json.dumps(archive.items_of(work, prepared.message_ids))
@@ -173,6 +179,11 @@ def correct(work: Work, entry_id: str, text: str) -> Entry:
     work.update("entries", old["id"], valid_until=prepared.row["valid_from"], status="corrected")
     work.delete({"summaries": work.with_derived(json.loads(old["sources"]))["summaries"]})
     return remember(work, prepared)
+
+
+def sources_of(work: Work, items: Iterable[int]) -> list[int]:
+    query = f"SELECT s.value FROM entries e, json_each(e.sources) s WHERE e.id {AMONG}"
+    return [source for (source,) in work.execute(query, (json.dumps(list(items)),))]
 
 
 def end_predecessors(work: Work, expiring: list[int]) -> None:

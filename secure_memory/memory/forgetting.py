@@ -3,16 +3,16 @@
 from collections.abc import Iterable
 
 from secure_memory.audit.events import to_ranges
-from secure_memory.errors import InvalidInput, MustRetain, NotFound
+from secure_memory.errors import InvalidInput, NotFound
 from secure_memory.gate import marks
 from secure_memory.gate.authority import Transaction
 from secure_memory.gate.catalog import StoreRow
 from secure_memory.gate.gate import Gate, Handle
 from secure_memory.gate.receipts import receipt_facts
 from secure_memory.inputs import check_id
-from secure_memory.memory import ages
+from secure_memory.memory import ages, entries
 from secure_memory.records import Forgotten
-from secure_memory.store.work import AMONG, Work
+from secure_memory.store.work import Work
 
 _QUERIES = {
     "message_id": "SELECT id FROM messages WHERE message_id = :wanted",
@@ -38,10 +38,8 @@ def forget(gate: Gate, handle: Handle, selectors: dict[str, str | None], *, reke
         if not items:
             raise NotFound(f"Nothing has this {selector}.")
         found = work.with_derived(items)
-        query = f"SELECT s.value FROM entries e, json_each(e.sources) s WHERE e.id {AMONG}"
-        sources[:] = [item for (item,) in work.execute(query, (str(items),))]
-        if ages.protection(work, work.rules).items.intersection(item for items in found.values() for item in items):
-            raise MustRetain
+        sources[:] = entries.sources_of(work, items)
+        ages.require_unprotected(work, found)
         return found
 
     def decide(transaction: Transaction, store: StoreRow, found: dict[str, list[int]]) -> None:

@@ -48,6 +48,11 @@ def _mask_block(text: str) -> str:
     return _CARD.sub(_mask_card, text) if _TEN_DIGITS.search(text) else text
 
 
+def holds_credential(text: str) -> bool:
+    """Card numbers do not count, since one 16-digit id in ten passes for one."""
+    return any(pattern.search(text) for _, pattern in _PATTERNS)
+
+
 def is_secret_name(key: str) -> bool:
     return bool(_SECRET_NAME.search(key))
 
@@ -73,11 +78,8 @@ def map_strings(value: Any, change: Callable[[str, str], str], key: str = "") ->
 
 
 def _mask_last_group(match: re.Match[str]) -> str:
-    return (
-        match.string[match.start() : match.start(match.lastindex or 0)]
-        + MASK
-        + match.string[match.end(match.lastindex or 0) : match.end()]
-    )
+    start, end = match.span(match.lastindex or 0)
+    return match.string[match.start() : start] + MASK + match.string[end : match.end()]
 
 
 def _mask_card(match: re.Match[str]) -> str:

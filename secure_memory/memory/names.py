@@ -5,7 +5,7 @@ import re
 from secure_memory.memory.search import languages, terms
 
 _LINK = re.compile(r"\[\[([^\[\]|#\n]{1,200})[^\[\]\n]{0,200}\]\]")
-_TOKEN = re.compile(r"[^\W_]+(?:[-_./:@\\]{1,3}[^\W_]+)*")
+TOKEN = re.compile(r"[^\W_]+(?:[-_./:@\\]{1,3}[^\W_]+)*")
 _IDENTIFIER = re.compile(r".*?(?:\d[-_./:\\]*[^\W\d]|[^\W\d][-_./:\\]*\d|[_@\\]|\w\w[./]+\w\w|\d[-./]\d+[-./]\d)")
 _SENTENCE_ENDS = frozenset('.!?:\n"“([-–—*')
 
@@ -20,7 +20,7 @@ def is_identifier(token: str) -> bool:
 
 
 def identifiers(text: str) -> list[str]:
-    return [token for token in _TOKEN.findall(text) if is_identifier(token)]
+    return [token for token in TOKEN.findall(text) if is_identifier(token)]
 
 
 def names(text: str) -> list[str]:
@@ -28,7 +28,7 @@ def names(text: str) -> list[str]:
     found: list[str] = []
     run: list[str] = []
     is_opening, end = False, 0
-    for match in _TOKEN.finditer(text):
+    for match in TOKEN.finditer(text):
         token, gap = match[0], text[end : match.start()]
         is_capitalised = token[0].isupper() and token.lower() not in languages.EVERY_STOP_WORD
         if run and not (is_capitalised and gap == " "):

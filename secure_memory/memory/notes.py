@@ -50,6 +50,7 @@ def prepare(found: FoundEntry) -> Incoming:
         if was_never_valid:
             del arguments["valid_until"]
         prepared = entries.prepare(arguments.pop("text", ""), **arguments)
+        entries.refuse_secret_key(prepared)
         prepared.row.update(_state(values, prepared.row))
         if was_never_valid:
             prepared.row["valid_until"] = prepared.row["valid_from"]

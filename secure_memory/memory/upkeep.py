@@ -19,6 +19,7 @@ from secure_memory.store.work import Row, Work
 
 UNUSED_AFTER = timedelta(days=30)
 _USES_TO_PROPOSE, _MOST_COMPARED, _INDEX_LINE_CHARS = 5, 50, 150
+_PAUSE = re.compile(r"[.,;!。]+(?!\S)")
 _NEGATION = re.compile(r"\b(?:not?|never|nicht|kein\w*|nie|pas|jamais|nunca|nikdy|ne(?:ni|jsou))\b|n't\b")
 
 
@@ -39,7 +40,7 @@ def run(work: Work, uses: Counter[int], *, is_for_a_caller: bool) -> Upkeep:
     kept, demoted = [], 0
     for row in sorted(rows, key=lambda row: (row["key"] is None, row["tier"] != "core", row["derived"], row["id"])):
         body = bodies[row["id"]]
-        same: tuple[object, ...] = (row["kind"], names.key_of(body["text"]), row["expires_at"], row["valid_until"])
+        same: tuple[object, ...] = (row["kind"], _wording(body["text"]), row["expires_at"], row["valid_until"])
         same += tuple(str(body.get(name)) for name in ("metadata", "rationale", "evidence", "by"))
         if first_of.setdefault(same, row) is not row and row["key"] is None:
             work.update("entries", row["id"], status="merged", valid_until=now)
@@ -55,6 +56,11 @@ def run(work: Work, uses: Counter[int], *, is_for_a_caller: bool) -> Upkeep:
     useful = [row for row in kept if row["tier"] != "core" and uses[row["id"]] >= _USES_TO_PROPOSE]
     pairs = [entries.released(work, list(pair)) for pair in _contradictions(kept, bodies)]
     return Upkeep(demoted, len(rows) - len(kept), entries.released(work, useful), pairs)
+
+
+def _wording(text: str) -> str:
+    """Signs count: `C++` is not `C#`, nor `-5` `5`."""
+    return " ".join(_PAUSE.sub(" ", terms.fold(text)).split())
 
 
 def _contradictions(rows: list[Row], bodies: dict[int, Row]) -> Iterator[tuple[Row, Row]]:

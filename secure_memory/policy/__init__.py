@@ -20,6 +20,7 @@ _MAX_BYTES = 2**17
 
 
 def read_text(preset_or_path: StrPath) -> str:
+    """The text of a policy that is fit to be applied. Raises InvalidPolicy."""
     presets = {path.stem: path for path in _PRESETS.glob("*.toml")}
     try:
         with presets.get(str(preset_or_path), Path(preset_or_path)).open("rb") as file:
@@ -31,13 +32,15 @@ def read_text(preset_or_path: StrPath) -> str:
         raise InvalidPolicy(f"The policy is neither a readable UTF-8 file nor a preset ({names}).") from None
     if len(data) > _MAX_BYTES:
         raise InvalidPolicy(f"The policy is larger than {_MAX_BYTES} bytes.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    parse(text, is_new=True)
+    return text
 
 
-def parse(text: str) -> Policy:
+def parse(text: str, *, is_new: bool = False) -> Policy:
     """Raises InvalidPolicy, which names the line of each mistake."""
     try:
-        return Policy.model_validate(tomllib.loads(text))
+        return Policy.model_validate(tomllib.loads(text), context={"is_new": is_new})
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InvalidPolicy(f"The policy is not TOML: {error}.") from None
     except ValidationError as error:

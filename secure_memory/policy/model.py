@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     ConfigDict,
     Field,
@@ -19,6 +20,15 @@ from secure_memory.errors import UnreadableFile
 from secure_memory.inputs import NAME_PATTERN
 from secure_memory.policy.periods import Period
 
+
+def _is_filled_in(text: str, info: ValidationInfo) -> str:
+    """Only for a new policy: one in the ledger is parsed at every opening, and must stay valid."""
+    if info.context and info.context["is_new"] and not text.strip():
+        raise ValueError("this must not be blank")
+    return text
+
+
+Words = Annotated[str, AfterValidator(_is_filled_in)]
 Name = Annotated[str, Field(pattern=f"^{NAME_PATTERN}$")]
 Span = Annotated[Period, PlainValidator(Period.parse, json_schema_input_type=str), PlainSerializer(str, str)]
 RetainedLayer = Literal["archive", "entries", "anchors"]
@@ -29,8 +39,8 @@ class Section(BaseModel):
 
 
 class Controller(Section):
-    name: str = "Not named"
-    contact: str = "Not named"
+    name: Words = "Not named"
+    contact: Words = "Not named"
 
 
 class Retention(Section):
@@ -38,7 +48,7 @@ class Retention(Section):
 
     at_least: Span | None = None
     at_most: Span | None = None
-    basis: str | None = None
+    basis: Words | None = None
 
     @model_validator(mode="after")
     def _is_possible(self) -> Self:
@@ -50,10 +60,10 @@ class Retention(Section):
 
 
 class Purpose(Section):
-    description: str
-    lawful_basis: str
+    description: Words
+    lawful_basis: Words
     readers: list[Name] | None = None
-    recipients: list[str] = []
+    recipients: list[Words] = []
     special_categories: Literal["allow", "quarantine", "refuse"] = "allow"
     secrets: Literal["keep", "drop"] = "keep"
     retention: dict[RetainedLayer, Retention] = {}

@@ -2,16 +2,14 @@
 
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
 
-from secure_memory import clock, inputs
-from secure_memory.errors import ApprovalRequired, IllegalState, NotFound, UnknownPurpose
+from secure_memory import inputs
+from secure_memory.errors import ApprovalRequired, IllegalState, NotFound
 from secure_memory.gate.authority import Authority, Transaction
 from secure_memory.gate.dossiers import Dossier, Dossiers
 from secure_memory.gate.roles import Caller
 from secure_memory.keys.decisions import Decision
-
-MAX_NOTE_CHARS = 4000
+from secure_memory.privacy.dossiers import add_history, check_note, check_purpose, end_of_keeping, lift_mark, place_mark
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,29 +33,6 @@ class Restriction:
     user: str | None
     purpose: str | None
     placed_at: datetime
-
-
-def check_note(value: object, what: str) -> str:
-    return inputs.check_text(value, what, most=MAX_NOTE_CHARS).encode(errors="replace").decode()
-
-
-def check_purpose(transaction: Transaction, user: str, purpose: str | None) -> str | None:
-    """A purpose that the policy has dropped still counts while the person has data for it."""
-    held = transaction.authority.catalog.of_user(transaction.sql, transaction.tenant.id, user)
-    if purpose not in (None, *transaction.tenant.policy.purposes, *(row.purpose for row in held)):
-        raise UnknownPurpose
-    return purpose
-
-
-def place_mark(transaction: Transaction, kind: str, dossier: Dossier) -> None:
-    if dossier.row.id not in transaction.authority.standing.marks:
-        details = {"mark": dossier.row.id, "subject": dossier.row.subject, "purpose": dossier.fields["purpose"]}
-        transaction.decide(f"{kind}.place", details)
-
-
-def lift_mark(transaction: Transaction, mark_id: str) -> None:
-    if mark := transaction.authority.standing.marks.get(mark_id):
-        transaction.decide(mark.kind.replace(".place", ".lift"), {"mark": mark_id, "purpose": mark.details["purpose"]})
 
 
 def _in_force(transaction: Transaction, kind: str) -> dict[str, Decision]:
@@ -152,15 +127,6 @@ class Holds:
             return [_describe(transaction, mark) for mark in _in_force(transaction, "hold").values()]
 
         return self._authority.run(self._caller, tenant, "hold.list", describe)
-
-
-def add_history(transaction: Transaction, fields: dict[str, Any], step: str, note: str | None = None) -> None:
-    by, at = transaction.request.caller.identity, clock.to_text(clock.now())
-    fields["history"].append({"at": at, "by": by, "step": step, "note": note})
-
-
-def end_of_keeping(transaction: Transaction) -> str:
-    return clock.to_text(transaction.tenant.policy.requests.keep_cases_for.after(clock.now()))
 
 
 def _describe(transaction: Transaction, mark: Decision) -> Hold:

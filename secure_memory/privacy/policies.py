@@ -12,10 +12,12 @@ from secure_memory.policy import Policy, prose
 from secure_memory.privacy import retention
 from secure_memory.records import Progress
 
+_DROPPED = "! The purpose {} is dropped. Its data stays until erased, with no retention period and no legal minimum."
+
 
 @dataclass(frozen=True, slots=True)
 class PolicyChange:
-    """`changes` are lines of the explanation that go (-) or come (+). The counts are by layer, as of today."""
+    """`changes` are lines of the explanation that go (-) or come (+), and warnings (!). Counts are by layer, today."""
 
     changes: list[str]
     would_delete: dict[str, int]
@@ -25,7 +27,6 @@ class PolicyChange:
 def read(preset_or_path: StrPath) -> tuple[str, str]:
     """A checked policy's text and hash."""
     text = policies.read_text(preset_or_path)
-    policies.parse(text)
     return text, sha256(text.encode()).hexdigest()
 
 
@@ -50,6 +51,7 @@ class Policies:
         old, new = policy_in_force(self, tenant), policies.parse(policies.read_text(policy))
         lines = difflib.ndiff(prose.explain(old).splitlines(), prose.explain(new).splitlines())
         changes = [line for line in lines if line[0] in "+-" or line.startswith("  Purpose")]
+        changes += [_DROPPED.format(name) for name in old.purposes if name not in new.purposes]
         would_delete, already_due = retention.would_delete(self._gate, tenant, [new, old], progress)
         return PolicyChange(changes if old != new else [], would_delete, already_due)
 

@@ -75,11 +75,10 @@ class _Run:
                 self.temporary += 1
                 return
             with opened.work() as work:
-                found = ages.expired(work, work.rules)
-            if any(found.values()):
-                self._gate.perform(opened, self._request, partial(_delete, found=found), self._check_marks)
+                is_due = any(ages.expired(work, work.rules).values())
+            if is_due:
+                self.deleted.update(self._gate.perform(opened, self._request, _delete_expired, self._check_marks))
                 opened.make_durable(scrub=True)
-                self.deleted.update({layer: len(items) for layer, items in found.items()})
             # Also where a crash, or a cluster's rare snapshots, left deleted items in the journal.
             opened.make_durable()
         except OnHold:
@@ -94,6 +93,9 @@ class _Run:
             raise OnHold
 
 
-def _delete(work: Work, found: dict[str, list[int]]) -> None:
+def _delete_expired(work: Work) -> dict[str, int]:
+    """Looks afresh, since the gate vouches only for the policy that this work has."""
+    found = ages.expired(work, work.rules)
     entries.end_predecessors(work, found["entries"])
     work.delete(found, "expired")
+    return {layer: len(items) for layer, items in found.items()}

@@ -61,6 +61,7 @@ class EntryCalls(Calls):
             live_state=live_state,
             ttl=ttl,
         )
+        entries.refuse_secret_key(prepared)
         return self._access("entry.add", lambda work: entries.remember(work, prepared))
 
     def correct(self, entry_id: str, text: str) -> Entry:

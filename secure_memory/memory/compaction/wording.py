@@ -50,7 +50,6 @@ _NUMBER_WORD = _any_of(
     hundreds? thousands? [mb]illion\w* zwanzig dreissig \w*hundert\w* \w*tausend\w* dix vingt trente cent mille veinte
     treinta cien\w* mil millon\w* dvacet tricet sto tisic\w* milion\w*"""
 )
-_TOKEN = re.compile(r"[^\W_]+(?:[-_./:@\\]{1,3}[^\W_]+)*")
 _THOUSANDS = re.compile(r"(?<=\d)[, ](?=\d{3}\b)")
 _CLAUSE_BREAK = re.compile(r"[,;] |\b(?:but|and|aber|sondern|und|mais|et|pero|sino|ale)\b")
 
@@ -128,11 +127,11 @@ class Claim:
         exact.update(_NUMBER_WORD.findall(folded))
         exact.update({"not": negations(text), "revoked": revocations(text), "but": len(_EXCEPTION.findall(folded))})
         denied = " ".join(clause for clause in _CLAUSE_BREAK.split(text) if negations(clause))
-        capitalised = [terms.fold(word) for word in _TOKEN.findall(text) if word[0].isupper()]
+        capitalised = [terms.fold(word) for word in names.TOKEN.findall(text) if word[0].isupper()]
         # A name may be spelled like a function word, or differ from another only in its ending.
         named = [terms.fold(word) for name in names.names(text) for word in name.split()]
         named += [letter.lower() for letter in re.findall(r"(?<=\w )[A-HJ-Z]\b", text)]
-        tokens = frozenset(_TOKEN.findall(folded))
+        tokens = frozenset(names.TOKEN.findall(folded))
         ordered = [word for word in capitalised if word not in _LIGHT or word in named], numbers
         return cls(_stems(text, language), _stems(denied, language), +exact, frozenset(named), tokens, ordered)
 

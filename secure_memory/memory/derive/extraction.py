@@ -101,8 +101,5 @@ def save(work: Work, candidates: list[Candidate]) -> None:
 def _failure(result: Said) -> str | None:
     flag, output = tools.error_flag(result.raw), result.reading.text
     match = _FAILURE.search(output[:2000]) or _FAILURE.search(output[-2000:])
-    return (
-        ((match[0] if match else output) or "error")[:_QUOTED_CHARS].strip()
-        if flag or (match and flag is None)
-        else None
-    )
+    has_failed = bool(match) if flag is None else flag
+    return ((match[0] if match else output) or "error")[:_QUOTED_CHARS].strip() if has_failed else None

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from secure_memory.errors import InvalidInput
 from secure_memory.memory.importance.features import features_of
 from secure_memory.memory.importance.named import FIRST_REASON, named_features
+from secure_memory.records import Importance
 
-Importance = Literal["high", "medium", "low"]
 Kind = Literal["rule", "decision", "commitment", "fact", "preference", "lesson", "none"]
 Weights = NDArray[np.float32]
 

@@ -54,9 +54,8 @@ class Filters:
 
     def allow(self, index: Index, rows: NDArray[np.intp]) -> NDArray[np.bool_]:
         facts = index.facts
-        allowed: NDArray[np.bool_] = (facts["role"] == ENTRY) & ("entries" in self.layers) | (
-            facts["role"] != ENTRY
-        ) & ("archive" in self.layers)
+        is_entry = facts["role"] == ENTRY
+        allowed: NDArray[np.bool_] = is_entry & ("entries" in self.layers) | ~is_entry & ("archive" in self.layers)
         if self.as_of is not None:
             allowed &= facts["at"] <= self.as_of
         if self.since is not None:

@@ -13,8 +13,8 @@ from secure_memory.gate.roles import Caller, Request
 from secure_memory.memory import entries
 from secure_memory.privacy.cases import execution, mentions, model
 from secure_memory.privacy.cases.model import BEFORE_APPROVAL, COPYING, Case, CaseKind, CaseState, Mention, Plan
+from secure_memory.privacy.dossiers import check_note, check_purpose, place_mark
 from secure_memory.privacy.export import holdings, package
-from secure_memory.privacy.holds import check_note, check_purpose, place_mark
 from secure_memory.privacy.passages import Terms, check_terms
 from secure_memory.records import Progress
 
@@ -60,9 +60,14 @@ class Cases:
             model.advance(transaction, case, "opened", note, "received")
             return case
 
+        def freeze(transaction: Transaction) -> None:
+            # Someone else may have closed the case already, and then nothing would ever lift this.
+            if model.load(transaction, case.row.id).fields["state"] in model.OPEN:
+                place_mark(transaction, "freeze", case)
+
         case = self._authority.run(self._caller, tenant, "case.open", record)
         if kind in COPYING:
-            self._authority.run(self._caller, tenant, "case.open", lambda t: place_mark(t, "freeze", case))
+            self._authority.run(self._caller, tenant, "case.open", freeze)
         return model.describe(case)
 
     def get(self, tenant: str, case_id: str) -> Case:
@@ -204,7 +209,13 @@ class Cases:
         disclosed = [passage for found in quoted.values() for passage in found]
         is_portable = fields["kind"] == "portability"
         copy = package.export(self._gate, request, is_portable, recipient, disclosed, fields["withheld"])
-        self._step(tenant, case_id, "copy taken", "Sealed." if recipient else "Not sealed.", ["awaiting_release"])
+
+        def check(_: Transaction, current: Dossier) -> None:
+            if current.fields["withheld"] != fields["withheld"]:
+                raise IllegalState("What is to be withheld changed while the copy was made. Take it again.")
+
+        note = "Sealed." if recipient else "Not sealed."
+        self._step(tenant, case_id, "copy taken", note, ["awaiting_release"], change=check)
         return copy
 
     def list(self, tenant: str, *, include_closed: bool = True) -> list[Case]:

@@ -17,7 +17,7 @@ from secure_memory.memory import ages, entries, forgetting
 from secure_memory.privacy import erasure
 from secure_memory.privacy.cases import mentions, model
 from secure_memory.privacy.cases.model import Case, CaseState, PlannedStore
-from secure_memory.privacy.holds import place_mark
+from secure_memory.privacy.dossiers import place_mark
 from secure_memory.privacy.passages import Terms
 from secure_memory.store.work import Work
 
@@ -146,13 +146,10 @@ class _Execution:
         return None
 
     def _erase_unprotected(self, row: StoreRow, kept: list[str]) -> None:
-        def decide(transaction: Transaction, store: StoreRow, found: dict[str, list[int]]) -> None:
-            forgetting.decide_to_forget(transaction, store, found, rekey=True, kept=kept)
-
         def find(work: Work) -> dict[str, list[int]]:
             return ages.unprotected(work, ages.protection(work, work.rules).items)
 
-        self._gate.on_store(self._request, row.id, find, decide)
+        self._gate.on_store(self._request, row.id, find, partial(forgetting.decide_to_forget, rekey=True, kept=kept))
 
     def _redact_mentions(self, about_search: list[str]) -> list[str]:
         confirmed = {key: found for key, found in self._fields["mentions"].items() if found["verdict"] == "confirmed"}

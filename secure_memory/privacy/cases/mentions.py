@@ -6,10 +6,11 @@ from functools import partial
 from typing import Any
 
 from secure_memory import inputs
-from secure_memory.errors import Damaged, LimitExceeded, MustRetain
+from secure_memory.errors import LimitExceeded
 from secure_memory.gate import marks
 from secure_memory.gate.authority import Transaction
 from secure_memory.gate.catalog import StoreRow
+from secure_memory.gate.dossiers import Dossiers
 from secure_memory.gate.gate import Gate
 from secure_memory.gate.opened import OpenedStore
 from secure_memory.gate.roles import Request
@@ -30,29 +31,22 @@ def search(
     gate: Gate, request: Request, subject: str, terms: Terms, progress: Progress | None
 ) -> tuple[Found, int, int]:
     """Return the mentions by id, how many stores were searched, and how many could not be read."""
-    store_ids = gate.ids(gate.authority.precheck(request).id)
     found: Found = {}
-    searched = unreadable = 0
+    searched: set[str] = set()
 
-    def scan(opened: OpenedStore) -> bool:
+    def scan(opened: OpenedStore) -> None:
         row = opened.row
         if row.subject == subject:
-            return False
+            return
         for layer, item in gate.perform(opened, request, lambda work: list(_matches(work, terms)), None):
             place = {"store": row.id, "purpose": row.purpose, "layer": layer, "item": item}
             found[f"{row.id[:12]}-{item}"] = place | {"verdict": "undecided"}
-        return True
-
-    for done, store_id in enumerate(store_ids, 1):
-        try:
-            searched += bool(gate.visit(store_id, scan))
-        except Damaged:
-            unreadable += 1
+        searched.add(row.id)
         if len(found) > MOST_MENTIONS:
             raise LimitExceeded(f"The terms match more than {MOST_MENTIONS} items; use narrower ones.")
-        if progress:
-            progress(done, len(store_ids))
-    return found, searched, unreadable
+
+    unreadable = gate.visit_all(gate.authority.precheck(request).id, scan, progress)
+    return found, len(searched), len(unreadable)
 
 
 def by_store(found: Found) -> dict[str, Found]:
@@ -87,8 +81,7 @@ def redact(gate: Gate, request: Request, store_id: str, here: Found, terms: Term
 
     def replace_items(work: Work) -> None:
         doomed = work.with_derived(items)
-        if ages.protection(work, work.rules).items.intersection(item for ids in doomed.values() for item in ids):
-            raise MustRetain
+        ages.require_unprotected(work, doomed)
         rows = [
             (layer, _row(work, {"layer": layer, "item": item})) for layer in _TEXT_COLUMNS for item in doomed[layer]
         ]
@@ -98,25 +91,37 @@ def redact(gate: Gate, request: Request, store_id: str, here: Found, terms: Term
             if row:
                 _insert_copy(work, layer, row, terms if row["id"] in items or row.get("derived") else Terms([]), copies)
 
-    def check_holds(transaction: Transaction, store: StoreRow, _: None) -> None:
+    def admit(transaction: Transaction, store: StoreRow, _: None) -> None:
         marks.check_deletion(transaction.authority.standing, store)
+        _move_other_cases_mentions(transaction, store_id, copies)
 
-    def decide(transaction: Transaction, store: StoreRow, _: None) -> None:
-        forgetting.decide_to_forget(transaction, store, old, rekey=True, kept=kept, unmined=copies.values())
+    gate.on_store(request, store_id, replace_items, admit)
+    forget = partial(forgetting.decide_to_forget, rekey=True, kept=kept, unmined=copies.values())
+    gate.on_store(request, store_id, lambda _: old, forget)
 
-    gate.on_store(request, store_id, replace_items, check_holds)
-    gate.on_store(request, store_id, lambda _: None, decide)
+
+def _move_other_cases_mentions(transaction: Transaction, store_id: str, copies: dict[int, int]) -> None:
+    """An item may name several people, and what it says of the others is now in its copy."""
+    cases = Dossiers(transaction, "case")
+    for case in cases.all():
+        moved = [m for m in case.fields["mentions"].values() if m["store"] == store_id and m["item"] in copies]
+        if moved and case.row.id != transaction.request.case:
+            for mention in moved:
+                mention["item"] = copies[mention["item"]]
+            cases.save(case)
 
 
 def _insert_copy(work: Work, layer: str, row: Row, terms: Terms, copies: dict[int, int]) -> None:
     """Entries that rest on a redacted message are copied too, to rest on its copy."""
     content = terms.redact(_content(row))
+    if row.get("derived") and content != _content(row):
+        return
+    copies[row["id"]] = work.next_item
     if layer == "archive":
-        copies[row["id"]] = work.next_item
         archive.insert_changed(work, row, content["raw"])
     elif layer == "anchors":
         work.insert("anchors", [row | {"body": inputs.encode_object(content["body"], "anchor")}])
-    elif not row["derived"] or content == _content(row):
+    else:
         key = f"{REDACTED} {row['entry_id']}" if content["key"] != row["key"] else row["key"]
         sources = json.dumps([copies.get(item, item) for item in json.loads(row["sources"])])
         entries.insert_changed(work, row | {"key": key, "sources": sources}, content["body"])

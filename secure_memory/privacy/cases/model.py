@@ -7,7 +7,7 @@ from typing import Literal
 from secure_memory.errors import IllegalState, NotFound
 from secure_memory.gate.authority import Transaction
 from secure_memory.gate.dossiers import Dossier, Dossiers
-from secure_memory.privacy.holds import add_history, end_of_keeping, lift_mark
+from secure_memory.privacy.dossiers import add_history, end_of_keeping, lift_mark
 
 CaseKind = Literal["access", "portability", "rectification", "restriction", "objection", "erasure"]
 CaseState = Literal[

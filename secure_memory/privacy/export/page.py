@@ -83,13 +83,9 @@ def _label(name: str) -> str:
 def _cell(name: str, value: Any) -> str:
     if value and (name in ("at", "valid_from", "valid_until") or name.endswith("_at")):
         return _text(f"{value[:10]} {value[11:16]}")
-    return _text(
-        "\n".join(value)
-        if isinstance(value, list)
-        else {True: "yes", False: "no"}[value]
-        if isinstance(value, bool)
-        else value
-    )
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return _text("\n".join(value) if isinstance(value, list) else value)
 
 
 def _text(value: object) -> str:

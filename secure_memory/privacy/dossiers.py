@@ -1,0 +1,42 @@
+"""What the dossiers of cases and of holds share: notes, history, expiry, and their mark in the ledger."""
+
+from typing import Any
+
+from secure_memory import clock, inputs
+from secure_memory.errors import UnknownPurpose
+from secure_memory.gate.authority import Transaction
+from secure_memory.gate.dossiers import Dossier
+
+MAX_NOTE_CHARS = 4000
+
+
+def check_note(value: object, what: str) -> str:
+    return inputs.check_text(value, what, most=MAX_NOTE_CHARS).encode(errors="replace").decode()
+
+
+def check_purpose(transaction: Transaction, user: str, purpose: str | None) -> str | None:
+    """A purpose that the policy has dropped still counts while the person has data for it."""
+    held = transaction.authority.catalog.of_user(transaction.sql, transaction.tenant.id, user)
+    if purpose not in (None, *transaction.tenant.policy.purposes, *(row.purpose for row in held)):
+        raise UnknownPurpose
+    return purpose
+
+
+def place_mark(transaction: Transaction, kind: str, dossier: Dossier) -> None:
+    if dossier.row.id not in transaction.authority.standing.marks:
+        details = {"mark": dossier.row.id, "subject": dossier.row.subject, "purpose": dossier.fields["purpose"]}
+        transaction.decide(f"{kind}.place", details)
+
+
+def lift_mark(transaction: Transaction, mark_id: str) -> None:
+    if mark := transaction.authority.standing.marks.get(mark_id):
+        transaction.decide(mark.kind.replace(".place", ".lift"), {"mark": mark_id, "purpose": mark.details["purpose"]})
+
+
+def add_history(transaction: Transaction, fields: dict[str, Any], step: str, note: str | None = None) -> None:
+    by, at = transaction.request.caller.identity, clock.to_text(clock.now())
+    fields["history"].append({"at": at, "by": by, "step": step, "note": note})
+
+
+def end_of_keeping(transaction: Transaction) -> str:
+    return clock.to_text(transaction.tenant.policy.requests.keep_cases_for.after(clock.now()))
