@@ -26,7 +26,6 @@ class Decision:
 class Tenant:
     id: str
     name: str
-    policy_text: str
     policy: policy.Policy
     policy_hash: str
     retired_below: int = 0
@@ -72,7 +71,7 @@ class Standing:
             case "tenant.create" | "policy.change":
                 assert decision.document
                 name, text = decision.document["name"], decision.document["policy"]
-                rules = {"policy_text": text, "policy": policy.parse(text), "policy_hash": details["policy"]}
+                rules = {"policy": policy.parse(text), "policy_hash": details["policy"]}
                 known = self.tenants.get(tenant_id)
                 self.tenants[tenant_id] = replace(known, **rules) if known else Tenant(tenant_id, name, **rules)
                 self.tenant_ids[name] = tenant_id

@@ -70,7 +70,8 @@ class Turns:
             known, rows = range(wanted.start, wanted.start), []
         query = f"""SELECT score, place, id, at FROM messages WHERE session = ? AND place >= ? AND place < ?
             AND importance IS NOT 'low' AND {key[1]}"""
-        rows = [row for row in rows if row[1] in wanted] + work.execute(query, (session, known.stop, before)).fetchall()
+        rows = [row for row in rows if row[1] in wanted]
+        rows.extend(work.execute(query, (session, known.stop, before)))
         rows.sort(reverse=True)
         self._newest = key, wanted, rows
         return rows
