@@ -1,57 +1,38 @@
 """The application: a route for each call in `wire.calls`, the probes, and the OpenAPI document."""
 
 import asyncio
-import inspect
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager
-from importlib.metadata import version
 from itertools import islice
-from typing import Annotated, Any, NoReturn
+from typing import Any, NoReturn
 
-from fastapi import Depends, FastAPI, Path, Request, Response
+from fastapi import FastAPI, Request, Response
 from fastapi.responses import StreamingResponse
-from fastapi.routing import APIRoute
-from fastapi.security import HTTPBearer
-from pydantic import TypeAdapter
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
-from secure_memory import inputs
 from secure_memory.errors import InvalidInput, UnknownRoute, WrongMethod
 from secure_memory.logs import log
 from secure_memory.memory.additions import Addition
 from secure_memory.privacy.audit import Export
-from secure_memory.server import limits
-from secure_memory.server.console import mount_console
+from secure_memory.server import limits, openapi
+from secure_memory.server.console import console_routes
 from secure_memory.server.door import Door
 from secure_memory.server.keeper import Keeper, loggable
 from secure_memory.server.middleware import Accounting, json_response
-from secure_memory.server.probes import Health, Probes
+from secure_memory.server.probes import Probes
+from secure_memory.server.routing import Endpoint, Handler
 from secure_memory.server.settings import ServerSettings
 from secure_memory.vault import Vault
 from secure_memory.wire import codec
 from secure_memory.wire.calls import OPERATIONS
 from secure_memory.wire.operation import Download, Operation
-from secure_memory.wire.transport import ExportHead, Failure
-
-Handler = Callable[[Request], Coroutine[Any, Any, Response]]
+from secure_memory.wire.transport import ExportHead
 
 # FastAPI would hand paths and exception texts to any OpenTelemetry provider in the process.
 NO_TELEMETRY: Any = {"tracing": False, "metrics": False, "logs": False, "auto_configure": False}
 _LINES_A_CHUNK = 1000
 _STORING = {f"memory/{name}" for name in "add add_many remember correct pin preserve recover".split()}
-_GUARDED: dict[str, Any] = {
-    "dependencies": [Depends(HTTPBearer(scheme_name="credential"))],
-    "responses": {status: {"model": Failure, "description": "A named error."} for status in ("4XX", "5XX")},
-}
-
-
-class _Lines(StreamingResponse):
-    media_type = "application/jsonl"
-
-
-class _Binary(Response):
-    media_type = "application/octet-stream"
 
 
 def create_app(open_vault: Callable[[], Vault], settings: ServerSettings | None = None) -> FastAPI:
@@ -73,36 +54,35 @@ def app_for(keeper: Keeper, door: Door, settings: ServerSettings) -> FastAPI:
             await asyncio.to_thread(keeper.stop)
 
     app = FastAPI(
-        title="secure-memory",
-        version=version("secure-memory"),
+        routes=[*_routes(keeper, door, settings), *console_routes(keeper, door)],
         lifespan=lifespan,
         # FastAPI would serve the document to anyone, with pages that load scripts from a CDN.
         openapi_url=None,
         redirect_slashes=False,
-        separate_input_output_schemas=False,
         telemetry=NO_TELEMETRY,
         exception_handlers={HTTPException: _no_route},
     )
     app.add_middleware(Accounting, metrics=keeper.metrics)
-    for operation in OPERATIONS:
-        _add_operation(app, door, operation)
+    app.openapi = openapi.document  # type: ignore[method-assign]
+    return app
 
-    async def openapi(request: Request) -> Response:
-        """This document, for any valid credential."""
-        return json_response(await door.admit(request, lambda *_: codec.dumps(app.openapi())))
+
+def _routes(keeper: Keeper, door: Door, settings: ServerSettings) -> Iterator[Endpoint]:
+    async def document(request: Request) -> Response:
+        return json_response(await door.admit(request, lambda *_: codec.dumps(openapi.document())))
 
     async def mcp(request: Request) -> Response:
         return _McpExchange(door, request)
 
-    _add_route(app, "POST", "/mcp", mcp, include_in_schema=False)
+    for operation in OPERATIONS:
+        yield Endpoint("POST", operation.path, _handler(door, operation))
+    yield Endpoint("POST", "/mcp", mcp)
     probes = Probes(keeper, door, settings.metrics)
-    _add_route(app, "GET", "/v1/health", probes.health, response_model=Health, responses={503: {"model": Health}})
-    _add_route(app, "GET", "/v1/live", probes.live, response_model=Health)
+    yield Endpoint("GET", "/v1/health", probes.health)
+    yield Endpoint("GET", "/v1/live", probes.live)
     if probes.has_metrics:
-        _add_route(app, "GET", "/metrics", probes.metrics, include_in_schema=False)
-    _add_route(app, "GET", "/v1/openapi.json", openapi, response_model=dict[str, Any], **_GUARDED)
-    mount_console(app, keeper, door)
-    return app
+        yield Endpoint("GET", "/metrics", probes.metrics)
+    yield Endpoint("GET", openapi.PATH, document)
 
 
 async def _keep_settling(door: Door) -> None:
@@ -151,14 +131,14 @@ def _answer_mcp(vault: Vault, body: bytearray) -> Response:
     return HttpAnswer(vault, body)
 
 
-def _add_operation(app: FastAPI, door: Door, operation: Operation[..., Any]) -> None:
+def _handler(door: Door, operation: Operation[..., Any]) -> Handler:
     def perform(request: Request, vault: Vault, body: bytearray) -> Response:
         answer = operation.perform(vault, request.path_params["tenant"], body)
         if isinstance(operation, Download):
-            return _Lines(_export_chunks(door, request, answer["result"]))
+            return StreamingResponse(_export_chunks(door, request, answer["result"]), media_type=operation.media_type)
         if operation.file_name:
             disposition = {"content-disposition": f'attachment; filename="{operation.file_name}"'}
-            return _Binary(answer["result"], headers=disposition)
+            return Response(answer["result"], headers=disposition, media_type=operation.media_type)
         return json_response(codec.dumps(answer))
 
     stores = (lambda _: True) if operation.route in _STORING else None
@@ -177,45 +157,7 @@ def _add_operation(app: FastAPI, door: Door, operation: Operation[..., Any]) -> 
         added = await door.admit(request, prepare, stores=stores, then=store_the_rest, run=door.batches.add)
         return json_response(codec.dumps({"result": added.stored_id, "binding": added.memory.binding}))
 
-    def described(tenant: Annotated[str, Path(pattern=f"^{inputs.NAME_PATTERN}$")], body: Any) -> None:
-        """FastAPI reads this signature for the OpenAPI document, and never calls it."""
-
-    described.__annotations__["body"] = operation.body_shape
-    options: dict[str, Any] = {"name": operation.route.replace("/", "_"), "tags": [operation.group or "vault"]}
-    options |= _GUARDED
-    options["description"] = inspect.getdoc(operation.method) or f"`{operation.method.__qualname__}` of the library."
-    if isinstance(operation, Download):
-        first_line = {"schema": TypeAdapter(ExportHead).json_schema()}
-        options["responses"] = options["responses"] | {200: {"content": {_Lines.media_type: first_line}}}
-        options |= {"response_class": StreamingResponse, "description": ExportHead.__doc__}
-    elif operation.file_name:
-        options["responses"] = options["responses"] | {200: {"content": {_Binary.media_type: {}}}}
-        options["response_class"] = Response
-    else:
-        options["response_model"] = operation.answer_shape
-    handler = handle_add if operation.route == "memory/add" else handle
-    _add_route(app, "POST", f"/v1/tenants/{{tenant}}/{operation.route}", handler, described, **options)
-
-
-def _add_route(
-    app: FastAPI, method: str, path: str, handler: Handler, described: Callable[..., Any] | None = None, **options: Any
-) -> None:
-    """FastAPI routes and documents. Its own handler would parse the body before authenticating, and echo it."""
-
-    class Route(APIRoute):
-        def get_route_handler(self) -> Handler:
-            return handler
-
-    name = options.pop("name", handler.__name__)
-    app.router.add_api_route(
-        path,
-        described or handler,
-        methods=[method],
-        name=name,
-        operation_id=name,
-        route_class_override=Route,
-        **options,
-    )
+    return handle_add if operation.route == "memory/add" else handle
 
 
 async def _export_chunks(door: Door, request: Request, export: Export) -> AsyncIterator[bytes]:

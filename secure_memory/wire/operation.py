@@ -70,6 +70,9 @@ class Calls(Generic[Mode]):
 class Operation(Generic[P, R]):
     """Assign one in a subclass of Calls, and the server and both clients have the method."""
 
+    # Of an answer that is a file.
+    media_type = "application/octet-stream"
+
     def __init__(self, method: Callable[Concatenate[Any, P], R]) -> None:
         self.method: Callable[..., Any] = method
         self.signature = inspect.signature(method, eval_str=True)
@@ -77,6 +80,7 @@ class Operation(Generic[P, R]):
     def __set_name__(self, owner: type[Calls[Any]], name: str) -> None:
         self.group, self.name = owner._group, name
         self.route = f"{self.group}/{name}".lstrip("/")
+        self.path = f"/v1/tenants/{{tenant}}/{self.route}"
         self.is_on_memory = self.group == "memory"
         # Bytes travel as they are, under a name that says nothing about the person.
         self.file_name = f"{name}.bin" if self.signature.return_annotation is bytes else None
@@ -128,7 +132,7 @@ class Operation(Generic[P, R]):
         except ValueError:
             raise InvalidInput("An argument holds a value that JSON cannot carry.") from None
         codec.require_within_limit(len(encoded))
-        return f"/v1/tenants/{inputs.check_name(given['tenant'], 'tenant')}/{self.route}", encoded
+        return self.path.format(tenant=inputs.check_name(given["tenant"], "tenant")), encoded
 
     def perform(self, vault: Vault, tenant: str, body: bytes | bytearray) -> dict[str, Any]:
         """Make the call that a body asks for, and return the answer."""
@@ -183,6 +187,8 @@ class Operation(Generic[P, R]):
 
 class Download(Operation[P, R]):
     """A method that writes an audit export: the server runs `source`, and the client writes the files."""
+
+    media_type = "application/jsonl"
 
     def __init__(self, method: Callable[Concatenate[Any, P], R], *, source: Callable[..., object]) -> None:
         super().__init__(method)

@@ -1,5 +1,6 @@
 """A real uvicorn on a free loopback port, and ways to talk to it without the product's client."""
 
+import asyncio
 import json
 import logging
 import socket
@@ -13,6 +14,14 @@ import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
 from secure_memory.server import ServerSettings, create_app
+
+
+def _brief_sleep(seconds):
+    return asyncio.sleep(seconds / 10)
+
+
+# Uvicorn sleeps a tenth of a second to notice a stop and another to carry it out, which every test would wait for.
+uvicorn.server.asyncio = SimpleNamespace(**vars(asyncio) | {"sleep": _brief_sleep})
 
 
 def wait_until(condition):

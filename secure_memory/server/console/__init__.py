@@ -1,17 +1,14 @@
 """The web console for data protection officers and auditors. Like the API, it only translates to library calls."""
 
-from fastapi import FastAPI
-
 from secure_memory.server.console import auditing, cases, entrance, registers
 from secure_memory.server.console.reception import Reception
 from secure_memory.server.door import Door
 from secure_memory.server.keeper import Keeper
+from secure_memory.server.routing import Endpoint
 
 
-def mount_console(app: FastAPI, keeper: Keeper, door: Door) -> None:
+def console_routes(keeper: Keeper, door: Door) -> list[Endpoint]:
     reception = Reception(keeper, door)
     # The entrance ends with the route that catches every other address.
-    for routes in (cases.routes, registers.routes, auditing.routes, entrance.routes):
-        for route in routes:
-            handler = reception.handler(route)
-            app.add_api_route(f"/console{route.path}", handler, methods=[route.method], include_in_schema=False)
+    routes = [*cases.routes, *registers.routes, *auditing.routes, *entrance.routes]
+    return [Endpoint(route.method, f"/console{route.path}", reception.handler(route)) for route in routes]

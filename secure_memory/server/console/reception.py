@@ -1,8 +1,6 @@
 """What every request to the console passes: the checks on the way in, and the headers on the way out."""
 
 import hmac
-from collections.abc import Callable, Coroutine
-from typing import Any
 from urllib.parse import parse_qs
 
 from fastapi import Request, Response
@@ -14,6 +12,7 @@ from secure_memory.server.console.rendering import logged, render
 from secure_memory.server.console.visit import COOKIE, Arrival, Form, Route, Visit, sessions_of
 from secure_memory.server.door import Door
 from secure_memory.server.keeper import Keeper
+from secure_memory.server.routing import Handler
 
 _MOST_FORM_BYTES = 2**17
 # The middleware adds no-store and nosniff to every answer.
@@ -31,7 +30,7 @@ class Reception:
     def __init__(self, keeper: Keeper, door: Door) -> None:
         self._keeper, self._door = keeper, door
 
-    def handler(self, route: Route) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+    def handler(self, route: Route) -> Handler:
         async def handle(request: Request) -> Response:
             try:
                 response = await self._admit(route, request)
