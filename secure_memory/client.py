@@ -278,6 +278,8 @@ def _settings(url: str, timeout_seconds: float | None, allow_plain_http: bool) -
         base = httpx2.URL()
     if base.scheme not in ("http", "https") or not base.host or base.userinfo or base.query:
         raise InvalidInput("The URL must be http:// or https:// and a host, with no user name and no query.")
+    if timeout_seconds is not None and not (isinstance(timeout_seconds, int | float) and 0 < timeout_seconds <= 10**9):
+        raise InvalidInput("`timeout_seconds` must be a number above zero, or None for no limit.")
     if base.scheme == "http" and not allow_plain_http and not is_loopback(base.host):
         raise InvalidInput("Plain HTTP is for loopback only. Use https://, or pass allow_plain_http=True.")
     return {

@@ -13,7 +13,7 @@ from secure_memory.audit.witness import witness_key
 from secure_memory.cli import output, saved
 from secure_memory.cli.backups import described_drill
 from secure_memory.cli.options import KeyFile
-from secure_memory.cli.serve import Host, Port, log_to_stderr
+from secure_memory.cli.serve import Host, Port
 from secure_memory.errors import UnreadableFile
 
 commands = typer.Typer()
@@ -109,5 +109,4 @@ def witness(
         return
     from secure_memory.server.witness import serve_witness
 
-    log_to_stderr()
     serve_witness(state, [saved.read_key(path) for path in key or ()], name=name, host=host, port=port)

@@ -1,6 +1,5 @@
 """Running the HTTP API, and checking the settings for it."""
 
-import logging
 from pathlib import Path
 from typing import Annotated
 
@@ -20,12 +19,6 @@ TlsKey = Annotated[Path | None, typer.Option(help="Its private key, as PEM.", me
 AllowPlainHttp = Annotated[
     bool, typer.Option("--allow-plain-http", help="Listen beyond this machine without TLS, as behind a proxy.")
 ]
-
-
-def log_to_stderr() -> None:
-    logger = logging.getLogger("secure_memory")
-    logger.addHandler(logging.StreamHandler())
-    logger.setLevel(logging.INFO)
 
 
 @commands.command()
@@ -48,7 +41,6 @@ def serve(
     flags = {f"server.{name}": value for name, value in given.items()}
     flags |= {"server.allow_plain_http": allow_plain_http or None}
     settings = common.sources.load(server.ServerSettings, common.flags | flags)
-    log_to_stderr()
     server.serve(opening.open_as_holder, settings)
 
 

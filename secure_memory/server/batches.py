@@ -5,7 +5,9 @@ from collections.abc import Callable, Coroutine, Hashable, Sequence
 from contextvars import Context
 
 from secure_memory.errors import DatabaseUnavailable
+from secure_memory.logs import log
 from secure_memory.memory.additions import Addition, add_together
+from secure_memory.server.keeper import loggable
 from secure_memory.server.sharing import Workers
 
 # A batch holds its people's locks, so this bounds how long their other calls wait.
@@ -57,6 +59,9 @@ class Batches:
         try:
             await self._workers.run(lane, store)
         except Exception as error:
+            if all(answer.done() for _, answer in batch):
+                # The journal has the writes, and no request is left to report this.
+                log.error("batch.unfinished", **loggable(error))
             tell([error] * len(batch))
 
     def _start(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:

@@ -7,14 +7,14 @@ import signal
 import socket
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from types import FrameType
 from typing import Any
 
 import uvicorn
 
 from secure_memory import inputs
-from secure_memory.errors import InvalidInput, Unavailable
+from secure_memory.errors import InvalidInput, Unavailable, VaultError
 from secure_memory.files import StrPath
 from secure_memory.logs import log
 from secure_memory.server.app import app_for
@@ -48,19 +48,19 @@ def serve(
     server = settings.server.model_copy(update={name: value for name, value in given.items() if value is not None})
     keeper = Keeper(open_vault)
     config = configuration(keeper, settings.model_copy(update={"server": server}))
-    _log_as_json()
+    log_as_json()
     if is_shared := server.processes > 1:
         # Otherwise a second server of the same user would join this one's port unnoticed.
-        _listen(server.host, server.port, is_shared=False).close()
+        listen(server.host, server.port).close()
 
     def follow(on_order: Callable[[Callable[[], None]], None]) -> None:
         listener.close()
         on_order((follower := _DrainingServer(config, keeper, server.drain_seconds, None)).ask_to_stop)
-        with _opened(keeper), _listen(server.host, address[1], is_shared=True) as own:
+        with _opened(keeper), listen(server.host, address[1], is_shared=True) as own:
             follower.run([own])
 
     with (
-        _listen(server.host, server.port, is_shared=is_shared) as listener,
+        listen(server.host, server.port, is_shared=is_shared) as listener,
         keeper.metrics.shared() if is_shared else nullcontext(),
     ):
         address = listener.getsockname()
@@ -123,14 +123,17 @@ def configuration(keeper: Keeper, settings: ServerSettings) -> uvicorn.Config:
     return config
 
 
-def _listen(host: str, port: int, *, is_shared: bool) -> socket.socket:
+def listen(host: str, port: int, *, is_shared: bool = False) -> socket.socket:
     """The kernel spreads connections over the sockets that share a port."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         return socket.create_server((host, port), family=family, reuse_port=is_shared)
-    except OSError as error:
-        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "Unknown host"
-        raise Unavailable(f"Cannot listen on {host}, port {port}: {reason}. Choose another host or port.") from None
+    # A name that cannot be encoded is a TypeError.
+    except (OSError, TypeError) as error:
+        number = getattr(error, "errno", None) or 0
+        reason = os.strerror(number) if number > 0 else "Unknown host"
+        cause = f"The server cannot listen on {host}, port {port}: {reason}."
+        raise Unavailable(f"{cause} Choose another host or port.") from None
 
 
 class QuietServer(uvicorn.Server):
@@ -159,12 +162,15 @@ class _DrainingServer(QuietServer):
 
     async def on_tick(self, counter: int) -> bool:
         if counter % _TICKS_A_SECOND == 0:
-            self._keeper.metrics.publish()
+            with suppress(VaultError):
+                self._keeper.metrics.publish()
         if self._others:
             self._others.reap()
             if self._others.has_lost_one and not self._keeper.is_leaving:
                 self.handle_exit(signal.SIGTERM, None)
-        self.should_exit |= time.monotonic() >= self._stop_at
+        # Never written back as False, since a signal may set it at any moment.
+        if time.monotonic() >= self._stop_at:
+            self.should_exit = True
         return await super().on_tick(counter)
 
 
@@ -174,7 +180,7 @@ class _Relay(logging.Handler):
         log.warning("server.http", problem=str(record.msg).partition("\n")[0])
 
 
-def _log_as_json() -> None:
+def log_as_json() -> None:
     """Log to stderr, unless the host program has chosen somewhere."""
     ours, uvicorns = logging.getLogger("secure_memory"), logging.getLogger("uvicorn")
     if not ours.hasHandlers():

@@ -3,11 +3,13 @@
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, ProcessCollector, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
+
+from secure_memory import files
 
 _PREFIX = "secure_memory_"
 _NOT_SUMMED = ("_ready", "_created", "_start_time_seconds")
@@ -51,13 +53,15 @@ class Metrics:
     @contextmanager
     def shared(self) -> Iterator[None]:
         """For the processes that are forked inside this, so that any of them can report the sum of all."""
-        with tempfile.TemporaryDirectory(prefix="secure-memory-metrics-") as directory:
+        with files.named_os_errors():
+            board = tempfile.TemporaryDirectory(prefix="secure-memory-metrics-")
+        with board as directory:
             self._board = Path(directory)
             yield
 
     def publish(self) -> None:
         if self._board:
-            with suppress(OSError):
+            with files.named_os_errors():
                 (partial := self._board / f"{os.getpid()}.partial").write_bytes(generate_latest(self.registry))
                 partial.replace(partial.with_suffix(".txt"))
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NoReturn
 
+from secure_memory.errors import Unavailable
 from secure_memory.logs import log
 from secure_memory.server.keeper import loggable
 
@@ -21,17 +22,23 @@ Serve = Callable[[Callable[[Callable[[], None]], None]], None]
 
 class Followers:
     def __init__(self) -> None:
-        self._pipes: dict[int, int] = {}
+        self._children: set[int] = set()
+        # Open until the end: another thread gives orders too, and must not write to a number that a file has taken.
+        self._pipes: list[int] = []
         self.has_lost_one = False
 
     def fork(self, serve: Serve) -> None:
         orders, writing = os.pipe()
-        if not (child := os.fork()):
-            for pipe in (writing, *self._pipes.values()):
-                os.close(pipe)
-            _follow(orders, serve)
-        os.close(orders)
-        self._pipes[child] = writing
+        self._pipes.append(writing)
+        try:
+            if not (child := os.fork()):
+                self.close()
+                _follow(orders, serve)
+        except OSError as error:
+            raise Unavailable(f"The server cannot start another process: {error.strerror}.") from None
+        finally:
+            os.close(orders)
+        self._children.add(child)
 
     def begin(self) -> None:
         self._order(_BEGIN)
@@ -40,14 +47,18 @@ class Followers:
         self._order(_STOP)
 
     def reap(self, options: int = os.WNOHANG) -> None:
-        for child in list(self._pipes):
+        for child in list(self._children):
             ended, status = os.waitpid(child, options)
             if ended:
-                os.close(self._pipes.pop(child))
+                self._children.remove(child)
                 self.has_lost_one |= status != 0
 
+    def close(self) -> None:
+        while self._pipes:
+            os.close(self._pipes.pop())
+
     def _order(self, order: bytes) -> None:
-        for pipe in list(self._pipes.values()):
+        for pipe in self._pipes:
             with suppress(OSError):
                 os.write(pipe, order)
 
@@ -64,6 +75,7 @@ def followers(count: int, serve: Serve) -> Iterator[Followers]:
         raise
     finally:
         started.reap(0)
+        started.close()
 
 
 def _follow(orders: int, serve: Serve) -> NoReturn:

@@ -1,7 +1,6 @@
 """The witness over HTTP. An auditor runs it, away from the vault."""
 
 import asyncio
-import socket
 from collections.abc import Iterable
 from http import HTTPStatus
 
@@ -11,11 +10,11 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect
 
 from secure_memory.audit.witness import MAX_BODY_BYTES, Reply, Witness, witness_key
-from secure_memory.errors import InvalidInput, Unavailable, VaultError
+from secure_memory.errors import InvalidInput, VaultError
 from secure_memory.files import StrPath
 from secure_memory.logs import log
 from secure_memory.server.app import NO_TELEMETRY
-from secure_memory.server.listening import QuietServer
+from secure_memory.server.listening import QuietServer, listen, log_as_json
 
 __all__ = ["serve_witness", "witness_app", "witness_key"]
 
@@ -29,12 +28,9 @@ def serve_witness(
     if not 0 <= port <= 65535:
         raise InvalidInput("A port is a number up to 65535.")
     app = witness_app(Witness(state_directory, log_keys, name=name))
-    try:
-        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except OSError as error:
-        raise Unavailable(f"The witness cannot listen on port {port}: {error.strerror}.") from None
     config = uvicorn.Config(app, log_config=None, access_log=False, server_header=False)
-    with listener:
+    with listen(host, port) as listener:
+        log_as_json()
         log.info("witness.listening", host=host, port=listener.getsockname()[1])
         QuietServer(config).run([listener])
 

@@ -35,7 +35,7 @@ def ask(url, token):
 
 
 @pytest.fixture
-def site():
+def new_site():
     """Starts a web server whose `pages` a test fills, for the answers that no real provider gives."""
 
     def start(certificate=None):
@@ -82,10 +82,10 @@ def test_a_new_key_works_at_once_and_a_withdrawn_one_stops(issuer, serve, travel
     assert issuer.requests("/jwks") == 3
 
 
-def test_unknown_keys_cost_the_provider_one_fetch_in_a_pause(site, monkeypatch, travel):
+def test_unknown_keys_cost_the_provider_one_fetch_in_a_pause(new_site, monkeypatch, travel):
     stopped = clock.now()
     monkeypatch.setattr(clock, "now", lambda: stopped)
-    home, stranger = site(), signed(new_key())
+    home, stranger = new_site(), signed(new_key())
     provider = home.provider()
     for fetches in (1, 2):
         with ThreadPoolExecutor(8) as pool:
@@ -116,8 +116,8 @@ def test_while_the_provider_is_away_only_what_needs_it_gets_503_and_service_retu
     assert ask(url, token).status == 200
 
 
-def test_nobody_queues_behind_a_provider_that_hangs(site, travel):
-    home = site()
+def test_nobody_queues_behind_a_provider_that_hangs(new_site, travel):
+    home = new_site()
     provider = home.provider()
     provider.verify(signed())
     home.may_answer.clear()
@@ -130,8 +130,8 @@ def test_nobody_queues_behind_a_provider_that_hangs(site, travel):
         home.may_answer.set()
 
 
-def test_the_server_connects_only_to_origins_in_its_settings(site, monkeypatch):
-    home, elsewhere = site(), site()
+def test_the_server_connects_only_to_origins_in_its_settings(new_site, monkeypatch):
+    home, elsewhere = new_site(), new_site()
     for name in ("HTTP_PROXY", "http_proxy", "ALL_PROXY"):
         monkeypatch.setenv(name, elsewhere.url)
     pointing = jwt.encode({"alg": "RS256", "kid": "other", "jku": f"{elsewhere.url}/keys"}, {}, KEY)
@@ -149,17 +149,17 @@ def test_the_server_connects_only_to_origins_in_its_settings(site, monkeypatch):
     assert elsewhere.requests == ["/keys"]
 
 
-def test_the_providers_certificate_is_checked(site, tmp_path):
+def test_the_providers_certificate_is_checked(new_site, tmp_path):
     authority = Authority(tmp_path, "bank")
-    home = site(authority.issue("login"))
+    home = new_site(authority.issue("login"))
     with pytest.raises(errors.IssuerUnavailable, match="certificate"):
         home.provider().verify(signed())
     assert home.provider(ca_file=authority.file).verify(signed()).claims == {}
 
 
 @pytest.mark.parametrize("path", [DISCOVERY, "/keys"])
-def test_a_senseless_answer_is_an_outage(site, path):
-    home = site()
+def test_a_senseless_answer_is_an_outage(new_site, path):
+    home = new_site()
     too_large = json.dumps(home.pages[path]).encode() + b" " * 2**20
     for page in (
         b"",
@@ -177,8 +177,8 @@ def test_a_senseless_answer_is_an_outage(site, path):
 
 
 @pytest.mark.filterwarnings("ignore::joserfc.errors.SecurityWarning")
-def test_weak_broken_and_encryption_keys_are_passed_over(site):
-    home, weak, for_encryption = site(), new_key(1024), new_key()
+def test_weak_broken_and_encryption_keys_are_passed_over(new_site):
+    home, weak, for_encryption = new_site(), new_key(1024), new_key()
     others = [7, "text", {}, {"kty": "RSA"}, {"kty": "new"}, weak.as_dict(), for_encryption.as_dict(use="enc")]
     home.pages["/keys"]["keys"][:0] = others
     provider = home.provider()

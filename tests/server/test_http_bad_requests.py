@@ -6,6 +6,7 @@ from http_support import call, logged, unfinished_call, wait_until
 from support import said, texts
 
 from secure_memory import errors, inputs
+from secure_memory.client import Client
 from secure_memory.memory import archive
 from secure_memory.wire import codec
 
@@ -104,7 +105,7 @@ def test_unknown_routes_and_wrong_methods_have_the_same_shape(url, token):
 
 
 def test_of_an_unexpected_exception_only_the_type_is_logged(url, token, caplog, monkeypatch):
-    monkeypatch.setattr(archive, "add", lambda *_: {}[CANARY])
+    monkeypatch.setattr(archive, "add", lambda *_, **__: {}[CANARY])
     answer = call(url, "memory/add", token, ADD)
     assert (answer.status, answer.code) == (500, "vault_error")
     assert answer.headers["x-request-id"] in answer.json["message"]
@@ -133,9 +134,9 @@ def test_a_message_of_16_megabytes_is_stored_whole(client, memory):
     assert texts(memory) == ["Attached"]
 
 
-def test_a_closed_vault_is_a_503_with_a_time_to_wait(vault, url, token, client):
+def test_a_closed_vault_is_a_503_with_a_time_to_wait(vault, url, token):
     vault.close()
     answer = call(url, "memory/add", token, ADD)
     assert (answer.status, answer.code, answer.headers["retry-after"]) == (503, "vault_closed", "3")
-    with pytest.raises(errors.VaultClosed):
+    with Client(url, token, retry_seconds=0) as client, pytest.raises(errors.VaultClosed):
         client.memory("acme", "alice").sessions()

@@ -3,10 +3,11 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from http_support import call
+from http_support import call, logged, wait_until
 from support import edit_control, purpose_policy, reopen, said, texts, verified_events
 
 from secure_memory import crashpoints, errors
+from secure_memory.gate.opened import OpenedStore
 from secure_memory.memory.additions import Addition, add_together
 from secure_memory.server import limits
 
@@ -94,6 +95,15 @@ def test_a_crowd_over_http_gets_each_its_own_answer_and_is_rated_later(vault, ur
     assert (outcomes.count("ok"), outcomes.count("message_conflict")) == (4 + 108, 12)
     people[0].flush()
     assert all(message.importance for message in people[0].messages("s1")) and vault.audit.deep_check("acme").passed
+
+
+def test_a_failure_after_the_answer_is_logged_and_loses_nothing(client, people, monkeypatch, caplog):
+    with monkeypatch.context() as broken:
+        broken.setattr(OpenedStore, "keep", lambda *_: {}["zorvathine"])
+        assert client.memory("acme", "user-0").add("s1", said("second"), id="m2") == "m2"
+        [line] = wait_until(lambda: logged(caplog, "batch.unfinished"))
+    assert (line["exception"], texts(people[0])) == ("KeyError", ["first", "second"])
+    assert "zorvathine" not in caplog.text
 
 
 def test_a_person_who_is_locked_holds_up_nobody_else(vault, url, token, people):

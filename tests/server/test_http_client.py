@@ -146,3 +146,9 @@ def test_the_manuals_example_runs(url, token, monkeypatch, capsys):
     monkeypatch.setenv("SECURE_MEMORY_TOKEN", token)
     exec(example.replace("http://127.0.0.1:8770", url), {})
     assert capsys.readouterr().out == "We chose Adyen.\n" * 2
+
+
+@pytest.mark.parametrize("seconds", ["5", 0, -1, float("nan"), float("inf")])
+def test_a_timeout_that_is_no_span_of_time_is_refused_by_name(seconds):
+    with pytest.raises(errors.InvalidInput, match="timeout_seconds"):
+        Client("http://127.0.0.1:1", "token", timeout_seconds=seconds)

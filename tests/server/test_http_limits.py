@@ -248,7 +248,7 @@ def test_clients_wait_as_told_and_send_again_only_what_was_not_begun(vault, toke
             hasty.memory("acme", "alice").sessions()
         assert caught.value.retry_after_seconds == 2
         now.seconds += 2
-        monkeypatch.setattr(Operation, "perform", fail)
+        monkeypatch.setattr(Operation, "on_memory", fail)
         with pytest.raises(errors.Busy):
             client.memory("acme", "alice").add("s1", said("Perhaps stored"))
     assert [2 <= pause <= 3 for pause in pauses] == [True, True]

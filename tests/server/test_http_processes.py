@@ -1,7 +1,10 @@
 """One server in several processes."""
 
+import errno
 import os
+import shutil
 import signal
+import tempfile
 from contextlib import closing
 from pathlib import Path
 
@@ -9,6 +12,10 @@ import pytest
 from http_support import METRICS, call, scraped
 from servers import Node, eventually
 from support import said, texts
+
+from secure_memory import errors
+from secure_memory.server.metrics import Metrics
+from secure_memory.server.processes import followers
 
 pytestmark = pytest.mark.embedded
 
@@ -54,3 +61,23 @@ def test_the_death_of_any_ends_the_rest(node):
 def test_a_vault_that_does_not_open_is_tried_by_one_process_alone(tmp_path):
     node = Node(tmp_path / "missing", {"keyring": tmp_path / "keys"}, server_processes=3)
     assert node.process.wait() == 3 and node.log.read_text().count("vault_missing") == 1
+
+
+def test_a_process_that_cannot_be_started_is_a_named_error(monkeypatch):
+    def refuse():
+        raise OSError(errno.EAGAIN, "No more processes")
+
+    monkeypatch.setattr(os, "fork", refuse)
+    with pytest.raises(errors.Unavailable, match="another process"), followers(1, None):
+        pass
+
+
+def test_metrics_that_cannot_be_shared_fail_by_name_and_are_not_served_stale_or_empty(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with (metrics := Metrics()).shared():
+        assert list(metrics.collect())
+        shutil.rmtree(tmp_path)
+        with pytest.raises(errors.StorageFailed):
+            metrics.collect()
+    with pytest.raises(errors.StorageFailed), Metrics().shared():
+        pass

@@ -47,7 +47,7 @@ def hurried(monkeypatch, caplog):
     monkeypatch.setattr(keeper, "_UNSEAL_SECONDS", 0.01)
     monkeypatch.setattr(probes, "_FRESH_SECONDS", 0)
     # `serve` sets up the process's logging, which other tests share.
-    monkeypatch.setattr(listening, "_log_as_json", lambda: None)
+    monkeypatch.setattr(listening, "log_as_json", lambda: None)
 
 
 def raising(error):
@@ -174,7 +174,7 @@ def test_serve_speaks_tls_to_a_client_that_checks_it(tmp_path, token):
 
 
 def test_plain_http_is_for_loopback_unless_allowed(monkeypatch, tmp_path):
-    monkeypatch.setattr(listening, "_listen", raising(ReachedBinding))
+    monkeypatch.setattr(listening, "listen", raising(ReachedBinding))
     certificate, key = write_certificate(tmp_path)
     never_opened = raising(AssertionError)
     for host in ("0.0.0.0", "::", "192.0.2.1", "localhost.invalid"):
@@ -192,8 +192,10 @@ def test_plain_http_is_for_loopback_unless_allowed(monkeypatch, tmp_path):
 
 
 def test_a_taken_port_and_a_missing_vault_stop_start_up_by_name():
-    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(errors.Unavailable, match="Cannot listen"):
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(errors.Unavailable, match="cannot listen"):
         serve(raising(AssertionError), port=taken.getsockname()[1])
+    with pytest.raises(errors.Unavailable, match="Unknown host"):
+        serve(raising(AssertionError), host="ü" * 70, port=0, allow_plain_http=True)
     with pytest.raises(errors.VaultMissing):
         serve(raising(errors.VaultMissing), port=0)
 

@@ -100,14 +100,14 @@ class Provider:
         if metadata.get("issuer") != self.settings.issuer:
             raise IssuerUnavailable("The identity provider calls itself by another name than `oidc.issuer`.")
         listed, keys = self._get(self._allowed(metadata, "jwks_uri")).get("keys"), []
-        for described in listed if isinstance(listed, list) else ():
+        if not isinstance(listed, list):
+            raise IssuerUnavailable("The identity provider's `jwks_uri` holds no key set.")
+        for described in listed:
             # One key that cannot be used must not take the others with it.
             with suppress(*MALFORMED):
                 key = import_key(dict(described))
                 if not isinstance(key, RSAKey) or key.public_key.key_size >= _LEAST_RSA_BITS:
                     keys.append(key)
-        if not isinstance(listed, list):
-            raise IssuerUnavailable("The identity provider's `jwks_uri` holds no key set.")
         return _Published(metadata, KeySet(keys), clock.now())
 
     def _allowed(self, metadata: dict[str, Any], name: str) -> str:
