@@ -11,6 +11,7 @@ from secure_memory.cli import (
     audit,
     backups,
     case_review,
+    claude_code,
     cluster,
     compaction,
     credentials,
@@ -20,12 +21,12 @@ from secure_memory.cli import (
     erasure,
     exports,
     holds,
-    hosts,
     keys,
     mcp,
     memory,
     models,
     notes,
+    openclaw,
     options,
     output,
     policies,
@@ -65,7 +66,8 @@ for module in (
     models,
     serve,
     mcp,
-    hosts,
+    claude_code,
+    openclaw,
 ):
     app.add_typer(module.commands)
 

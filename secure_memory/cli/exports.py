@@ -11,6 +11,7 @@ from secure_memory.cli import output, saved
 from secure_memory.cli.opening import open_vault
 from secure_memory.cli.options import OnlyPurpose, Tenant, User, group
 from secure_memory.crypto.recipients import Recipient
+from secure_memory.settings.reading import read_bytes
 
 commands = typer.Typer()
 recipients = group(commands, "recipient", "For whoever receives a sealed export. These need no vault.")
@@ -70,7 +71,7 @@ def open_copy(
     out: Out,
 ) -> None:
     """Open a sealed export. If any of it was altered, nothing is written."""
-    secret, sealed = saved.read_text(key, "secret key"), saved.read_bytes(file, "sealed export")
+    secret, sealed = saved.read_text(key, "secret key"), read_bytes(file, "sealed export")
     with saved.new_file(out) as opened, saved.naming(key):
         size = opened.write(open_sealed(sealed, secret))
     output.report({"file": out, "bytes": size, "is_sealed": False}, f"The copy is saved in {out}. It is not encrypted.")

@@ -11,6 +11,7 @@ from typing import BinaryIO
 from secure_memory import files
 from secure_memory.audit.checkpoints import Note, VerifierKey
 from secure_memory.errors import AlreadyExists, InvalidInput, Refused, UnreadableFile, VaultError
+from secure_memory.settings import reading
 
 _MOST_BYTES = 16 * 2**20
 _RESERVED_BYTES = 2**16
@@ -18,23 +19,8 @@ _RESERVED_BYTES = 2**16
 _SIGNATURE_DASH = re.compile(r"^\S{1,3} (?=\S+ \S+$)", re.MULTILINE)
 
 
-def read_bytes(path: Path, what: str, most: int = -1) -> bytes:
-    try:
-        with path.open("rb") as file:
-            return file.read(most)
-    except OSError as error:
-        raise UnreadableFile(f"The {what} {path} cannot be read: {error.strerror}.") from None
-
-
 def read_text(path: Path, what: str, *, errors: str = "replace") -> str:
-    """Read UTF-8, UTF-16 or UTF-32, with or without a byte order mark, from a file or a pipe."""
-    data = read_bytes(path, what, _MOST_BYTES + 1)
-    if len(data) > _MOST_BYTES:
-        raise UnreadableFile(f"The {what} {path} is too large to be one.")
-    try:
-        return data.decode(json.detect_encoding(data), errors)
-    except UnicodeDecodeError:
-        raise UnreadableFile(f"The {what} {path} is not UTF-8 or UTF-16 text.") from None
+    return reading.read_text(path, what, errors=errors, most_bytes=_MOST_BYTES)
 
 
 def read_key(path: Path) -> str:

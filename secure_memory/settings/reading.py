@@ -16,7 +16,7 @@ _MOST_BYTES = 2**20
 
 def read_toml(file: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(_read_text(file, "settings file"))
+        return tomllib.loads(read_text(file, "settings file"))
     except (ValueError, RecursionError) as error:
         place = re.search(r" \(at (line \d+, column \d+|end of document)\)$", str(error))
         raise UnreadableFile(f"The settings file {file} is not valid TOML{place[0] if place else ''}.") from None
@@ -34,7 +34,7 @@ def secret(given: SecretStr | str | None, file: Path | None, key: str, check: Ca
     if file is None:
         return given.get_secret_value() if isinstance(given, SecretStr) else given
     try:
-        text = _read_text(file, f"`{key}_file`").rstrip("\r\n")
+        text = read_text(file, f"`{key}_file`").rstrip("\r\n")
     except UnreadableFile as error:
         raise Sealed(str(error)) from None
     try:
@@ -46,14 +46,19 @@ def secret(given: SecretStr | str | None, file: Path | None, key: str, check: Ca
         raise InvalidInput(f"The `{key}_file` {file} is not valid: {error}.") from None
 
 
-def _read_text(file: Path, what: str) -> str:
+def read_bytes(file: Path, what: str, most: int = -1) -> bytes:
     try:
         with file.open("rb") as opened:
-            data = opened.read(_MOST_BYTES + 1)
-        if len(data) > _MOST_BYTES:
-            raise UnreadableFile(f"The {what} {file} is too large to be one.")
-        return data.decode(json.detect_encoding(data))
+            return opened.read(most)
     except OSError as error:
         raise UnreadableFile(f"The {what} {file} cannot be read: {error.strerror}.") from None
+
+
+def read_text(file: Path, what: str, *, errors: str = "strict", most_bytes: int = _MOST_BYTES) -> str:
+    """Read UTF-8, UTF-16 or UTF-32, with or without a byte order mark, from a file or a pipe."""
+    if len(data := read_bytes(file, what, most_bytes + 1)) > most_bytes:
+        raise UnreadableFile(f"The {what} {file} is too large to be one.")
+    try:
+        return data.decode(json.detect_encoding(data), errors)
     except UnicodeDecodeError:
         raise UnreadableFile(f"The {what} {file} is not UTF-8 or UTF-16 text.") from None
