@@ -52,7 +52,9 @@ def access_together(gate: Gate, action: str, calls: list[Call[T]], answer: Calla
         held: set[str] = set()
         for row, its_calls in by_store.values():
             with _left_to_access(), ExitStack() as attempt:
-                if gate.lock_among(stack, row.subject, held, wait=len(by_store) == 1) and gate.is_open(row.id):
+                if gate.lock_among(stack, row.subject, held, wait=len(its_calls) == len(calls)) and gate.is_open(
+                    row.id
+                ):
                     visits.append(_begin(attempt, gate, row, its_calls))
                     stack.enter_context(attempt.pop_all())
         passed = (
