@@ -131,7 +131,7 @@ class AlreadyExists(Refused):
     """Something is already there, and the vault never overwrites."""
 
     code = "already_exists"
-    hint = "Choose another name or an empty directory."
+    hint = "Choose another name, or an empty directory or database."
 
 
 class MessageConflict(Refused):
@@ -160,7 +160,7 @@ class Erased(Refused):
     """The person behind this handle has been erased."""
 
     code = "erased"
-    hint = "A new handle for the same user id starts empty."
+    hint = "A new handle for the same user id starts empty, unless the policy's tombstone blocks it."
     http_status = 410
 
 
@@ -300,10 +300,10 @@ class VaultMissing(Unavailable):
 
 
 class VaultFenced(Unavailable):
-    """A restore has taken this vault's keyring over."""
+    """A restore, or a move into a cluster, has taken this vault's keyring over."""
 
     code = "vault_fenced"
-    hint = "Use the restored vault. To try a backup without taking the keyring over, use `backup check` or `drill`."
+    hint = "Use the new vault. To try a backup without taking the keyring over, use `backup check` or `drill`."
 
 
 class NewerFormat(Unavailable):
@@ -331,7 +331,7 @@ class DatabaseUnavailable(Unavailable):
     """The control database or the keyring's database does not answer."""
 
     code = "database_unavailable"
-    hint = "Try again. A write may have arrived; a message sent with an id is safe to send again."
+    hint = "Check it, and try again. A write under way may have arrived; one with an id is safe to send again."
 
 
 class IssuerUnavailable(Unavailable):
@@ -403,7 +403,7 @@ class Sealed(Unavailable):
     """The keyring needs a passphrase or an HSM that was not given."""
 
     code = "sealed"
-    hint = "Set SECURE_MEMORY_PASSPHRASE, or SECURE_MEMORY_HSM_MODULE, _TOKEN and _PIN."
+    hint = "Set SECURE_MEMORY_PASSPHRASE, or SECURE_MEMORY_HSM_MODULE, _TOKEN and _PIN; or supply a secret's file."
 
 
 class WrongSecret(Sealed):

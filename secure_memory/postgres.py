@@ -39,6 +39,17 @@ SET default_transaction_isolation = 'read committed'; SET client_min_messages = 
 SET tcp_keepalives_idle = 5; SET tcp_keepalives_interval = 2; SET tcp_keepalives_count = 3;
 SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') <> 'remote_apply'
 """
+# A failure to connect has no SQLSTATE, only text.
+_CAUSES = {
+    "authentication failed": "refuses the credentials",
+    "no password supplied": "wants a password, and none was given",
+    "certificate": "cannot be verified, or wants a certificate; check `sslrootcert` and `sslcert`",
+    "does not exist": "does not know the role or the database that the URL names",
+    "permission denied": "does not let this role connect",
+    "pg_hba.conf": "has no rule in pg_hba.conf that lets this node in",
+    "too many": "has too many connections",
+    "read-only": "has no host that accepts writes",
+}
 # Classes of SQLSTATE that say that the tables are not as we left them: bad data, constraints, missing objects.
 _DAMAGE = ("22", "23", "42", "XX")
 _NO_PRIVILEGE, _DISK_FULL, _LOCK_TIMEOUT = "42501", "53100", "55P03"
@@ -71,7 +82,7 @@ class Connection:
             self._raw = _Timed.connect(**database.parameters, autocommit=True)
         except psycopg.Error as error:
             # The driver's own text may quote the URL.
-            cause = "refuses the credentials" if "authentication failed" in str(error) else "cannot be reached"
+            cause = next((cause for sign, cause in _CAUSES.items() if sign in str(error)), "cannot be reached")
             raise DatabaseUnavailable(f"The {database.name} {cause}.") from None
         self._raw.add_notice_handler(self._note)
         # A server does not notice that a client has left while it waits for a lock, so it must give up first.

@@ -17,6 +17,8 @@ from secure_memory.records import Layer
 
 commands = typer.Typer()
 
+_MOST_FLUSHED = 1000
+
 
 @commands.command("import")
 def import_files(
@@ -27,14 +29,27 @@ def import_files(
 ) -> None:
     """Import a person's chats, transcripts, notes or exports, in formats told from their content.
 
-    Nothing is stored unless every file can be read, and importing again adds only what is new.
+    Nothing is stored unless every file can be read, and importing again adds only what is new. Up to 1,000 messages
+    are also rated, summarised and embedded at once; after more, run `flush`.
     """
     with open_memory(tenant, user, purpose) as memory, output.progress("Importing") as progress:
         done = memory.import_files(*files, progress=progress)
+        # That work takes several times as long as storing, and no background thread outlives this command.
+        if is_flushed := done.messages <= _MOST_FLUSHED:
+            memory.flush()
     stored = output.counted(done.messages - done.entries, "message")
     if done.entries:
         stored += f" and {done.entries:,} {'entry' if done.entries == 1 else 'entries'}"
-    output.report(done, f"Imported {stored}; skipped {done.skipped:,} already stored.", done.notices)
+    next_step = ["Next: `flush`, to rate, summarise and embed them."] * (not is_flushed)
+    output.report(done, f"Imported {stored}; skipped {done.skipped:,} already stored.", done.notices, next_step)
+
+
+@commands.command()
+def flush(tenant: Tenant, user: User, purpose: Purpose = None) -> None:
+    """Do a memory's background work now: ratings, entries, summaries and vectors. A server does it by itself."""
+    with open_memory(tenant, user, purpose) as memory:
+        memory.flush()
+    output.report({"flushed": True}, "Nothing is left to do for this memory.")
 
 
 @commands.command()

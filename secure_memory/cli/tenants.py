@@ -39,7 +39,7 @@ def init(
     keyring = opening.shown_keyring()
     caution = "" if rules.production else ", which is not for production"
     created = [
-        f"Created the vault in {vault.path}.",
+        f"Created the vault in {'its database' if opening.database() else vault.path}.",
         f"Its keyring is in {keyring}. Keep a copy elsewhere: without it nobody can read the vault.",
     ]
     output.report(
@@ -63,7 +63,7 @@ def remove_tenant(
         file.write(signed.to_json().encode())
     output.report(
         signed,
-        f"Removed the tenant {tenant}, with {signed.stores} stores. The receipt is in {receipt}.",
+        f"Removed the tenant {tenant}, with {output.counted(signed.stores, 'store')}. The receipt is in {receipt}.",
         "Next: replace every copy of the keyring, which still has its keys.",
     )
 

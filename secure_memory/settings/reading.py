@@ -19,7 +19,7 @@ def read_toml(file: Path) -> dict[str, Any]:
         return tomllib.loads(read_text(file, "settings file"))
     except (ValueError, RecursionError) as error:
         place = re.search(r" \(at (line \d+, column \d+|end of document)\)$", str(error))
-        raise UnreadableFile(f"The settings file {file} is not valid TOML{place[0] if place else ''}.") from None
+        raise InvalidInput(f"The settings file {file} is not valid TOML{place[0] if place else ''}.") from None
 
 
 def read_value(text: str, variable: str) -> object:

@@ -11,6 +11,7 @@ from cli_support import ALICE
 from support import TWO_PURPOSES, said, texts, use_policy
 
 from secure_memory import verify_receipt
+from secure_memory.cli import memory as memory_commands
 
 
 def test_a_broken_file_is_named_with_its_line_and_nothing_is_imported(cli, vault):
@@ -121,3 +122,15 @@ def test_erasing_a_mistyped_id_says_so(cli, memory):
     memory.add("s1", said("hello"))
     assert "Nothing was stored under this user id" in cli("erase --tenant acme --user Alice --yes").out
     assert "Erased." in cli(f"erase {ALICE} --yes").out
+
+
+def test_a_small_import_is_rated_at_once_and_a_large_one_by_flush(cli, vault, monkeypatch):
+    monkeypatch.setattr(memory_commands, "_MOST_FLUSHED", 1)
+    Path("one.jsonl").write_text('{"role": "user", "content": "We decided to use Adyen for payments."}\n')
+    Path("two.jsonl").write_text(Path("one.jsonl").read_text() + '{"role": "user", "content": "Thanks."}\n')
+    assert "flush" not in cli(f"import one.jsonl {ALICE}").out
+    assert "Adyen" in cli(f"entries {ALICE}").out
+    bob = "--tenant acme --user bob"
+    assert "Next: `flush`" in cli(f"import two.jsonl {bob}").out and cli(f"entries {bob} --json").json["entries"] == []
+    cli(f"flush {bob}")
+    assert "Adyen" in cli(f"entries {bob}").out

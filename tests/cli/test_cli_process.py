@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import select
 import signal
 import socket
 import subprocess
@@ -102,6 +103,9 @@ def test_ctrl_c_at_the_question_erases_nobody_and_leaves_no_file(cli, memory):
     with at_a_terminal(f"erase {ALICE} --receipt r.json --json") as (process, terminal):
         read_until(terminal, b"[y/N]")
         process.send_signal(signal.SIGINT)
+        # Python misses a signal that comes just before it begins to read, until the next one.
+        if not select.select([process.stdout], [], [], 10)[0]:
+            process.send_signal(signal.SIGINT)
         assert json.load(process.stdout)["code"] == "interrupted"
         assert process.wait() == 130
     assert texts(memory) == ["still here"]

@@ -107,7 +107,7 @@ def test_the_check_finds_what_would_stop_a_server(cli, settle, text, named):
 
 def test_a_broken_or_missing_file_is_named_with_the_line(cli, settle):
     settle(f"\nvault = {SECRET}")
-    broken = cli("tenants --json", exits=1).json["message"]
+    broken = cli("tenants --json", exits=2).json["message"]
     assert "line 2" in broken
     assert SECRET not in broken
     assert "absent.toml" in cli("model list --settings absent.toml", exits=1).err

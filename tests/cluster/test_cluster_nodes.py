@@ -222,6 +222,11 @@ def test_a_cluster_is_refused_whole_unless_it_has_two_empty_databases_and_an_hsm
         with pytest.raises(error) as refusal:
             Vault.create(tmp_path / "new", **fresh | change)
         assert "hunter2" not in str(refusal.value) and not refusal.value.__cause__
+    for role, cause in [("stranger", "does not know the role"), ("keys", "does not let this role connect")]:
+        with pytest.raises(errors.DatabaseUnavailable, match=cause):
+            Vault.open(
+                tmp_path / "new", **fresh | {"database": f"postgresql://{role}@127.0.0.1:{postgres.port}/control"}
+            )
     with pytest.raises(errors.VaultMissing):
         Vault.open(tmp_path / "new", **fresh)
     shutil.rmtree(tmp_path / "new", ignore_errors=True)

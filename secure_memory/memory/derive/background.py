@@ -74,7 +74,7 @@ class Background:
                 continue
             except Exception as error:
                 cause = error.code if isinstance(error, VaultError) else type(error).__name__
-                log.warning("background work failed", store=store_id, cause=cause)
+                log.warning("background.failed", store=store_id, cause=cause)
 
     def _give_way(self) -> bool:
         """Pause while callers are at work, since this thread would take Python's interpreter from them."""

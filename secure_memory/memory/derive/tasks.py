@@ -92,7 +92,7 @@ class Tasks:
                         sentences, found = writer.write(model, self._released(said))
                         candidates += [one for one in found if self._rejected().isdisjoint(one.sources)]
                     except writer.WriterFailed:
-                        log.warning("language model failed")
+                        log.warning("language_model.failed")
                         is_model_up = False
                 sources, is_degraded = [source.row["id"] for source in said], bool(model) and sentences is None
                 sentences = summaries.extract(said) if sentences is None else sentences

@@ -16,7 +16,7 @@ def words_alone_if_broken() -> Iterator[None]:
     try:
         yield
     except ModelUnavailable as error:
-        log.warning("model unusable", code=error.code)
+        log.warning("model.unusable", code=error.code)
 
 
 def usable_model() -> models.Embedder | None:
