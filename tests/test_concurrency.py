@@ -164,3 +164,17 @@ def test_rotation_rekeying_backup_and_restore_under_concurrent_writers(vault, me
         assert report.unreadable_stores == []
         # A cluster's backup shows the moment at which it began, and an embedded one that at which it ended.
         assert_holds(again, before_backup + [("latecomer", "late")] * ("database" not in vault.site))
+
+
+def test_threads_that_share_a_handle_can_both_make_the_first_write(vault, memory, monkeypatch):
+    stores_of, others = vault._gate.stores_of, ["the other's"]
+
+    def find_nothing_and_be_overtaken(*arguments):
+        found = stores_of(*arguments)
+        if others:
+            memory.add("s1", said(others.pop()))
+        return found
+
+    monkeypatch.setattr(vault._gate, "stores_of", find_nothing_and_be_overtaken)
+    memory.add("s1", said("ours"))
+    assert texts(memory) == ["the other's", "ours"]

@@ -73,8 +73,10 @@ class Gate(Stores):
 
     def _attempt(self, handle: Handle, request: Request, operation: Callable[[Work], T], decide: Decide[T] | None) -> T:
         self.authority.control.require_open()
+        # Read first, since another thread with the same handle may make the store during the search.
+        bound_to = handle.store_id
         row = self._find(handle, self.authority.precheck(request))
-        if handle.store_id and (row is None or row.id != handle.store_id):
+        if bound_to and (row is None or row.id != bound_to):
             self.authority.refresh()
             raise Stale if row and row.id in self.authority.standing.erased else Erased
         if row is None:
