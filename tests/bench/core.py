@@ -62,5 +62,24 @@ def many_people():
     print(f"peak {peak_megabytes():.0f} MB and {most_descriptors} descriptors")
 
 
+def disk():
+    def size(pattern):
+        return sum(path.stat().st_size for path in vault.path.glob(pattern))
+
+    sizes = []
+    with fresh_vault() as vault:
+        for count in (10, 4000):
+            memory = vault.memory("acme", str(count))
+            for message in messages(count):
+                memory.add("s1", message)
+            memory.flush()
+            vault._gate.visit(memory.binding, lambda opened: opened.make_durable(scrub=True))
+            vault._authority.control.scrub_log()
+            sizes.append((size("stores/*/*.db"), size("control.db")))
+    (small, few), (both, many) = sizes
+    print(f"a store of 10 messages: {small / 1000:.0f} kB; each further message: {(both - 2 * small) / 3990:.0f} bytes")
+    print(f"each write in the control database: {(many - few) / 4000:.0f} bytes")
+
+
 if __name__ == "__main__":
-    main(add, import_and_erase, many_people)
+    main(add, import_and_erase, many_people, disk)
