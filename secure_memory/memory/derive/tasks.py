@@ -38,9 +38,11 @@ class Tasks:
         self._read_lately: dict[int, Said] = {}
 
     def run(self) -> None:
+        has_writer = self._policy.language_model is not None
         while self._extract():
-            self._summarise(as_far_as_read=True)
-        self._summarise(as_far_as_read=False)
+            if not has_writer:
+                self._summarise(self._blocks_just_read())
+        self._summarise(self._peek(partial(summaries.missing, retry_degraded=has_writer)))
         if earlier := self._peek(Earlier.if_in_use):
             earlier.get_ready()
         while (model := meaning.usable_model()) and self._embed(model):
@@ -70,16 +72,15 @@ class Tasks:
         self._commit("entry.derive", save)
         return True
 
-    def _summarise(self, *, as_far_as_read: bool) -> None:
-        model = self._policy.language_model
-        if as_far_as_read and model:
-            return
-        # Looking at every message after each step would make a long import quadratic.
+    def _blocks_just_read(self) -> list[summaries.Block]:
+        """Looking at every message after each step would make a long import quadratic."""
         read = {(said.row["session"], said.row["place"]) for said in self._read_lately.values()}
         among = sorted({(session, (place - 1) // summaries.BLOCK) for session, place in read})
-        look = partial(summaries.missing, retry_degraded=bool(model))
-        blocks = self._peek(partial(summaries.grown, among=among) if as_far_as_read else look)
-        blocks = [block for block in blocks if not as_far_as_read or (block.session, block.upto) in read]
+        grown = self._peek(partial(summaries.grown, among=among))
+        return [block for block in grown if (block.session, block.upto) in read]
+
+    def _summarise(self, blocks: list[summaries.Block]) -> None:
+        model = self._policy.language_model
         is_model_up, step = model is not None, 1 if model else _BLOCKS_A_STEP
         for start in range(0, len(blocks), step):
             written: list[summaries.Written] = []
