@@ -94,9 +94,6 @@ class NodeGate(Gate):
     def _open(self, row: StoreRow) -> CachedStore:
         return CachedStore(self.authority, self._control, row, self._claimed)
 
-    def _resume(self, opened: OpenedStore) -> None:
-        opened.catch_up()
-
     def _make_file(self, name: StoreName, key: bytes) -> None:
         """A store without a snapshot begins empty wherever it is opened."""
 

@@ -100,8 +100,7 @@ class Stores:
                 row = self.authority.catalog.get(sql, store_id)
             if row is None:
                 return None
-            with self.locked(row.subject), self.opened(store_id, is_passing=True) as opened:
-                opened.catch_up()
+            with self.locked(row.subject), self.opened(store_id, is_passing=True, catch_up=True) as opened:
                 return task(opened)
 
         return retrying(attempt)
@@ -153,14 +152,18 @@ class Stores:
         return result
 
     @contextmanager
-    def opened(self, store_id: str, *, is_passing: bool = False) -> Iterator[OpenedStore]:
-        """A store that agrees with the ledger as last seen. The caller holds the person's lock."""
+    def opened(self, store_id: str, *, is_passing: bool = False, catch_up: bool = False) -> Iterator[OpenedStore]:
+        """A store that agrees with the ledger as last seen. The caller holds the person's lock.
+
+        On one machine an open store is behind only after another process's crash, which its next commit notices.
+        `catch_up` is for whoever reads it without one.
+        """
         opened = self._pool.take(store_id)
         try:
             if opened is None:
                 opened = self._open(self._current_row(store_id))
-            else:
-                self._resume(opened)
+            elif catch_up or self.is_node:
+                opened.catch_up()
             opened.settle()
             yield opened
         except (Refused, Overtaken):
@@ -184,9 +187,6 @@ class Stores:
 
     def _open(self, row: StoreRow) -> OpenedStore:
         return OpenedStore(self.authority, row, self.authority.folder)
-
-    def _resume(self, opened: OpenedStore) -> None:
-        """Other processes write to the same file, so an open store is behind only after a crash."""
 
     def _current_row(self, store_id: str) -> StoreRow:
         with self.authority.control.glance() as sql:

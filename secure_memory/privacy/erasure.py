@@ -91,12 +91,10 @@ def destroy_stores(
 def _count(gate: Gate, tenant: Tenant, row: StoreRow) -> _Counted | None:
     """A store that cannot be read is erased all the same, unless the law may demand keeping it."""
     try:
-        with gate.opened(row.id) as opened:
-            opened.catch_up()
-            with opened.work() as work:
-                if ages.protection(work, work.rules).items:
-                    raise MustRetain
-                return _Counted(work.position, work.counts())
+        with gate.opened(row.id, catch_up=True) as opened, opened.work() as work:
+            if ages.protection(work, work.rules).items:
+                raise MustRetain
+            return _Counted(work.position, work.counts())
     except (Damaged, StorageFailed):
         if tenant.policy.rules_for(row.purpose).has_minimum:
             raise
