@@ -63,6 +63,10 @@ def check_path(value: object, what: str) -> Path:
     return path
 
 
+def is_postgres_url(value: object) -> bool:
+    return isinstance(value, str) and value.startswith(("postgresql://", "postgres://"))
+
+
 def check_time(value: object, what: str) -> datetime:
     if not isinstance(value, datetime) or value.utcoffset() is None:
         raise InvalidInput(f"`{what}` must be a datetime with a time zone.")

@@ -63,8 +63,8 @@ class Vault:
     ) -> Self:
         """Create a vault and its keyring, each in an empty directory or database. The arguments are those of `open`."""
         _apply_settings(max_open_stores, wipe_memory)
-        opening.create(opening.site(path, keyring, database), custody := Custody(passphrase, hsm))
-        return cls._over(opening.open_existing(opening.site(path, keyring, database), custody, max_open_stores))
+        at = opening.site(path, keyring, database)
+        return cls._over(opening.create(at, Custody(passphrase, hsm), max_open_stores))
 
     @classmethod
     def open(

@@ -15,8 +15,9 @@ COPY = "is-a-copy"
 
 
 class Home(Protocol):
-    # None for a database.
-    directory: Path | None
+    @property
+    def directory(self) -> Path | None:
+        """None for a database."""
 
     def require_vacant(self) -> None: ...
 
@@ -44,41 +45,39 @@ class Home(Protocol):
 
 
 class KeyringDirectory:
-    directory: Path | None
-
     def __init__(self, directory: Path) -> None:
-        self.directory = self._directory = directory
+        self.directory = directory
         self._ledger = str(directory / LEDGER)
 
     def require_vacant(self) -> None:
-        files.require_vacant(self._directory)
+        files.require_vacant(self.directory)
 
     def create(self, contents: dict[str, bytes]) -> None:
         with files.named_os_errors():
-            files.make_private_directory(self._directory)
+            files.make_private_directory(self.directory)
             for name, content in contents.items():
                 # Exclusive, so that of two racing creators one fails rather than overwrites.
-                with files.create_private(self._directory / name) as file:
+                with files.create_private(self.directory / name) as file:
                     file.write(content)
-                files.sync(self._directory / name)
-            files.sync(self._directory)
+                files.sync(self.directory / name)
+            files.sync(self.directory)
 
     def lock(self) -> files.Lock:
-        return files.Lock(self._directory / "lock")
+        return files.Lock(self.directory / "lock")
 
     def read(self, name: str) -> bytes | None:
-        path = self._directory / name
+        path = self.directory / name
         with files.named_os_errors():
             return path.read_bytes() if path.is_file() else None
 
     def write(self, name: str, content: bytes) -> None:
-        path = self._directory / name
+        path = self.directory / name
         if name != KEYRING:
             files.write_atomically(path, content)
             return
         with files.named_os_errors(), path.open("r+b") as replaced:
             # A crash may have left a copy, with seeds that are about to be destroyed.
-            for partial in self._directory.glob(f".{name}.*"):
+            for partial in self.directory.glob(f".{name}.*"):
                 partial.unlink()
             files.write_atomically(path, content)
             crashpoints.reach("keyring replaced")

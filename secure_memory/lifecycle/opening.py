@@ -1,7 +1,7 @@
 """Creating and opening a vault with its keyring, on one machine or as a node of a cluster."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,7 +13,7 @@ from secure_memory.crypto import mlkem
 from secure_memory.errors import AlreadyExists, InvalidInput
 from secure_memory.gate.authority import Authority
 from secure_memory.gate.gate import Gate
-from secure_memory.inputs import check_path
+from secure_memory.inputs import check_path, is_postgres_url
 from secure_memory.keys.homes import Home, KeyringDirectory
 from secure_memory.keys.keyring import Keyring
 from secure_memory.keys.ledger import Ledger
@@ -50,12 +50,8 @@ def site(path: files.StrPath, keyring: files.StrPath, database: str | None) -> S
     return found
 
 
-def _is_database(location: object) -> bool:
-    return isinstance(location, str) and location.startswith(("postgresql://", "postgres://"))
-
-
 def cluster_keyring(keyring: object, database: object) -> Home:
-    if not (_is_database(database) and _is_database(keyring)):
+    if not (is_postgres_url(database) and is_postgres_url(keyring)):
         raise InvalidInput("A cluster needs two postgresql:// URLs, one for the database and another for the keyring.")
     # Here and below, since psycopg is optional.
     from secure_memory.keys.postgres import KeyringDatabase
@@ -80,9 +76,21 @@ def undone_on_failure(directory: Path) -> Iterator[None]:
         raise
 
 
-def create(at: Site, custody: Custody) -> None:
+def create(at: Site, custody: Custody, most_open_stores: int) -> Gate:
+    try:
+        keyring = _create(at, custody)
+    except BaseException:
+        at.keyring.close()
+        raise
+    return _open(at, lambda: keyring, most_open_stores)
+
+
+def open_existing(at: Site, custody: Custody, most_open_stores: int) -> Gate:
+    return _open(at, lambda: Keyring(at.keyring, custody), most_open_stores)
+
+
+def _create(at: Site, custody: Custody) -> Keyring:
     with ExitStack() as stack:
-        stack.callback(at.keyring.close)
         for directory in (at.directory, at.keyring.directory) if at.keyring.directory else ():
             stack.enter_context(undone_on_failure(directory))
         stack.enter_context(files.named_os_errors())
@@ -100,9 +108,11 @@ def create(at: Site, custody: Custody) -> None:
         else:
             control = stack.enter_context(closing(SqliteControl.create(at.directory)))
             control.commit(lambda sql: schema.insert(sql, "vault", [row]))
+    return keyring
 
 
-def open_existing(at: Site, custody: Custody, most_open_stores: int) -> Gate:
+def _open(at: Site, open_keyring: Callable[[], Keyring], most_open_stores: int) -> Gate:
+    """The keyring comes second, so that a missing vault is named before a passphrase or PIN is tried."""
     with ExitStack() as undo:
         undo.callback(at.keyring.close)
         if at.database:
@@ -111,10 +121,10 @@ def open_existing(at: Site, custody: Custody, most_open_stores: int) -> Gate:
 
             shared = undo.enter_context(closing(PostgresControl(at.database)))
             shared.require_vault()
-            gate: Gate = NodeGate(at.directory, shared, Keyring(at.keyring, custody), most_open_stores)
+            gate: Gate = NodeGate(at.directory, shared, open_keyring(), most_open_stores)
         else:
             control = undo.enter_context(closing(SqliteControl(at.directory)))
-            keyring = Keyring(at.keyring, custody)
+            keyring = open_keyring()
             gate = Gate(Authority(at.directory, control, keyring, Ledger.open(keyring)), most_open_stores)
         undo.callback(gate.close)
         gate.authority.refresh()

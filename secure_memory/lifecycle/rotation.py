@@ -60,7 +60,7 @@ class Keys:
         """Write a copy of the keyring, with its ledger, into an empty directory."""
         require_local(self._caller)
         copy = KeyringDirectory(check_path(directory, "directory").resolve())
-        if copy.directory and copy.directory.is_relative_to(self._gate.path):
+        if copy.directory.is_relative_to(self._gate.path):
             raise InvalidInput("Keep a copy of the keyring outside the vault's directory.")
         copy.require_vacant()
         self._authority.log_everywhere("keys.copy", {})

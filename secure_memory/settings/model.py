@@ -6,9 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SecretStr
 
-from secure_memory.inputs import NAME_PATTERN
-
-_POSTGRESQL = ("postgresql://", "postgres://")
+from secure_memory.inputs import NAME_PATTERN, is_postgres_url
 
 
 def is_url(text: str) -> bool:
@@ -17,7 +15,7 @@ def is_url(text: str) -> bool:
 
 
 def check_url(text: str) -> str:
-    if not text.startswith(_POSTGRESQL):
+    if not is_postgres_url(text):
         raise ValueError("a database's URL must start with postgresql://")
     return text
 
