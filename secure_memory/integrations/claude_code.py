@@ -4,13 +4,13 @@ import json
 import shlex
 from collections.abc import Iterator
 from dataclasses import replace
-from hashlib import sha256
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from secure_memory import formats, inputs
 from secure_memory.errors import InvalidInput, LimitExceeded, MessageConflict, SpecialCategoryRefused, UnreadableFile
+from secure_memory.memory.archive import id_beside
 from secure_memory.records import NewMessage
 from secure_memory.wire.calls import AnyMemory
 
@@ -84,9 +84,9 @@ def _store(memory: AnyMemory, session: str, batch: list[NewMessage]) -> list[Exc
         [message] = batch
         if not isinstance(refusal, MessageConflict):
             return [type(refusal)(f"A message was left out, and the others were archived: {refusal}")]
-        # The suffix that `import` gives, so that importing the same transcript adds nothing.
-        suffix = sha256(f"{message.id}{json.dumps([session, message.raw], sort_keys=True)}".encode()).hexdigest()[:8]
-        return _store(memory, session, [replace(message, id=f"{str(message.id)[: inputs.MAX_ID_CHARS - 9]}~{suffix}")])
+        # The id that `import` gives, so that importing the same transcript adds nothing.
+        taken = str(message.id)
+        return _store(memory, session, [replace(message, id=id_beside(taken, taken, session, message.raw))])
     return []
 
 

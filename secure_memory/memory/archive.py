@@ -70,8 +70,7 @@ def add(work: Work, batch: list[Prepared], *, keep_conflicts: bool = False) -> A
         while (earlier := holder(row["message_id"])) and not _is_repeat(earlier, row):
             if not keep_conflicts:
                 raise MessageConflict
-            suffix = sha256(row["message_id"].encode() + _fingerprint(row)).hexdigest()[:8]
-            row["message_id"] = f"{prepared.row['message_id'][: inputs.MAX_ID_CHARS - 9]}~{suffix}"
+            row["message_id"] = id_beside(prepared.row["message_id"], row["message_id"], session, text.decoded(row))
         ids.append(row["message_id"])
         if not earlier:
             last = places.get(session) or work.execute(_PLACE_OF_LAST, (session,)).fetchone()[0]
@@ -80,6 +79,12 @@ def add(work: Work, batch: list[Prepared], *, keep_conflicts: bool = False) -> A
             search_rows.append(prepared.search_row)
     index.save(work, work.insert("messages", list(seen.values())), search_rows)
     return Added(ids, len(seen), len(batch) - len(seen))
+
+
+def id_beside(given_id: str, taken_id: str, session: str, raw: dict[str, Any]) -> str:
+    """For a message whose id another has taken. It is the same each time, so that a repeat is still skipped."""
+    suffix = sha256(taken_id.encode() + _fingerprint(session, raw)).hexdigest()[:8]
+    return f"{given_id[: inputs.MAX_ID_CHARS - 9]}~{suffix}"
 
 
 def insert_changed(work: Work, row: Row, raw: dict[str, Any]) -> None:
@@ -174,12 +179,14 @@ def save_ratings(work: Work, batch: list[Prepared]) -> None:
 
 def _is_repeat(earlier: Row, row: Row) -> bool:
     is_identical = (earlier["session"], earlier["raw"]) == (row["session"], row["raw"])
-    return is_identical or _fingerprint(earlier) == _fingerprint(row)
+    return is_identical or (
+        _fingerprint(earlier["session"], text.decoded(earlier)) == _fingerprint(row["session"], text.decoded(row))
+    )
 
 
-def _fingerprint(row: Row) -> bytes:
+def _fingerprint(session: str, raw: dict[str, Any]) -> bytes:
     """Equal for the same session and content, whatever the order of keys."""
-    return json.dumps([row["session"], inputs.decode_object(row["raw"])], sort_keys=True).encode()
+    return json.dumps([session, raw], sort_keys=True).encode()
 
 
 def _encode_source(source: object) -> bytes:
