@@ -74,9 +74,8 @@ class PostgresControl(Control):
 
     def is_locked(self, sql: Sql, name: str) -> bool:
         """If it is not, it cannot be until this transaction ends."""
-        return not sql.execute("SELECT pg_try_advisory_xact_lock_shared(?)", (postgres.lock_number(name),)).fetchone()[
-            0
-        ]
+        [[is_free]] = sql.execute("SELECT pg_try_advisory_xact_lock_shared(?)", (postgres.lock_number(name),))
+        return not is_free
 
     def copy_snapshot(self, snapshot: Sql, target: Path) -> None:
         def copy(table: str, sql: Sql) -> None:

@@ -26,8 +26,6 @@ from secure_memory.records import Upkeep
 _UPKEEP_EVERY = timedelta(days=1)
 _RETENTION_EVERY = timedelta(hours=6)
 _RETRY_AFTER = timedelta(minutes=10)
-# These are due by their last run, which must not count if it failed.
-_SCANS = ("retention", "upkeep")
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,6 +71,11 @@ class _Tasks:
         now, policy, keys = clock.now(), self._tenant.policy, Keys(self._gate, LOCAL)
         name, has_old_epochs = self._tenant.name, max(1, self._tenant.retired_below) < epoch
 
+        def again_after(task: str, period: timedelta) -> datetime:
+            """A run that failed does not count."""
+            at, failed = last.get(task, (now, True))
+            return now if failed else at + period
+
         # Retiring comes before rotating, which would put it off again.
         tasks: dict[str, tuple[datetime | None, Callable[[], str]]] = {
             "retire": (
@@ -83,9 +86,9 @@ class _Tasks:
                 policy.keys.rotate_every.after(since) if policy.keys.rotate_every else None,
                 lambda: f"Began epoch {keys.rotate(name).epoch}.",
             ),
-            "retention": (last["retention"][0] + _RETENTION_EVERY if "retention" in last else now, self._retention),
-            "upkeep": (last["upkeep"][0] + _UPKEEP_EVERY if "upkeep" in last else now, self._upkeep),
-            "cases": (last["cases"][0] + _RETRY_AFTER if "cases" in last else now, self._cases),
+            "retention": (again_after("retention", _RETENTION_EVERY), self._retention),
+            "upkeep": (again_after("upkeep", _UPKEEP_EVERY), self._upkeep),
+            "cases": (again_after("cases", _RETRY_AFTER), self._cases),
             "checkpoint": (
                 policy.audit.checkpoint_every.after(last["checkpoint"][0]) if "checkpoint" in last else now,
                 self._checkpoint,
@@ -93,7 +96,7 @@ class _Tasks:
         }
         for task, (due, perform) in tasks.items():
             at, failed = last.get(task, (now, False))
-            if due and (at + _RETRY_AFTER if failed and (task in _SCANS or due <= now) else due) <= now:
+            if due and due <= now and not (failed and now < at + _RETRY_AFTER):
                 yield self._perform(task, perform)
 
     def _retention(self) -> str:
