@@ -12,7 +12,7 @@ _TITLES = """Sign in|Cases|Case|Memory|Mentions|Holds and restrictions|Breach sc
 |Activity|Verification|Not available"""
 _WATCH = """
 addEventListener("securitypolicyviolation", (event) => console.error(`CSP: ${event.violatedDirective}`));
-addEventListener("DOMContentLoaded", () => console.info(document.title));
+addEventListener("DOMContentLoaded", () => console.info(`title: ${document.title}`));
 """
 
 
@@ -33,13 +33,13 @@ class Person:
         page.goto(f"{url}/console")
 
     def _on_console(self, message):
-        if not message.text:
-            return
         is_refusal = message.text.startswith("Failed to load resource")
-        if message.type == "error" and not is_refusal:
+        if message.type == "error" and message.text and not is_refusal:
             self.troubles.append(message.text)
-        if message.type == "info" and not re.fullmatch(f"({_TITLES}) · secure-memory", message.text):
-            self.troubles.append(f"title: {message.text}")
+        # Chromium writes remarks of its own to the same console, so the titles are marked.
+        title = message.text.removeprefix("title: ") if message.text.startswith("title: ") else None
+        if title and not re.fullmatch(f"({_TITLES}) · secure-memory", title):
+            self.troubles.append(message.text)
 
     def _on_request(self, request):
         if request.url.startswith(self._signing_on):

@@ -204,7 +204,14 @@ def test_hostile_text_stays_text(vault, arrive):
     # The watch on violations, which every other test relies on, does notice one.
     officer.page.evaluate("document.body.append(Object.assign(document.createElement('script'), {text: 'ran = 1'}))")
     wait_until(lambda: officer.page.evaluate("!window.ran") and "CSP: script-src-elem" in officer.troubles)
-    officer.troubles[:] = [trouble for trouble in officer.troubles if "script-src" not in str(trouble)]
+    # So does the watch on titles, while it lets Chromium's own remarks pass.
+    officer.page.evaluate(
+        "console.info('A remark.'), document.title = 'x', dispatchEvent(new Event('DOMContentLoaded'))"
+    )
+    wait_until(lambda: officer.page.evaluate("true") and "title: x" in officer.troubles)
+    officer.troubles[:] = [
+        found for found in officer.troubles if found != "title: x" and "script-src" not in str(found)
+    ]
 
 
 def test_a_case_can_be_handled_by_keyboard_alone(vault, arrive):
@@ -224,6 +231,8 @@ def test_a_case_can_be_handled_by_keyboard_alone(vault, arrive):
     def enter():
         with page.expect_navigation():
             keys.press("Enter")
+        # Autofocus comes with the first frame, and a key pressed before that would start from elsewhere.
+        page.evaluate("new Promise(drawn => requestAnimationFrame(() => requestAnimationFrame(drawn)))")
 
     expect(focused).to_have_accessible_name(re.compile("Credential"))
     keys.insert_text(officer.credential.token)
