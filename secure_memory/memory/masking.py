@@ -50,7 +50,8 @@ def _mask_block(text: str) -> str:
 
 def holds_credential(text: str) -> bool:
     """Card numbers do not count, since one 16-digit id in ten passes for one."""
-    return any(pattern.search(text) for _, pattern in _PATTERNS)
+    holds = text.lower().__contains__
+    return any(any(map(holds, signs)) and pattern.search(text) for signs, pattern in _PATTERNS)
 
 
 def is_secret_name(key: str) -> bool:
@@ -60,7 +61,10 @@ def is_secret_name(key: str) -> bool:
 def mask_value(value: Any, *, is_secret: bool = False) -> Any:
     """Mask the strings inside a JSON value, and whatever stands under a key such as `password`."""
     if isinstance(value, dict):
-        return {key: mask_value(item, is_secret=is_secret or is_secret_name(key)) for key, item in value.items()}
+        return {
+            _mask_key(key, place): mask_value(item, is_secret=is_secret or is_secret_name(key))
+            for place, (key, item) in enumerate(value.items(), 1)
+        }
     if isinstance(value, list):
         return [mask_value(item, is_secret=is_secret) for item in value]
     if is_secret and value and not isinstance(value, bool):
@@ -75,6 +79,11 @@ def map_strings(value: Any, change: Callable[[str, str], str], key: str = "") ->
     if isinstance(value, list):
         return [map_strings(item, change, key) for item in value]
     return change(key, value) if isinstance(value, str) else value
+
+
+def _mask_key(key: str, place: int) -> str:
+    """The place keeps two masked keys of one object apart."""
+    return f"{mask(key)} {place}" if holds_credential(key) else key
 
 
 def _mask_last_group(match: re.Match[str]) -> str:
