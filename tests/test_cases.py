@@ -333,6 +333,22 @@ def test_an_item_that_names_two_people_is_redacted_for_each_of_their_cases(vault
     assert vault.audit.deep_check("acme").passed
 
 
+def test_a_search_follows_an_item_that_another_case_redacts_meanwhile(vault, memory):
+    memory.add("s1", said("Quill is on leave. Marlow is abroad. See you."))
+    first, second = (in_review(vault, user, "erasure") for user in ("quill", "marlow"))
+
+    def confirm_and_approve(case):
+        found = [mention.id for mention in vault.cases.mentions("acme", case)]
+        vault.cases.review_mentions("acme", case, found, confirmed=True)
+        assert vault.cases.approve("acme", case).state == "completed"
+
+    vault.cases.search_mentions("acme", first, ["Quill"])
+    searched = vault.cases.search_mentions("acme", second, ["Marlow"], progress=lambda *_: confirm_and_approve(first))
+    assert (searched.mentions, searched.stores_searched) == ({"undecided": 1}, 1)
+    confirm_and_approve(second)
+    assert texts(memory) == ["[redacted] See you."]
+
+
 def test_a_copy_is_not_handed_out_if_more_was_withheld_while_it_was_made(vault, memory, monkeypatch):
     memory.add("s1", said("Marlow is abroad."))
     case, export = vault.cases.approve("acme", in_review(vault, "alice", "access")).id, package.export

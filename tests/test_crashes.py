@@ -6,10 +6,11 @@ import shutil
 import signal
 import time
 import traceback
+from datetime import timedelta
 from itertools import count
 
 import pytest
-from support import in_review, said, store_files, texts, verified_events
+from support import in_review, purpose_policy, said, store_files, texts, unzipped, use_policy, verified_events
 
 from secure_memory import Vault, crashpoints, errors
 
@@ -103,6 +104,24 @@ def test_an_erasure_happens_wholly_or_not_at_all(template):
             assert is_decided or not is_finished
             outcomes.add(is_decided)
     assert outcomes == {False, True}
+
+
+def test_an_erasure_that_a_crash_interrupts_still_gets_its_tombstone(template):
+    with opened(template) as vault:
+        use_policy(vault, purpose_policy("[erasure]", 'tombstone = "30 days"'))
+    for home, _ in crashes(template, on_vault(lambda vault: vault.erase("acme", "alice"))):
+        with opened(home) as vault:
+            tombstones = unzipped(vault.export("acme", "alice"))["about.json"]["tombstones"]
+            assert len(tombstones) == len(vault.receipts.list("acme"))
+
+
+def test_an_access_case_that_a_crash_interrupts_still_keeps_its_data(template, travel):
+    with opened(template) as vault:
+        vault.memory("acme", "alice").remember("Away today.", ttl=timedelta(days=1))
+    travel(days=2)
+    for home, _ in crashes(template, on_vault(lambda vault: vault.cases.open("acme", "alice", "access"))):
+        with opened(home) as vault:
+            assert vault.apply_retention("acme").spared_stores == len(vault.cases.list("acme"))
 
 
 def test_a_forget_with_a_new_key_is_finished_after_a_crash(template):

@@ -211,11 +211,11 @@ def test_a_blank_is_refused_in_a_new_policy_and_does_not_lock_out_one_in_force(t
     assert policy.parse(text).name == "starter"
 
 
-def test_diff_warns_that_a_dropped_purpose_loses_its_retention(vault):
+def test_diff_warns_that_a_purpose_is_dropped(vault):
     assert not [line for line in vault.policies.diff("acme", "starter").changes if line.startswith("!")]
     vault.policies.set("acme", "eu-bank")
     warnings = [line for line in vault.policies.diff("acme", "starter").changes if line.startswith("!")]
-    assert any("purpose orders is dropped" in line and "no retention period" in line for line in warnings)
+    assert any("purpose orders is dropped" in line for line in warnings)
 
 
 def test_a_secret_is_refused_as_a_key_by_a_call_and_by_an_import(memory, tmp_path):
@@ -228,3 +228,9 @@ def test_a_secret_is_refused_as_a_key_by_a_call_and_by_an_import(memory, tmp_pat
     assert secret not in f"{by_call.value} {by_import.value}" and memory.entries(history=True) == []
     for harmless in ("password", "4111111111111111"):
         assert memory.remember("Changed in March.", key=harmless).key == harmless
+
+
+def test_a_secret_is_masked_as_a_key_inside_metadata(memory):
+    first, second = ("ghp_" + digit * 32 for digit in "12")
+    entry = memory.remember("Tokens.", metadata={"by": {first: "ci", second: "deploys", "4111111111111111": "an id"}})
+    assert entry.metadata == {"by": {"[secret] 1": "ci", "[secret] 2": "deploys", "4111111111111111": "an id"}}

@@ -2,11 +2,13 @@ from datetime import timedelta
 
 import pytest
 from support import (
+    TWO_PURPOSES,
     decrypted_pages,
     edit_control,
     in_review,
     officers,
     purpose_policy,
+    reopen,
     restored,
     said,
     store_files,
@@ -141,6 +143,87 @@ def test_a_tombstone_blocks_the_id_until_it_expires_and_the_receipt_lists_it(vau
     travel(days=30)
     assert (vault.apply_retention("acme").records, edit_control(vault, "SELECT count(*) FROM envelopes")) == (1, [(0,)])
     assert vault.memory("acme", "alice").add("s1", said("afresh"))
+
+
+@pytest.mark.parametrize("purpose", [None, "sales"])
+def test_a_restore_lays_a_later_tombstone_again(vault, tmp_path, travel, purpose):
+    use_policy(vault, TWO_PURPOSES + '[erasure]\ntombstone = "30 days"')
+    vault.memory("acme", "alice").add("s1", said("support"))
+    vault.backups.create(tmp_path / "old")
+    vault.memory("acme", "alice", purpose="sales").add("s1", said("sales"))
+    vault.keys.rotate("acme")
+    vault.erase("acme", "alice", purpose=purpose)
+    with restored(vault, "old")[0] as again:
+        with pytest.raises(errors.Erased):
+            again.memory("acme", "alice", purpose="sales").add("s1", said("late"))
+        assert texts(again.memory("acme", "alice")) == (["support"] if purpose else [])
+        assert len(unzipped(again.export("acme", "alice"))["about.json"]["tombstones"]) == 1
+        travel(days=30)
+        assert again.apply_retention("acme").records == 1
+    with restored(again, "old", "third")[0] as third:
+        assert third.memory("acme", "alice", purpose="sales").add("s1", said("afresh"))
+        assert third.audit.deep_check("acme").passed
+
+
+def test_a_restore_names_the_holds_and_restrictions_that_protect_nobody(vault, memory, tmp_path):
+    memory.add("s1", said("known"))
+    vault.backups.create(tmp_path / "old")
+    holds = [vault.holds.place("acme", user, reason="A suit.").id for user in ("alice", "newcomer")]
+    cases = [vault.cases.approve("acme", in_review(vault, user, "restriction")).id for user in ("alice", "newcomer")]
+    again, report = restored(vault, "old")
+    again.close()
+    assert (report.unmatched_holds, report.unmatched_restrictions) == (holds[1:], cases[1:])
+
+
+def test_the_freeze_of_a_case_that_a_restore_lost_ends_when_the_answer_was_due(vault, memory, tmp_path, travel):
+    memory.remember("Away today.", ttl=timedelta(days=1))
+    vault.backups.create(tmp_path / "old")
+    vault.cases.open("acme", "alice", "access")
+    with restored(vault, "old")[0] as again:
+        travel(days=85)
+        assert again.apply_retention("acme").deleted == {}
+        travel(days=10)
+        assert again.apply_retention("acme").deleted == {"entries": 1}
+
+
+def test_a_case_that_a_restore_reopens_keeps_its_data_again(vault, memory, tmp_path, travel):
+    memory.remember("Away today.", ttl=timedelta(days=1))
+    case = vault.cases.open("acme", "alice", "access")
+    vault.backups.create(tmp_path / "old")
+    vault.cases.withdraw("acme", case.id, note="By letter.")
+    travel(days=200)
+    with restored(vault, "old")[0] as again:
+        assert (again.apply_retention("acme").deleted, again.apply_retention("acme").spared_stores) == ({}, 1)
+
+
+def test_a_dropped_purpose_keeps_its_minimum_and_its_maximum(vault, memory, travel):
+    use_policy(
+        vault, purpose_policy('retention.archive = { at_least = "1 month", basis = "Law.", at_most = "1 year" }')
+    )
+    memory.add("s1", said("An order."))
+    for _ in range(2):
+        use_policy(vault, TWO_PURPOSES)
+    for delete in (lambda: vault.erase("acme", "alice"), lambda: vault.remove_tenant("acme")):
+        with pytest.raises(errors.MustRetain):
+            delete()
+    travel(days=370)
+    assert vault.policies.diff("acme", vault.path.parent / "policy.toml").would_delete == {"archive": 1}
+    with reopen(vault) as again:
+        assert again.apply_retention("acme").deleted == {"archive": 1}
+
+
+def test_a_temporary_memory_outlasts_its_period_for_a_new_minimum(vault, travel):
+    temporary = vault.memory("acme", "alice", temporary=True)
+    temporary.add("s1", said("An order."))
+    use_policy(vault, purpose_policy('retention.archive = { at_least = "1 month", basis = "Law." }'))
+    with pytest.raises(errors.MustRetain):
+        temporary.discard()
+    travel(days=2)
+    expired = vault.apply_retention("acme")
+    assert (expired.temporary_stores, expired.spared_stores) == (0, 1)
+    assert "An order." in str(unzipped(vault.export("acme", "alice")))
+    travel(days=30)
+    assert (vault.apply_retention("acme").temporary_stores, store_files(vault)) == (1, [])
 
 
 def test_an_expired_entry_does_not_revive_the_one_that_it_superseded(vault, memory, travel):

@@ -99,8 +99,10 @@ def restore(
             **opening.vault_arguments(),
         )
     flags = ", ".join(f"--accept-restore {number} for {name}" for name, number in restored.log_generations.items())
-    advice = f"Auditors must now pass to `audit verify`: {flags}."
-    _report_stores(restored, "The vault is restored", advice)
+    advice = [f"Auditors must now pass to `audit verify`: {flags}."]
+    if restored.unmatched_holds or restored.unmatched_restrictions:
+        advice.append("The unmatched holds and restrictions protect nobody: place them again from your own records.")
+    _report_stores(restored, "The vault is restored", *advice)
 
 
 def _report_stores(result: Backup | Restored, outcome: str, *advice: str) -> None:

@@ -105,10 +105,19 @@ class Catalog:
         return replace(row, mac=sealing.mac(self._keyring.mac_key, *self._authenticated(row)))
 
     def enrol(
-        self, sql: Sql, tenant_id: str, store_id: str, purpose: str, secrets: StoreSecrets, expires_at: int = 0
+        self,
+        sql: Sql,
+        tenant_id: str,
+        store_id: str,
+        purpose: str,
+        secrets: StoreSecrets,
+        *,
+        expires_at: int = 0,
+        subject: str | None = None,
     ) -> StoreRow:
         siblings = self.everything_of(sql, tenant_id, secrets.user)
-        values = (store_id, tenant_id, siblings[0].subject if siblings else sealing.new_id(), purpose, 1, expires_at)
+        subject = siblings[0].subject if siblings else subject or sealing.new_id()
+        values = (store_id, tenant_id, subject, purpose, 1, expires_at)
         row = self.sealed(StoreRow(*values), secrets, self.epoch(sql, tenant_id))
         sql.execute("INSERT INTO stores VALUES (?, ?, ?, ?, ?, 0, 0, 0, ?)", values)
         self.add_envelope(sql, row)
@@ -145,6 +154,11 @@ class Catalog:
     def envelopes_of(self, sql: Sql, store_id: str) -> list[StoreRow]:
         """Unchecked, and whether or not the store is erased."""
         return [StoreRow(*values) for values in sql.execute(f"{_SELECT} WHERE s.id = ?", (store_id,))]
+
+    def newest_envelope_about(self, sql: Sql, subject: str | None) -> StoreRow | None:
+        """Unchecked too. It may be a dossier's."""
+        values = sql.execute(f"{_SELECT} WHERE s.subject = ? ORDER BY e.epoch DESC LIMIT 1", (subject,)).fetchone()
+        return StoreRow(*values) if values else None
 
     def _require_keys(self, tenant_id: str) -> None:
         if (tenant := self._standing.tenants.get(tenant_id)) and tenant.is_removed:

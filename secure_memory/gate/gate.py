@@ -99,7 +99,7 @@ class Gate(Stores):
     def _with_nobody(self, handle: Handle, request: Request, operation: Callable[[Work], T]) -> T:
         """Only an operation that would store something makes a store."""
         with file.blank_work() as work:
-            work.rules = self.authority.precheck(request).policy.rules_for(handle.purpose)
+            work.rules = self.authority.precheck(request).rules_for(handle.purpose)
             result = operation(work)
             if work.has_changes:
                 self._enrol(handle, request)
@@ -133,12 +133,12 @@ class Gate(Stores):
             for tombstone in Dossiers(transaction, "tombstone").of_user(handle.user):
                 if tombstone.fields["purpose"] in (None, handle.purpose) and not has_expired(tombstone):
                     raise Erased("This user id was erased, and the policy's tombstone still blocks it.")
-            rules = transaction.tenant.policy.rules_for(handle.purpose)
+            rules = transaction.tenant.rules_for(handle.purpose)
             if handle.is_temporary and rules.has_minimum:
                 raise MustRetain("A purpose with a legal minimum has no temporary memory.")
             expires_at = clock.to_micros(rules.temporary_for.after(clock.now())) if handle.is_temporary else 0
             authority.catalog.enrol(
-                transaction.sql, transaction.tenant.id, name.id, handle.purpose, secrets, expires_at
+                transaction.sql, transaction.tenant.id, name.id, handle.purpose, secrets, expires_at=expires_at
             )
             transaction.log("store.create")
 

@@ -61,7 +61,7 @@ class OpenedStore:
     @contextmanager
     def work(self) -> Iterator[Work]:
         with self.file.work(self._authority.standing.generation) as work:
-            work.rules = self._authority.standing.tenants[self.row.tenant].policy.rules_for(self.row.purpose)
+            work.rules = self._authority.standing.tenants[self.row.tenant].rules_for(self.row.purpose)
             yield work
 
     def catch_up(self) -> None:
@@ -102,7 +102,7 @@ class OpenedStore:
         """Raise Stale unless all that the change rests on still holds. Return the number of the store's events."""
         events = self.check_current(transaction.sql, change.before, is_write=bool(change.sealed))
         is_settled = change.work.forgets == len(self._authority.standing.forgets.get(self.row.id, ()))
-        if not is_settled or change.work.rules is not transaction.tenant.policy.rules_for(self.row.purpose):
+        if not is_settled or change.work.rules is not transaction.tenant.rules_for(self.row.purpose):
             raise Stale
         return events
 

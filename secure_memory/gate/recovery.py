@@ -8,6 +8,9 @@ from secure_memory.audit.receipts import facts_digest
 from secure_memory.control import schema
 from secure_memory.control.database import Sql
 from secure_memory.control.log import Log
+from secure_memory.control.sealed_rows import SealedRows
+from secure_memory.crypto import sealing
+from secure_memory.crypto.envelope import StoreSecrets
 from secure_memory.errors import (
     ControlDamaged,
     EpochRetired,
@@ -17,7 +20,7 @@ from secure_memory.errors import (
     VaultFenced,
     WrongKeyring,
 )
-from secure_memory.gate.catalog import HAS_FILE, Catalog
+from secure_memory.gate.catalog import DOSSIER, HAS_FILE, Catalog
 from secure_memory.keys.decisions import Decision
 from secure_memory.keys.keyring import Keyring
 from secure_memory.keys.ledger import Ledger
@@ -67,6 +70,8 @@ def _carry_out(sql: Sql, decision: Decision, keyring: Keyring, ledger: Ledger, c
         )
     shown: dict[str, Any] = {name: details[name] for name in _PUBLIC_DETAILS if name in details}
     if decision.kind in ("erase", "destroy"):
+        with suppress(ControlDamaged, EpochRetired, TenantRemoved):
+            _lay_lost_tombstone(sql, details, catalog)
         shown["events_unlinked"] = _erase(sql, details, log, catalog)
     if decision.kind == "tenant.remove":
         # The rest may be too much for one transaction, and without this row no store is found.
@@ -93,3 +98,14 @@ def _erase(sql: Sql, details: dict[str, Any], log: Log, catalog: Catalog) -> int
                 log.unlink(catalog.open(row).audit_key)
         catalog.remove(sql, store_id)
     return unlinked
+
+
+def _lay_lost_tombstone(sql: Sql, details: dict[str, Any], catalog: Catalog) -> None:
+    """The ledger has no user id, so after a crash or a restore it comes from one of the person's envelopes."""
+    if not (tombstone := details.get("tombstone")) or catalog.envelopes_of(sql, tombstone["id"]):
+        return
+    if known := catalog.newest_envelope_about(sql, details["subject"]):
+        secrets = StoreSecrets(sealing.new_key(), sealing.new_key(), catalog.open(known).user)
+        catalog.enrol(sql, known.tenant, tombstone["id"], f"{DOSSIER}tombstone", secrets, subject=known.subject)
+        fields = {"purpose": details["purpose"], "keep_until": tombstone["keep_until"]}
+        SealedRows(sql, secrets.store_key, known.tenant, "dossier").put(tombstone["id"], fields)

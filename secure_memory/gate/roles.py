@@ -91,7 +91,7 @@ def authorize(request: Request, tenant: Tenant) -> None:
             raise Forbidden("The credential is for another user.")
         if caller.purposes is not None and request.purpose not in caller.purposes:
             raise Forbidden("The credential is for other purposes.")
-        readers = tenant.policy.rules_for(request.purpose or "").readers
+        readers = tenant.rules_for(request.purpose or "").readers
         if caller.role == "agent" and action not in STORING and readers is not None and caller.label not in readers:
             raise Forbidden("The policy does not name this credential's label among the purpose's readers.")
     # What was stored for a purpose that the policy has since dropped is still within a person's rights.

@@ -5,6 +5,7 @@ from typing import Any
 
 from secure_memory import policy
 from secure_memory.errors import NewerFormat
+from secure_memory.policy.model import UNDECLARED, Purpose
 
 ERASING = ("erase", "destroy", "forget", "tenant.remove")
 
@@ -28,6 +29,8 @@ class Tenant:
     name: str
     policy: policy.Policy
     policy_hash: str
+    # Each as last declared, so that a policy which drops a purpose does not end its data's retention.
+    purposes_ever: dict[str, Purpose]
     retired_below: int = 0
     # The last rotation since the last restore, below which the control database may not fall.
     least_epoch: int = 1
@@ -36,6 +39,9 @@ class Tenant:
     # Only its log and its receipts remain.
     is_removed: bool = False
     has_no_keys: bool = False
+
+    def rules_for(self, purpose: str) -> Purpose:
+        return self.purposes_ever.get(purpose, UNDECLARED)
 
 
 @dataclass
@@ -71,8 +77,9 @@ class Standing:
             case "tenant.create" | "policy.change":
                 assert decision.document
                 name, text = decision.document["name"], decision.document["policy"]
-                rules = {"policy": policy.parse(text), "policy_hash": details["policy"]}
-                known = self.tenants.get(tenant_id)
+                known, parsed = self.tenants.get(tenant_id), policy.parse(text)
+                purposes = (known.purposes_ever if known else {}) | parsed.purposes
+                rules = {"policy": parsed, "policy_hash": details["policy"], "purposes_ever": purposes}
                 self.tenants[tenant_id] = replace(known, **rules) if known else Tenant(tenant_id, name, **rules)
                 self.tenant_ids[name] = tenant_id
             case "credential.revoke":

@@ -34,7 +34,10 @@ _STAGING = "restoring"
 
 @dataclass(frozen=True, slots=True)
 class Restored:
-    """`reverted_stores` were put back to the older backup's state; `unreadable_stores` are refused by name."""
+    """`reverted_stores` were put back to the older backup's state; `unreadable_stores` are refused by name.
+
+    `unmatched_holds` and `unmatched_restrictions` are on people whom the backup does not know, so they protect nobody.
+    """
 
     log_generations: dict[str, int]
     stores: int
@@ -42,6 +45,8 @@ class Restored:
     reverted_stores: int
     abandoned_writes: int
     unreadable_stores: list[str]
+    unmatched_holds: list[str]
+    unmatched_restrictions: list[str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,7 +137,9 @@ def rehearsal(plan: Plan, directory: Path, ledger: RehearsedLedger, home: Path |
         abandoned, lost = revert_stores(authority, plan.backup, directory / "older") if plan.keys_from else ([], [])
         unreadable = [store_id for store_id in store_ids if not _opens(gate, store_id) or store_id in lost]
         generations = {tenant.name: tenant.log_generation for tenant in ledger.standing.tenants.values()}
-        restored = Restored(generations, len(store_ids), replayed, len(abandoned), sum(abandoned), unreadable)
+        counts = (len(store_ids), replayed, len(abandoned), sum(abandoned))
+        unmatched = (_unmatched(authority, kind) for kind in ("hold.place", "restriction.place"))
+        restored = Restored(generations, *counts, unreadable, *unmatched)
         yield Rehearsed(gate, manifest, restored)
 
 
@@ -143,6 +150,17 @@ def _refuse_abandoned(ledger: RehearsedLedger, begun_at: str) -> None:
         is_abandoned |= (decision.details.get("restored_from") or begun_at) < begun_at < decision.time
         if is_abandoned and decision.kind in ("erase", "forget"):
             raise BackupAbandoned
+
+
+def _unmatched(authority: Authority, kind: str) -> list[str]:
+    living = {tenant.id for tenant in authority.standing.living}
+    with authority.control.read() as sql:
+        return [
+            mark_id
+            for mark_id, mark in authority.standing.marks.items()
+            if mark.kind == kind and mark.tenant in living
+            if not authority.catalog.newest_envelope_about(sql, mark.details["subject"])
+        ]
 
 
 def _kept(authority: Authority, tenant_id: str) -> Checkpoint | None:

@@ -63,7 +63,7 @@ def _decide_to_remove(gate: Gate, request: Request) -> Decision:
         return next(d for d in authority.ledger.decisions if (d.kind, d.tenant) == ("tenant.remove", tenant.id))
 
     def under_a_minimum(sql: Sql) -> set[tuple[str, int]]:
-        purposes = [purpose for purpose, rules in tenant.policy.purposes.items() if rules.has_minimum]
+        purposes = [purpose for purpose, rules in tenant.purposes_ever.items() if rules.has_minimum]
         query = "SELECT id, head FROM stores WHERE tenant = ? AND purpose = ?"
         return {tuple(row) for purpose in purposes for row in sql.execute(query, (tenant.id, purpose))}
 

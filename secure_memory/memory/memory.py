@@ -47,7 +47,7 @@ class Memory(ArchiveCalls, EntryCalls, RecallCalls, ContextCalls):
         """End a temporary memory, leaving nothing of it but audit events."""
         if not self._handle.is_temporary:
             raise InvalidInput("Only a temporary memory can be discarded.")
-        self._gate.access(self._handle, "store.discard", lambda _: None, forgetting.discard)
+        self._gate.access(self._handle, "store.discard", forgetting.check_discardable, forgetting.discard)
 
     def flush(self) -> None:
         """Wait for the background's work on this memory, and until the store's own file holds every write."""

@@ -78,8 +78,7 @@ class Purpose(Section):
         return any(rule.at_least for rule in self.retention.values())
 
 
-# For data whose purpose the policy has since dropped, which can only be exported or erased.
-UNDECLARED = Purpose(description="No longer declared by the policy.", lawful_basis="None declared.")
+UNDECLARED = Purpose(description="Not declared by the policy.", lawful_basis="None declared.")
 
 
 class Requests(Section):
@@ -153,9 +152,6 @@ class Policy(Section):
     outbound_hosts: list[str] = []
     audit: Audit = Audit()
     language_model: LanguageModel | None = None
-
-    def rules_for(self, purpose: str) -> Purpose:
-        return self.purposes.get(purpose, UNDECLARED)
 
     @field_validator("default_purpose")
     @classmethod

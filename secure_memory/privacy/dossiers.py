@@ -6,6 +6,7 @@ from secure_memory import clock, inputs
 from secure_memory.errors import UnknownPurpose
 from secure_memory.gate.authority import Transaction
 from secure_memory.gate.dossiers import Dossier
+from secure_memory.keys.decisions import Decision
 
 MAX_NOTE_CHARS = 4000
 
@@ -20,6 +21,11 @@ def check_purpose(transaction: Transaction, user: str, purpose: str | None) -> s
     if purpose not in (None, *transaction.tenant.policy.purposes, *(row.purpose for row in held)):
         raise UnknownPurpose
     return purpose
+
+
+def marks_in_force(transaction: Transaction, kind: str) -> dict[str, Decision]:
+    marks = transaction.authority.standing.marks.items()
+    return {key: mark for key, mark in marks if (mark.tenant, mark.kind) == (transaction.tenant.id, f"{kind}.place")}
 
 
 def place_mark(transaction: Transaction, kind: str, dossier: Dossier) -> None:

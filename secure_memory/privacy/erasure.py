@@ -79,10 +79,15 @@ def destroy_stores(
             if found and found.position != row.head:
                 raise Overtaken
             totals.update(found and found.counts)
-        remains = [*kept, *_records_kept(transaction, user), *_lay_tombstone(transaction, user)]
+        tombstone = _lay_tombstone(transaction, user)
+        remains = [*kept, *_records_kept(transaction, user)]
+        if tombstone:
+            remains.append(
+                f"A tombstone with the user id, which blocks new writes, until {tombstone['keep_until'][:10]}."
+            )
         scope, uncounted = "person" if request.purpose is None else "purpose", counted.count(None)
         facts = receipt_facts(transaction, scope, dict(totals), stores=len(rows), uncounted=uncounted, kept=remains)
-        details = {"subject": rows[0].subject if rows else None, "purpose": request.purpose}
+        details = {"subject": rows[0].subject if rows else None, "purpose": request.purpose, "tombstone": tombstone}
         return transaction.decide("erase", details | {"stores": store_ids, "receipt": facts})
 
     return retrying(attempt)
@@ -96,7 +101,7 @@ def _count(gate: Gate, tenant: Tenant, row: StoreRow) -> _Counted | None:
                 raise MustRetain
             return _Counted(work.position, work.counts())
     except (Damaged, StorageFailed):
-        if tenant.policy.rules_for(row.purpose).has_minimum:
+        if tenant.rules_for(row.purpose).has_minimum:
             raise
         return None
 
@@ -109,10 +114,10 @@ def _records_kept(transaction: Transaction, user: str) -> list[str]:
     )
 
 
-def _lay_tombstone(transaction: Transaction, user: str) -> list[str]:
+def _lay_tombstone(transaction: Transaction, user: str) -> dict[str, str] | None:
+    """Return what the ledger needs to lay it again after a crash or a restore."""
     if not (period := transaction.tenant.policy.erasure.tombstone):
-        return []
-    until = period.after(clock.now())
-    fields = {"purpose": transaction.request.purpose, "keep_until": clock.to_text(until)}
-    Dossiers(transaction, "tombstone").create(user, fields)
-    return [f"A tombstone with the user id, which blocks new writes, until {until:%Y-%m-%d}."]
+        return None
+    keep_until = clock.to_text(period.after(clock.now()))
+    fields = {"purpose": transaction.request.purpose, "keep_until": keep_until}
+    return {"id": Dossiers(transaction, "tombstone").create(user, fields).row.id, "keep_until": keep_until}

@@ -9,7 +9,15 @@ from secure_memory.gate.authority import Authority, Transaction
 from secure_memory.gate.dossiers import Dossier, Dossiers
 from secure_memory.gate.roles import Caller
 from secure_memory.keys.decisions import Decision
-from secure_memory.privacy.dossiers import add_history, check_note, check_purpose, end_of_keeping, lift_mark, place_mark
+from secure_memory.privacy.dossiers import (
+    add_history,
+    check_note,
+    check_purpose,
+    end_of_keeping,
+    lift_mark,
+    marks_in_force,
+    place_mark,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,11 +43,6 @@ class Restriction:
     placed_at: datetime
 
 
-def _in_force(transaction: Transaction, kind: str) -> dict[str, Decision]:
-    marks = transaction.authority.standing.marks.items()
-    return {key: mark for key, mark in marks if (mark.tenant, mark.kind) == (transaction.tenant.id, f"{kind}.place")}
-
-
 class Holds:
     def __init__(self, authority: Authority, caller: Caller) -> None:
         self._authority, self._caller = authority, caller
@@ -55,7 +58,7 @@ class Holds:
 
         def enforce(transaction: Transaction) -> Hold:
             place_mark(transaction, "hold", dossier)
-            return _describe(transaction, _in_force(transaction, "hold")[dossier.row.id])
+            return _describe(transaction, marks_in_force(transaction, "hold")[dossier.row.id])
 
         # The dossier is committed first, so that the ledger never names a subject that a crash could lose.
         dossier = self._authority.run(self._caller, tenant, "hold.place", record)
@@ -66,7 +69,7 @@ class Holds:
         inputs.check_id(hold_id, "hold id")
 
         def lift(transaction: Transaction) -> Hold:
-            if not (mark := _in_force(transaction, "hold").get(hold_id)):
+            if not (mark := marks_in_force(transaction, "hold").get(hold_id)):
                 raise NotFound("The tenant has no hold in force with this id.")
             requests, me = transaction.rows("lift"), self._caller.identity
             asked_by = (requests.get(hold_id) or {}).get("by")
@@ -96,7 +99,7 @@ class Holds:
                     mark.details["purpose"],
                     datetime.fromisoformat(mark.time),
                 )
-                for mark_id, mark in _in_force(transaction, "restriction").items()
+                for mark_id, mark in marks_in_force(transaction, "restriction").items()
             ]
 
         return self._authority.run(self._caller, tenant, "restriction.list", describe)
@@ -107,7 +110,7 @@ class Holds:
         notice = check_note(notice, "notice")
 
         def lift(transaction: Transaction) -> None:
-            if restriction_id not in _in_force(transaction, "restriction"):
+            if restriction_id not in marks_in_force(transaction, "restriction"):
                 raise NotFound("The tenant has no restriction in force with this id.")
             if case := (cases := Dossiers(transaction, "case")).get(restriction_id):
                 if case.fields["kind"] == "erasure":
@@ -124,7 +127,7 @@ class Holds:
 
         def describe(transaction: Transaction) -> list[Hold]:
             transaction.log()
-            return [_describe(transaction, mark) for mark in _in_force(transaction, "hold").values()]
+            return [_describe(transaction, mark) for mark in marks_in_force(transaction, "hold").values()]
 
         return self._authority.run(self._caller, tenant, "hold.list", describe)
 

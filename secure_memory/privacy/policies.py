@@ -12,7 +12,7 @@ from secure_memory.policy import Policy, prose
 from secure_memory.privacy import retention
 from secure_memory.records import Progress
 
-_DROPPED = "! The purpose {} is dropped. Its data stays until erased, with no retention period and no legal minimum."
+_DROPPED = "! The purpose {} is dropped. No agent can use its data, which keeps its present retention periods."
 
 
 @dataclass(frozen=True, slots=True)

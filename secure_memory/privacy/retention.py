@@ -3,10 +3,9 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 from secure_memory import clock
-from secure_memory.errors import OnHold
+from secure_memory.errors import MustRetain, OnHold
 from secure_memory.gate import marks
 from secure_memory.gate.authority import Transaction
 from secure_memory.gate.catalog import StoreRow
@@ -16,13 +15,14 @@ from secure_memory.gate.opened import OpenedStore
 from secure_memory.gate.roles import LOCAL, Request
 from secure_memory.memory import ages, entries, forgetting
 from secure_memory.policy import Policy
+from secure_memory.privacy.cases import freezes
 from secure_memory.records import Progress
 from secure_memory.store.work import Work
 
 
 @dataclass(frozen=True, slots=True)
 class Expired:
-    """`deleted` counts items by layer; `records` are cases, holds and tombstones; `spared` stores are under a hold."""
+    """`deleted` counts items by layer; `records` are cases, holds and tombstones; `spared` stores must be kept."""
 
     deleted: dict[str, int]
     temporary_stores: int
@@ -32,6 +32,7 @@ class Expired:
 
 
 def apply(gate: Gate, tenant: str, progress: Progress | None = None) -> Expired:
+    gate.authority.run(LOCAL, tenant, "retention", freezes.reconcile)
     run = _Run(gate, Request(LOCAL, tenant, "retention"))
     unreadable = _each_store(gate, tenant, run.expire, progress)
 
@@ -50,7 +51,7 @@ def would_delete(gate: Gate, tenant: str, policies: list[Policy], progress: Prog
         if marks.may_expire(gate.authority.standing, opened.row):
             with opened.work() as work:
                 for policy, counter in zip(policies, counts, strict=True):
-                    found = ages.expired(work, policy.rules_for(opened.row.purpose))
+                    found = ages.expired(work, policy.purposes.get(opened.row.purpose, work.rules))
                     counter.update({layer: len(items) for layer, items in found.items()})
 
     _each_store(gate, tenant, count, progress)
@@ -71,7 +72,10 @@ class _Run:
         row = opened.row
         try:
             if row.expires_at and row.expires_at <= clock.to_micros(clock.now()):
-                self._gate.authority.transact(self._request, partial(self._end_temporary, row=row))
+                with opened.work() as work:
+                    # Without the gate first, which would log a refusal at each run.
+                    forgetting.check_discardable(work)
+                self._gate.perform(opened, self._request, forgetting.check_discardable, self._end_temporary)
                 self.temporary += 1
                 return
             with opened.work() as work:
@@ -81,10 +85,10 @@ class _Run:
                 opened.make_durable(scrub=True)
             # Also where a crash, or a cluster's rare snapshots, left deleted items in the journal.
             opened.make_durable()
-        except OnHold:
+        except (OnHold, MustRetain):
             self.spared += 1
 
-    def _end_temporary(self, transaction: Transaction, row: StoreRow) -> None:
+    def _end_temporary(self, transaction: Transaction, row: StoreRow, _: None) -> None:
         self._check_marks(transaction, row)
         forgetting.discard(transaction, row)
 

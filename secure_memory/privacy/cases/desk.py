@@ -11,9 +11,9 @@ from secure_memory.gate.dossiers import Dossier, Dossiers
 from secure_memory.gate.gate import Gate
 from secure_memory.gate.roles import Caller, Request
 from secure_memory.memory import entries
-from secure_memory.privacy.cases import execution, mentions, model
+from secure_memory.privacy.cases import execution, freezes, mentions, model
 from secure_memory.privacy.cases.model import BEFORE_APPROVAL, COPYING, Case, CaseKind, CaseState, Mention, Plan
-from secure_memory.privacy.dossiers import check_note, check_purpose, place_mark
+from secure_memory.privacy.dossiers import check_note, check_purpose
 from secure_memory.privacy.export import holdings, package
 from secure_memory.privacy.passages import Terms, check_terms
 from secure_memory.records import Progress
@@ -62,8 +62,7 @@ class Cases:
 
         def freeze(transaction: Transaction) -> None:
             # Someone else may have closed the case already, and then nothing would ever lift this.
-            if model.load(transaction, case.row.id).fields["state"] in model.OPEN:
-                place_mark(transaction, "freeze", case)
+            freezes.place_if_due(transaction, model.load(transaction, case.row.id))
 
         case = self._authority.run(self._caller, tenant, "case.open", record)
         if kind in COPYING:
@@ -125,13 +124,16 @@ class Cases:
         case = self._load(tenant, case_id, "case.search", "in_review")
         if case.fields["kind"] not in ("access", "erasure") or not checked:
             raise IllegalState("A search needs a term, and an access or erasure case.")
-        request = self._request(tenant, "case.search")
-        found, searched, unreadable = mentions.search(self._gate, request, case.row.subject, Terms(checked), progress)
-        changes = {"terms": checked, "mentions": found, "stores_searched": searched}
-        note = f"{len(found)} matches in {searched} stores; {unreadable} stores could not be read."
-        return self._step(
-            tenant, case_id, "searched", note, ["in_review"], change=lambda _, c: c.fields.update(changes)
-        )
+        search = mentions.Search(self._gate, self._request(tenant, "case.search"), case.row.subject, Terms(checked))
+        unreadable = search.scan_all(progress)
+        # Another case's redaction moves items, and can tell this case of that only once the matches are saved.
+        with self._authority.control.lock("cases"):
+            found, searched = search.current_matches(), search.stores_searched
+            changes = {"terms": checked, "mentions": found, "stores_searched": searched}
+            note = f"{len(found)} matches in {searched} stores; {unreadable} stores could not be read."
+            return self._step(
+                tenant, case_id, "searched", note, ["in_review"], change=lambda _, c: c.fields.update(changes)
+            )
 
     def mentions(self, tenant: str, case_id: str) -> _Mentions:
         case = self._load(tenant, case_id, "case.read", *model.OPEN, "partly_completed")

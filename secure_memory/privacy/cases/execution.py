@@ -139,7 +139,7 @@ class _Execution:
         standing = self._gate.authority.standing
         if (
             standing.marks_on(row.subject, row.purpose, "hold")
-            or standing.tenants[row.tenant].policy.rules_for(row.purpose).has_minimum
+            or standing.tenants[row.tenant].rules_for(row.purpose).has_minimum
         ):
             plan = plan_store(self._gate, row)
             return plan if plan and plan.basis else None

@@ -27,26 +27,45 @@ _TEXT_COLUMNS = {"archive": "raw", "entries": "CAST(coalesce(key, '') || body AS
 Found = dict[str, dict[str, Any]]
 
 
-def search(
-    gate: Gate, request: Request, subject: str, terms: Terms, progress: Progress | None
-) -> tuple[Found, int, int]:
-    """Return the mentions by id, how many stores were searched, and how many could not be read."""
-    found: Found = {}
-    searched: set[str] = set()
+class Search:
+    """One pass over the stores of everyone but `subject`."""
 
-    def scan(opened: OpenedStore) -> None:
+    def __init__(self, gate: Gate, request: Request, subject: str, terms: Terms) -> None:
+        self._gate, self._request, self._subject, self._terms = gate, request, subject, terms
+        self._found: Found = {}
+        self._positions: dict[str, int] = {}
+
+    @property
+    def stores_searched(self) -> int:
+        return len(self._positions)
+
+    def scan_all(self, progress: Progress | None) -> int:
+        """Return how many stores could not be read."""
+        return len(self._gate.visit_all(self._gate.authority.precheck(self._request).id, self._scan, progress))
+
+    def current_matches(self) -> Found:
+        """The mentions by id, after another look at each store that had some and has changed since."""
+        for store_id, here in by_store(self._found).items():
+            with self._gate.authority.control.glance() as sql:
+                row = self._gate.authority.catalog.get(sql, store_id)
+            if not row or row.head != self._positions[store_id]:
+                for mention_id in here:
+                    del self._found[mention_id]
+                self._gate.visit(store_id, self._scan)
+        return self._found
+
+    def _scan(self, opened: OpenedStore) -> None:
         row = opened.row
-        if row.subject == subject:
+        if row.subject == self._subject:
             return
-        for layer, item in gate.perform(opened, request, lambda work: list(_matches(work, terms)), None):
+        self._positions[row.id], matches = self._gate.perform(
+            opened, self._request, lambda work: (work.position, list(_matches(work, self._terms))), None
+        )
+        for layer, item in matches:
             place = {"store": row.id, "purpose": row.purpose, "layer": layer, "item": item}
-            found[f"{row.id[:12]}-{item}"] = place | {"verdict": "undecided"}
-        searched.add(row.id)
-        if len(found) > MOST_MENTIONS:
+            self._found[f"{row.id[:12]}-{item}"] = place | {"verdict": "undecided"}
+        if len(self._found) > MOST_MENTIONS:
             raise LimitExceeded(f"The terms match more than {MOST_MENTIONS} items; use narrower ones.")
-
-    unreadable = gate.visit_all(gate.authority.precheck(request).id, scan, progress)
-    return found, len(searched), len(unreadable)
 
 
 def by_store(found: Found) -> dict[str, Found]:
