@@ -4,7 +4,7 @@ import os
 import select
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from hashlib import sha256
 from typing import Any
@@ -26,6 +26,7 @@ except ImportError:
 
 # A commit waits for a missing standby without end, and a frozen server answers nothing.
 PATIENCE_SECONDS = 10.0
+_LEASE_SECONDS, _RENEW_SECONDS = 45, 5.0
 _MOST_IDLE = 8
 _UNLESS_GIVEN = {
     "application_name": "secure-memory",
@@ -110,11 +111,28 @@ class Connection:
     def has_table(self, name: str) -> bool:
         return bool(self.execute("SELECT to_regclass(?) IS NOT NULL", (name,)).fetchone()[0])
 
-    def lock(self, name: str, *, wait: bool, lease_seconds: int) -> bool:
+    def lock(self, name: str, *, wait: bool) -> bool:
         """Take an advisory lock. The server ends a connection that is silent for the lease, as a frozen node's is."""
         function = "pg_advisory_lock" if wait else "pg_try_advisory_lock"
         query = f"SELECT {function}(?), set_config('idle_session_timeout', ?, false)"
-        return self.execute(query, (lock_number(name), f"{lease_seconds}s")).fetchone()[0] is not False
+        return self.execute(query, (lock_number(name), f"{_LEASE_SECONDS}s")).fetchone()[0] is not False
+
+    @contextmanager
+    def renewing_lease(self) -> Iterator[None]:
+        """For a connection that only holds a lock, however long the work takes."""
+        is_done = threading.Event()
+
+        def renew() -> None:
+            with suppress(VaultError):
+                while not is_done.wait(_RENEW_SECONDS):
+                    self.execute("SELECT")
+
+        (thread := threading.Thread(target=renew, name="secure-memory-lease", daemon=True)).start()
+        try:
+            yield
+        finally:
+            is_done.set()
+            thread.join()
 
     @property
     def is_alive(self) -> bool:
@@ -180,11 +198,11 @@ class Database:
             self._free.release()
 
     @contextmanager
-    def locked(self, name: str, *, wait: bool = True, lease_seconds: int = 60) -> Iterator[Connection | None]:
+    def locked(self, name: str, *, wait: bool = True) -> Iterator[Connection | None]:
         """A connection that holds a lock, or None if that is taken and we do not wait."""
         with self._any() as connection:
             try:
-                yield connection if connection.lock(name, wait=wait, lease_seconds=lease_seconds) else None
+                yield connection if connection.lock(name, wait=wait) else None
             finally:
                 connection.rollback()
                 connection.end_with("SELECT pg_advisory_unlock_all(); RESET idle_session_timeout")

@@ -223,6 +223,20 @@ def test_a_rolled_back_epoch_or_a_lost_envelope_stops_a_rotation(vault, memory):
         vault.keys.rotate("acme")
 
 
+def test_checkpoints_go_on_during_a_long_scan(vault, travel, monkeypatch):
+    meanwhile, apply = [], retention.apply
+
+    def long_scan(*arguments):
+        for _ in range(2):
+            meanwhile.append([run.task for run in vault.run_scheduled()])
+            travel(minutes=1)
+        return apply(*arguments)
+
+    monkeypatch.setattr(retention, "apply", long_scan)
+    assert [run.task for run in vault.run_scheduled()] == ["retention", "upkeep", "cases", "checkpoint"]
+    assert meanwhile == [["checkpoint"]] * 2
+
+
 def test_the_schedule_retries_a_failed_scan_soon_and_serves_the_tenants_after_a_damaged_one(vault, travel, monkeypatch):
     def run():
         return [

@@ -81,7 +81,7 @@ class Control(ABC):
     def lock(self, name: str, *, wait: bool = True, is_brief: bool = False) -> AbstractContextManager[bool]:
         """Exclude every other user of the vault, and say whether that was possible. It dies with its holder.
 
-        In a cluster a node that has frozen loses it too, and sooner if it is brief.
+        In a cluster a node that has frozen loses it too. So does one that holds a brief lock for long.
         """
 
     @abstractmethod

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -69,7 +69,10 @@ class PostgresControl(Control):
     def lock(self, name: str, *, wait: bool = True, is_brief: bool = False) -> Iterator[bool]:
         """It is lost with the connection, unnoticed, so nothing that must hold may rest on it alone."""
         self.require_open()
-        with self._database.locked(name, wait=wait, lease_seconds=30 if is_brief else 3600) as holder:
+        with (
+            self._database.locked(name, wait=wait) as holder,
+            holder.renewing_lease() if holder and not is_brief else nullcontext(),
+        ):
             yield holder is not None
 
     def is_locked(self, sql: Sql, name: str) -> bool:

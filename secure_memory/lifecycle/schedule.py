@@ -39,65 +39,69 @@ class TaskRun:
 
 
 def run_scheduled(gate: Gate) -> list[TaskRun]:
-    with gate.authority.control.lock("schedule", wait=False) as is_our_turn:
+    """Checkpoints take their turn apart, so that another caller can sign while a scan goes on for hours."""
+    runs = _take_turn(gate, "schedule", _Tasks.chores) + _take_turn(gate, "checkpoints", _Tasks.signing)
+    # Both turns may meet the same damage.
+    return list(dict.fromkeys(runs))
+
+
+def _take_turn(gate: Gate, lock: str, due: Callable[["_Tasks"], Iterator[TaskRun]]) -> list[TaskRun]:
+    runs: list[TaskRun] = []
+    with gate.authority.control.lock(lock, wait=False) as is_our_turn:
         if not is_our_turn:
             return []
         gate.authority.refresh()
-        known = list(gate.authority.standing.tenants.values())
-        return [run for tenant in known for run in _Tasks(gate, tenant).run_all()]
+        for tenant in list(gate.authority.standing.tenants.values()):
+            try:
+                runs += due(_Tasks(gate, tenant))
+            except (Damaged, Refused) as error:
+                # One tenant's damage must not stop the others' work.
+                runs.append(TaskRun(tenant.name, "schedule", error.code, str(error)))
+    return runs
 
 
 class _Tasks:
     def __init__(self, gate: Gate, tenant: Tenant) -> None:
-        self._gate, self._authority, self._tenant = gate, gate.authority, tenant
+        self._gate, self._authority, self._tenant, self._now = gate, gate.authority, tenant, clock.now()
+        with self._authority.control.read() as sql:
+            runs = self._rows(sql).all()
+        self._last = {task: (datetime.fromisoformat(run["at"]), run["failed"]) for task, run in runs.items()}
 
-    def run_all(self) -> Iterator[TaskRun]:
-        """One tenant's damage must not stop the others' work."""
-        try:
-            yield from self._run_due()
-        except (Damaged, Refused) as error:
-            yield TaskRun(self._tenant.name, "schedule", error.code, str(error))
-
-    def _run_due(self) -> Iterator[TaskRun]:
+    def chores(self) -> Iterator[TaskRun]:
+        name, periods, keys = self._tenant.name, self._tenant.policy.keys, Keys(self._gate, LOCAL)
         if self._tenant.is_removed:
             # A removal that was interrupted before its keys were destroyed.
             if not self._tenant.has_no_keys:
-                yield TaskRun(self._tenant.name, "remove", "ok", tenants.remove(self._gate, self._tenant.name).id)
+                yield TaskRun(name, "remove", "ok", tenants.remove(self._gate, name).id)
             return
         with self._authority.control.read() as sql:
-            runs = self._rows(sql).all()
             epoch, since = self._authority.catalog.epoch_and_start(sql, self._tenant.id)
-        last = {task: (datetime.fromisoformat(run["at"]), run["failed"]) for task, run in runs.items()}
-        now, policy, keys = clock.now(), self._tenant.policy, Keys(self._gate, LOCAL)
-        name, has_old_epochs = self._tenant.name, max(1, self._tenant.retired_below) < epoch
-
-        def again_after(task: str, period: timedelta) -> datetime:
-            """A run that failed does not count."""
-            at, failed = last.get(task, (now, True))
-            return now if failed else at + period
-
         # Retiring comes before rotating, which would put it off again.
-        tasks: dict[str, tuple[datetime | None, Callable[[], str]]] = {
-            "retire": (
-                policy.keys.retire_after.after(since) if policy.keys.retire_after and has_old_epochs else None,
-                lambda: f"Retired the epochs before {keys.retire(name).epoch}.",
-            ),
-            "rotate": (
-                policy.keys.rotate_every.after(since) if policy.keys.rotate_every else None,
-                lambda: f"Began epoch {keys.rotate(name).epoch}.",
-            ),
-            "retention": (again_after("retention", _RETENTION_EVERY), self._retention),
-            "upkeep": (again_after("upkeep", _UPKEEP_EVERY), self._upkeep),
-            "cases": (again_after("cases", _RETRY_AFTER), self._cases),
-            "checkpoint": (
-                policy.audit.checkpoint_every.after(last["checkpoint"][0]) if "checkpoint" in last else now,
-                self._checkpoint,
-            ),
-        }
-        for task, (due, perform) in tasks.items():
-            at, failed = last.get(task, (now, False))
-            if due and due <= now and not (failed and now < at + _RETRY_AFTER):
-                yield self._perform(task, perform)
+        if periods.retire_after and max(1, self._tenant.retired_below) < epoch:
+            due = periods.retire_after.after(since)
+            yield from self._if_due("retire", due, lambda: f"Retired the epochs before {keys.retire(name).epoch}.")
+        if periods.rotate_every:
+            due = periods.rotate_every.after(since)
+            yield from self._if_due("rotate", due, lambda: f"Began epoch {keys.rotate(name).epoch}.")
+        for task, period, perform in (
+            ("retention", _RETENTION_EVERY, self._retention),
+            ("upkeep", _UPKEEP_EVERY, self._upkeep),
+            ("cases", _RETRY_AFTER, self._cases),
+        ):
+            # A run that failed does not count.
+            at, failed = self._last.get(task, (self._now, True))
+            yield from self._if_due(task, self._now if failed else at + period, perform)
+
+    def signing(self) -> Iterator[TaskRun]:
+        if not self._tenant.is_removed:
+            last = self._last.get("checkpoint")
+            due = self._tenant.policy.audit.checkpoint_every.after(last[0]) if last else self._now
+            yield from self._if_due("checkpoint", due, self._checkpoint)
+
+    def _if_due(self, task: str, due: datetime, perform: Callable[[], str]) -> Iterator[TaskRun]:
+        at, failed = self._last.get(task, (self._now, False))
+        if due <= self._now and not (failed and self._now < at + _RETRY_AFTER):
+            yield self._perform(task, perform)
 
     def _retention(self) -> str:
         return json.dumps(asdict(retention.apply(self._gate, self._tenant.name)))

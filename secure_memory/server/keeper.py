@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict
 
 from secure_memory.errors import DatabaseUnavailable, Sealed, VaultError, WrongSecret
@@ -10,6 +11,7 @@ from secure_memory.server.metrics import Metrics
 from secure_memory.vault import Vault
 
 _SCHEDULE_SECONDS = 1.0
+_STAND_IN_SECONDS = 5.0
 _UNSEAL_SECONDS = 3.0
 _STOP_SECONDS = 3.0
 
@@ -20,6 +22,7 @@ class Keeper:
         self._vault: Vault | None = None
         self._thread: threading.Thread | None = None
         self._stopping = threading.Event()
+        self._is_at_work = False
         self._last_trouble: dict[str, str] | None = None
         self._lacks_database = False
         self.metrics = Metrics()
@@ -52,6 +55,7 @@ class Keeper:
             if not self._may_go_on(error):
                 return
         self._thread.start()
+        threading.Thread(target=self._stand_in, args=(self._thread,), name="secure-memory-signing", daemon=True).start()
 
     def stop(self) -> None:
         self._stopping.set()
@@ -73,13 +77,26 @@ class Keeper:
             try:
                 if self.is_sealed:
                     self._open()
-                for run in self.vault.run_scheduled():
-                    (log.info if run.outcome == "ok" else log.error)("schedule.ran", **asdict(run))
-                    self.metrics.count_task(run.task, run.outcome)
+                self._is_at_work = True
+                self._run_scheduled()
                 self._last_trouble = None
             except Exception as error:
                 if self._stopping.is_set() or not self._may_go_on(error):
                     return
+            finally:
+                self._is_at_work = False
+
+    def _stand_in(self, tending: threading.Thread) -> None:
+        """Keep checkpoints coming while the other thread is in a long scan. That one reports any trouble."""
+        while not self._stopping.wait(_STAND_IN_SECONDS) and tending.is_alive():
+            if self._is_at_work:
+                with suppress(Exception):
+                    self._run_scheduled()
+
+    def _run_scheduled(self) -> None:
+        for run in self.vault.run_scheduled():
+            (log.info if run.outcome == "ok" else log.error)("schedule.ran", **asdict(run))
+            self.metrics.count_task(run.task, run.outcome)
 
     def _may_go_on(self, error: Exception) -> bool:
         """Log a trouble once for as long as it lasts. A wrong secret ends the tries, which could lock an HSM's PIN."""

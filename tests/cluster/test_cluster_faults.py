@@ -10,7 +10,7 @@ import psycopg
 import pytest
 from http_support import call, running
 from servers import eventually
-from support import reopen, said, texts, verified_events
+from support import edit_control, reopen, said, texts, verified_events
 
 from secure_memory import errors, postgres
 
@@ -129,3 +129,23 @@ def test_callers_behind_a_stuck_lock_fail_together_and_leave_no_session_waiting(
         stuck.rollback()
         with vault._authority.control.lock(f"checkpoint-{node._authority.standing.tenant_ids['acme']}"):
             assert isinstance(pool.submit(node.audit.checkpoint, "acme").exception(), errors.DatabaseUnavailable)
+
+
+def test_a_long_lock_is_renewed_and_a_silent_holder_loses_its_own(vault, monkeypatch):
+    def is_free(name):
+        with other._authority.control.lock(name, wait=False) as is_ours:
+            return is_ours
+
+    def last_heard():
+        query = "SELECT state_change FROM pg_stat_activity JOIN pg_locks USING (pid) WHERE locktype = 'advisory'"
+        return edit_control(vault, query)
+
+    monkeypatch.setattr(postgres, "_RENEW_SECONDS", 0.01)
+    with reopen(vault) as other:
+        with vault._authority.control.lock("long"):
+            at_first = last_heard()
+            eventually(lambda: last_heard() != at_first)
+            assert not is_free("long")
+        monkeypatch.setattr(postgres, "_LEASE_SECONDS", 1)
+        with vault._authority.control.lock("silent", is_brief=True):
+            eventually(lambda: is_free("silent"))

@@ -22,6 +22,7 @@ from support import said, texts
 
 from secure_memory import errors
 from secure_memory.client import Client
+from secure_memory.lifecycle import schedule
 from secure_memory.server import keeper, listening, probes, serve
 
 SERVE = """
@@ -271,6 +272,17 @@ def test_a_stop_does_not_wait_for_a_long_scheduled_task(vault, caplog, monkeypat
     thread.join()
     assert ended_by == [errors.VaultClosed]
     assert "ERROR" not in caplog.text
+
+
+def test_a_server_signs_while_its_schedule_is_in_a_long_scan(vault, caplog, monkeypatch):
+    has_signed = threading.Event()
+    monkeypatch.setattr(keeper, "_STAND_IN_SECONDS", 0.01)
+    monkeypatch.setattr(schedule._Tasks, "_retention", lambda _: str(has_signed.wait()))
+    with running(lambda: vault):
+        try:
+            assert [run["task"] for run in wait_until(lambda: logged(caplog, "schedule.ran"))] == ["checkpoint"]
+        finally:
+            has_signed.set()
 
 
 def test_scheduled_work_runs_is_logged_and_outlives_a_failure(vault, caplog, monkeypatch):
