@@ -20,6 +20,7 @@ from support import (
 )
 
 from secure_memory import errors
+from secure_memory.gate import dossiers
 
 AGES = purpose_policy('retention.archive = { at_most = "1 month" }', 'retention.entries = { at_most = "1 year" }')
 
@@ -163,6 +164,26 @@ def test_a_restore_lays_a_later_tombstone_again(vault, tmp_path, travel, purpose
     with restored(again, "old", "third")[0] as third:
         assert third.memory("acme", "alice", purpose="sales").add("s1", said("afresh"))
         assert third.audit.deep_check("acme").passed
+
+
+def test_records_are_opened_outside_commits_and_destroyed_in_batches(vault, travel, monkeypatch):
+    use_policy(vault, purpose_policy("[erasure]", 'tombstone = "30 days"'))
+    for user in "abcde":
+        vault.erase("acme", user)
+        vault.cases.open("acme", user, "objection")
+    opened_in_commits, get = [], dossiers.Dossiers.get
+
+    def counting(self, dossier_id):
+        opened_in_commits.extend([dossier_id] * (self._sql is vault._authority.control._writer))
+        return get(self, dossier_id)
+
+    monkeypatch.setattr(dossiers.Dossiers, "get", counting)
+    monkeypatch.setattr(dossiers, "_AT_ONCE", 2)
+    assert {run.outcome for run in vault.run_scheduled()} == {"ok"}
+    assert (len(vault.cases.list("acme")), opened_in_commits) == (5, [])
+    travel(days=30)
+    assert vault.apply_retention("acme").records == len(opened_in_commits) == 5
+    assert [event["action"] for event in verified_events(vault)].count("destroy") == 3
 
 
 def test_a_restore_names_the_holds_and_restrictions_that_protect_nobody(vault, memory, tmp_path):

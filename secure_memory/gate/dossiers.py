@@ -4,8 +4,10 @@ Each is in the catalog as a store without a file. So it has a key of its own, wh
 through the person's user id, and is destroyed by a decision of the ledger.
 """
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 from secure_memory import clock
@@ -13,8 +15,11 @@ from secure_memory.control.sealed_rows import SealedRows
 from secure_memory.crypto import sealing
 from secure_memory.crypto.envelope import StoreSecrets
 from secure_memory.errors import ControlDamaged
-from secure_memory.gate.authority import Transaction
+from secure_memory.gate.authority import Authority, Transaction
 from secure_memory.gate.catalog import DOSSIER, StoreRow
+from secure_memory.gate.roles import Request
+
+_AT_ONCE = 100
 
 
 @dataclass(slots=True)
@@ -54,18 +59,8 @@ class Dossiers:
         rows = self._catalog.everything_of(self._sql, self._tenant_id, user)
         return [self._open(row) for row in rows if row.purpose == self._purpose]
 
-    def all(self) -> list[Dossier]:
-        query = "SELECT id FROM stores WHERE tenant = ? AND purpose = ?"
-        ids = self._sql.execute(query, (self._tenant_id, self._purpose)).fetchall()
-        return [dossier for (dossier_id,) in ids if (dossier := self.get(dossier_id))]
-
-    def destroy_expired(self) -> int:
-        """Destroy those whose field `keep_until` has passed, except while their hold or restriction is in force."""
-        marks = self._transaction.authority.standing.marks
-        ids = [dossier.row.id for dossier in self.all() if has_expired(dossier) and dossier.row.id not in marks]
-        if ids:
-            self._transaction.decide("destroy", {"stores": ids, "subject": None})
-        return len(ids)
+    def each(self, dossier_ids: Iterable[str]) -> list[Dossier]:
+        return [dossier for dossier_id in dossier_ids if (dossier := self.get(dossier_id))]
 
     def _rows(self, secrets: StoreSecrets) -> SealedRows:
         return SealedRows(self._sql, secrets.store_key, self._tenant_id, "dossier")
@@ -75,6 +70,34 @@ class Dossiers:
         if (fields := self._rows(secrets).get(row.id)) is None:
             raise ControlDamaged("The record of a case or hold is missing.")
         return Dossier(row, secrets, fields)
+
+
+def survey(authority: Authority, request: Request, kind: str) -> Iterator[Dossier]:
+    """Every dossier of a kind, as it lately was. Opening thousands inside a commit would hold up all writers."""
+    tenant = authority.transact(request, lambda transaction: transaction.tenant)
+    with authority.control.glance() as sql:
+        query = "SELECT id FROM stores WHERE tenant = ? AND purpose = ?"
+        ids = [dossier_id for (dossier_id,) in sql.execute(query, (tenant.id, DOSSIER + kind))]
+    for start in range(0, len(ids), _AT_ONCE):
+        with authority.control.read() as sql:
+            found = Dossiers(Transaction(authority, sql, request, tenant), kind).each(ids[start : start + _AT_ONCE])
+        yield from found
+
+
+def destroy_expired(authority: Authority, request: Request, kind: str) -> int:
+    """Destroy those whose field `keep_until` has passed, except while their hold or restriction is in force."""
+
+    def due(found: Iterable[Dossier]) -> list[str]:
+        return [each.row.id for each in found if has_expired(each) and each.row.id not in authority.standing.marks]
+
+    def destroy(transaction: Transaction, some: list[str]) -> int:
+        if still_due := due(Dossiers(transaction, kind).each(some)):
+            transaction.decide("destroy", {"stores": still_due, "subject": None})
+        return len(still_due)
+
+    ids = due(survey(authority, request, kind))
+    batches = (ids[start : start + _AT_ONCE] for start in range(0, len(ids), _AT_ONCE))
+    return sum(authority.transact(request, partial(destroy, some=some)) for some in batches)
 
 
 def has_expired(dossier: Dossier) -> bool:

@@ -9,10 +9,11 @@ from secure_memory.errors import MustRetain, OnHold
 from secure_memory.gate import marks
 from secure_memory.gate.authority import Transaction
 from secure_memory.gate.catalog import StoreRow
-from secure_memory.gate.dossiers import Dossiers
+from secure_memory.gate.dossiers import destroy_expired
 from secure_memory.gate.gate import Gate
 from secure_memory.gate.opened import OpenedStore
 from secure_memory.gate.roles import LOCAL, Request
+from secure_memory.inputs import check_name
 from secure_memory.memory import ages, entries, forgetting
 from secure_memory.policy import Policy
 from secure_memory.privacy.cases import freezes
@@ -32,14 +33,11 @@ class Expired:
 
 
 def apply(gate: Gate, tenant: str, progress: Progress | None = None) -> Expired:
-    gate.authority.run(LOCAL, tenant, "retention", freezes.reconcile)
-    run = _Run(gate, Request(LOCAL, tenant, "retention"))
+    request = Request(LOCAL, check_name(tenant, "tenant"), "retention")
+    freezes.reconcile(gate.authority, request)
+    run = _Run(gate, request)
     unreadable = _each_store(gate, tenant, run.expire, progress)
-
-    def destroy_records(transaction: Transaction) -> int:
-        return sum(Dossiers(transaction, kind).destroy_expired() for kind in ("case", "hold", "tombstone"))
-
-    records = gate.authority.run(LOCAL, tenant, "retention", destroy_records)
+    records = sum(destroy_expired(gate.authority, request, kind) for kind in ("case", "hold", "tombstone"))
     return Expired(dict(+run.deleted), run.temporary, records, run.spared, unreadable)
 
 

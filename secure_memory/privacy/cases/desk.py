@@ -7,7 +7,7 @@ from typing import get_args
 from secure_memory import clock, inputs
 from secure_memory.errors import ApprovalRequired, IllegalState, InvalidInput, NotFound
 from secure_memory.gate.authority import Transaction
-from secure_memory.gate.dossiers import Dossier, Dossiers
+from secure_memory.gate.dossiers import Dossier, Dossiers, survey
 from secure_memory.gate.gate import Gate
 from secure_memory.gate.roles import Caller, Request
 from secure_memory.memory import entries
@@ -60,13 +60,9 @@ class Cases:
             model.advance(transaction, case, "opened", note, "received")
             return case
 
-        def freeze(transaction: Transaction) -> None:
-            # Someone else may have closed the case already, and then nothing would ever lift this.
-            freezes.place_if_due(transaction, model.load(transaction, case.row.id))
-
         case = self._authority.run(self._caller, tenant, "case.open", record)
         if kind in COPYING:
-            self._authority.run(self._caller, tenant, "case.open", freeze)
+            self._authority.run(self._caller, tenant, "case.open", lambda t: freezes.place(t, case.row.id))
         return model.describe(case)
 
     def get(self, tenant: str, case_id: str) -> Case:
@@ -222,12 +218,10 @@ class Cases:
 
     def list(self, tenant: str, *, include_closed: bool = True) -> list[Case]:
         """Open cases first, each group by due date."""
-
-        def read(transaction: Transaction) -> list[Dossier]:
-            transaction.log()
-            return Dossiers(transaction, "case").all()
-
-        cases = map(model.describe, self._authority.run(self._caller, tenant, "case.list", read))
+        request = self._request(tenant, "case.list")
+        with self._authority.logging_refusals(request):
+            cases = [model.describe(case) for case in survey(self._authority, request, "case")]
+            self._authority.transact(request, lambda transaction: transaction.log())
         return sorted((c for c in cases if c.is_open or include_closed), key=lambda c: (not c.is_open, c.due_at))
 
     def _request(self, tenant: str, action: str, case: Dossier | None = None) -> Request:

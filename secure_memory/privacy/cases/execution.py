@@ -9,7 +9,7 @@ from typing import TypeVar
 from secure_memory.errors import IllegalState, NotFound, OnHold, VaultError
 from secure_memory.gate.authority import Transaction
 from secure_memory.gate.catalog import StoreRow
-from secure_memory.gate.dossiers import Dossier, Dossiers
+from secure_memory.gate.dossiers import Dossier, Dossiers, survey
 from secure_memory.gate.gate import Gate
 from secure_memory.gate.roles import LOCAL, Request
 from secure_memory.keys.decisions import Decision
@@ -60,11 +60,12 @@ def execute(gate: Gate, request: Request, case_id: str) -> Case:
 
 def resume_unfinished(gate: Gate, tenant: str) -> int:
     """Try again each case that was approved and has not completed. Return how many there were."""
-    cases = gate.authority.run(LOCAL, tenant, "case.execute", lambda transaction: Dossiers(transaction, "case").all())
+    request = Request(LOCAL, tenant, "case.execute")
+    cases = survey(gate.authority, request, "case")
     unfinished = [case.row.id for case in cases if case.fields["state"] in model.UNFINISHED]
     for case_id in unfinished:
         with suppress(IllegalState):
-            execute(gate, Request(LOCAL, tenant, "case.execute"), case_id)
+            execute(gate, request, case_id)
     return len(unfinished)
 
 
@@ -154,9 +155,13 @@ class _Execution:
     def _redact_mentions(self, about_search: list[str]) -> list[str]:
         confirmed = {key: found for key, found in self._fields["mentions"].items() if found["verdict"] == "confirmed"}
         terms, blocked = Terms(self._fields["terms"]), 0
+        # Only a search adds mentions to a case, and it waits for this execution.
+        others = mentions.other_cases_by_store(self._gate, self._request) if confirmed else {}
         for store_id, here in mentions.by_store(confirmed).items():
             try:
-                mentions.redact(self._gate, self._request, store_id, here, terms, about_search)
+                mentions.redact(
+                    self._gate, self._request, store_id, here, terms, about_search, others.get(store_id, [])
+                )
             except OnHold:
                 blocked += len(here)
                 continue

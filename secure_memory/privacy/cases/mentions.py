@@ -10,7 +10,7 @@ from secure_memory.errors import LimitExceeded
 from secure_memory.gate import marks
 from secure_memory.gate.authority import Transaction
 from secure_memory.gate.catalog import StoreRow
-from secure_memory.gate.dossiers import Dossiers
+from secure_memory.gate.dossiers import Dossiers, survey
 from secure_memory.gate.gate import Gate
 from secure_memory.gate.opened import OpenedStore
 from secure_memory.gate.roles import Request
@@ -87,7 +87,19 @@ def passages(gate: Gate, request: Request, found: Found, terms: Terms) -> dict[s
     return quoted
 
 
-def redact(gate: Gate, request: Request, store_id: str, here: Found, terms: Terms, kept: list[str]) -> None:
+def other_cases_by_store(gate: Gate, request: Request) -> dict[str, list[str]]:
+    """For each store, the ids of the other cases that have mentions in it."""
+    found: dict[str, list[str]] = {}
+    for case in survey(gate.authority, request, "case"):
+        if case.row.id != request.case:
+            for store_id in by_store(case.fields["mentions"]):
+                found.setdefault(store_id, []).append(case.row.id)
+    return found
+
+
+def redact(
+    gate: Gate, request: Request, store_id: str, here: Found, terms: Terms, kept: list[str], other_cases: list[str]
+) -> None:
     """Redact one store's mentions and re-key it, or raise OnHold.
 
     The redacted copies are new items, and the ledger forgets the old ones. So a restore from before loses those
@@ -112,19 +124,19 @@ def redact(gate: Gate, request: Request, store_id: str, here: Found, terms: Term
 
     def admit(transaction: Transaction, store: StoreRow, _: None) -> None:
         marks.check_deletion(transaction.authority.standing, store)
-        _move_other_cases_mentions(transaction, store_id, copies)
+        _move_mentions(transaction, other_cases, store_id, copies)
 
     gate.on_store(request, store_id, replace_items, admit)
     forget = partial(forgetting.decide_to_forget, rekey=True, kept=kept, unmined=copies.values())
     gate.on_store(request, store_id, lambda _: old, forget)
 
 
-def _move_other_cases_mentions(transaction: Transaction, store_id: str, copies: dict[int, int]) -> None:
+def _move_mentions(transaction: Transaction, case_ids: list[str], store_id: str, copies: dict[int, int]) -> None:
     """An item may name several people, and what it says of the others is now in its copy."""
     cases = Dossiers(transaction, "case")
-    for case in cases.all():
+    for case in cases.each(case_ids):
         moved = [m for m in case.fields["mentions"].values() if m["store"] == store_id and m["item"] in copies]
-        if moved and case.row.id != transaction.request.case:
+        if moved:
             for mention in moved:
                 mention["item"] = copies[mention["item"]]
             cases.save(case)
