@@ -145,3 +145,9 @@ def write_last(vault):
     alice.pin("s2", "Call back on Monday", kind="todo")
     alice.forget(message_id="forgotten")
     alice.flush()
+
+
+def begin_a_store(vault):
+    """In a cluster's fixture it has no snapshot. Return everyone who is there now."""
+    vault.memory("acme", "erin").add("s1", said("Erin has only just arrived."))
+    return PEOPLE | {"acme": [*PEOPLE["acme"], "erin"]}

@@ -40,7 +40,7 @@ def copy_privately(source, target):
 
 
 def open_in(home, **options):
-    return Vault.open(home / "vault", keyring=home / "keyring", **options)
+    return Vault.open(home / "vault", **{"keyring": home / "keyring"} | options)
 
 
 def checksums(directory):

@@ -1,7 +1,7 @@
 """Writes fixtures/vN for the present format: python tests/lasting/make_fixtures.py [--overwrite]
 
 Run it once for each new format version. A released version's fixtures stand for what users have stored, so they are
-never made again. Their keys, tokens and passphrase protect nothing.
+never made again. Their keys, tokens and passphrase protect nothing. It needs PostgreSQL and SoftHSM.
 """
 
 import argparse
@@ -9,6 +9,7 @@ import json
 import os
 import shutil
 import sys
+from contextlib import closing
 from datetime import UTC, datetime
 from pathlib import Path
 from unittest.mock import patch
@@ -30,7 +31,9 @@ from lasting.lasting_support import (
     open_in,
     restored_contents,
 )
+from lasting.portable import dump_database, known_keys
 from models.model_support import tiny_model
+from servers import POSTGRES, SOFTHSM, Postgres, new_hsm
 from support import unzipped
 
 from secure_memory import Vault, clock, models, new_recipient, open_sealed
@@ -39,6 +42,8 @@ from secure_memory.memory.derive import background
 
 START = datetime(2026, 1, 5, 9, 0, tzinfo=UTC)
 PASSPHRASE = "Příliš dlouhé heslo"
+# Of what a cluster hands out, its tests need these. The rest has the same form as the embedded vault's.
+KEPT_OF_A_CLUSTER = ("audit.key", "receipt-late.json", "current.backup", "audit/checkpoint")
 
 
 def make(target):
@@ -49,9 +54,14 @@ def make(target):
             patch.object(clock, "now", clock_from(START)),
             patch.multiple(background, _QUIET_SECONDS=3600, _LONGEST_WAIT_SECONDS=3600),
             patch.dict(os.environ, SECURE_MEMORY_MODELS=str(NEUTRAL / "models")),
+            known_keys() as dump_token,
+            closing(Postgres("fsync=off")) as server,
         ):
             models.install(tiny_model(NEUTRAL / "model"))
-            made = _make_in(NEUTRAL / "made")
+            made = NEUTRAL / "made"
+            _make_embedded(made, dump_token)
+            _make_cluster(made / "cluster", dump_token, server)
+        (made / CHECKSUMS).write_text(checksums(made))
         shutil.rmtree(target, ignore_errors=True)
         target.parent.mkdir(exist_ok=True)
         copy_privately(made, target)
@@ -59,7 +69,7 @@ def make(target):
         shutil.rmtree(NEUTRAL)
 
 
-def _make_in(made):
+def _make_embedded(made, dump_token):
     made.mkdir()
     with Vault.create(NEUTRAL / "lost", keyring=made / "keyring") as vault:
         history.open_acme(vault, NEUTRAL / "policy.toml")
@@ -83,10 +93,59 @@ def _make_in(made):
     with open_in(copy_privately(made, NEUTRAL / "moved")) as vault:
         vault.keys.move(passphrase=PASSPHRASE)
     shutil.copyfile(NEUTRAL / "moved/keyring/keyring.json", made / "passphrase-keyring.json")
-    expected |= {"now": clock.now(), "people": history.PEOPLE, "words": history.WORDS, "passphrase": PASSPHRASE}
-    (made / "expected.json").write_text(json.dumps(as_json(expected), indent=1, sort_keys=True) + "\n")
-    (made / CHECKSUMS).write_text(checksums(made))
-    return made
+    with open_in(NEUTRAL / "moved", passphrase=PASSPHRASE) as vault:
+        vault.keys.move(hsm=(hsm := _new_token("embedded")))
+    shutil.copyfile(NEUTRAL / "moved/keyring/keyring.json", made / "hsm-keyring.json")
+    (made / "hsm-keys.json").write_text(dump_token(hsm))
+    _write_expected(made, expected | {"people": history.PEOPLE, "passphrase": PASSPHRASE})
+
+
+def _make_cluster(made, dump_token, server):
+    """The same story, in a vault that moves into PostgreSQL before it is lost and restored."""
+    hsm, home = _new_token("cluster"), NEUTRAL / "cluster"
+    site = {"keyring": server.fresh_url("keys"), "database": server.fresh_url("control"), "hsm": hsm}
+    embedded, lost = {"keyring": home / "keyring", "hsm": hsm}, server.fresh_url("control")
+    for directory in (made, home):
+        directory.mkdir()
+    with Vault.create(home / "embedded", **embedded) as vault:
+        history.open_acme(vault, home / "policy.toml")
+    Vault.migrate(home / "embedded", **embedded, new_database=lost, new_keyring=site["keyring"])
+    with open_in(home, **site | {"database": lost}) as vault:
+        vault.backups.create(home / "first.backup")
+    Vault.restore(home / "first.backup", home / "vault", **site)
+    with open_in(home, **site) as vault:
+        expected = _live(vault, home)
+
+    # As after a node's death: the journal has the last writes, and the snapshots do not.
+    with patch.object(journal, "trim", return_value=False), open_in(home, **site) as vault:
+        history.write_last(vault)
+        people = history.begin_a_store(vault)
+        expected |= _hand_out(vault, home)
+    for name in KEPT_OF_A_CLUSTER:
+        (made / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(home / name, made / name)
+    (made / "control.sql").write_text(dump_database(site["database"]), "utf-8")
+    (made / "keys.sql").write_text(dump_database(site["keyring"]), "utf-8")
+    (made / "hsm-keys.json").write_text(dump_token(hsm))
+
+    # From the databases themselves, so that the tests would notice what the dumps had lost.
+    with open_in(home, **site) as vault:
+        expected["vault"] = contents(vault, people)
+    site["database"] = server.fresh_url("control")
+    Vault.restore(home / "current.backup", home / "vault", **site)
+    with open_in(home, **site) as vault:
+        expected["current.backup"] = restored_contents(vault, people)
+    _write_expected(made, expected | {"people": people})
+
+
+def _new_token(name):
+    (directory := NEUTRAL / f"{name}-hsm").mkdir()
+    return new_hsm(directory, os.environ.__setitem__)
+
+
+def _write_expected(made, expected):
+    expected = as_json(expected | {"now": clock.now(), "words": history.WORDS})
+    (made / "expected.json").write_text(json.dumps(expected, indent=1, sort_keys=True) + "\n")
 
 
 def _live(vault, made):
@@ -98,7 +157,8 @@ def _live(vault, made):
     vault.keys.retire("acme", without_backup=True)
     history.open_the_clinic(vault)
     vault.backups.create(made / "current.backup")
-    vault.backups.check(made / "current.backup", keyring_copy=copy_privately(made / "keyring", NEUTRAL / "copy"))
+    vault.keys.copy(made.with_suffix(".keys"))
+    vault.backups.check(made / "current.backup", keyring_copy=made.with_suffix(".keys"))
     report = next(report for report in vault.backups.drill(made / "retired.backup").reports if report.tenant == "acme")
     (made / "drill.json").write_text(report.to_json(), "utf-8")
 
@@ -145,6 +205,8 @@ def main(arguments=None):
     target = FIXTURES / f"v{schema.VERSION}"
     if not parser.parse_args(arguments).overwrite and target.exists():
         parser.error(f"fixtures/{target.name} exists. If no release has that format yet, give --overwrite.")
+    if not (POSTGRES and SOFTHSM):
+        parser.error("The cluster's fixtures need PostgreSQL and SoftHSM.")
     make(target)
 
 

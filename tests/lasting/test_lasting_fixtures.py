@@ -3,8 +3,6 @@
 import json
 import re
 import shutil
-import sqlite3
-from contextlib import closing
 
 import pytest
 from lasting import make_fixtures
@@ -20,7 +18,7 @@ from lasting.lasting_support import (
     open_in,
     restored_contents,
 )
-from support import said, texts, unzipped, verified_events
+from support import edit_control, said, texts, unzipped, verified_events
 
 from secure_memory import Vault, errors, open_sealed, verify_drill_report, verify_export, verify_receipt
 from secure_memory.control import schema
@@ -45,17 +43,17 @@ def test_the_present_format_has_fixtures_that_are_not_overwritten_unasked(monkey
     assert "exists" in capsys.readouterr().err
 
 
-def test_everything_reads_back(home, expected):
-    with open_in(home) as vault:
-        assert differences(expected["vault"], contents(vault, expected["people"])) == []
-        assert [vault.audit.deep_check(tenant).findings for tenant in expected["people"]] == [[], []]
+def test_everything_reads_back(old):
+    with old.open() as vault:
+        assert differences(old.expected["vault"], contents(vault, old.expected["people"])) == []
+        assert [vault.audit.deep_check(tenant).findings for tenant in old.expected["people"]] == [[], []]
 
 
-def test_the_last_writes_come_from_the_journal(home):
-    with closing(sqlite3.connect(home / "vault/control.db")) as sql, sql:
-        sql.execute("DELETE FROM journal")
-    with open_in(home) as vault, pytest.raises(errors.StoreOutdated):
-        vault.memory("acme", ALICE).messages("s2")
+def test_the_last_writes_come_from_the_journal(old):
+    with old.open() as vault:
+        edit_control(vault, "DELETE FROM journal")
+        with pytest.raises(errors.StoreOutdated):
+            vault.memory("acme", ALICE).messages("s2")
 
 
 def test_the_keyring_opens_under_its_passphrase(home, expected):
@@ -66,10 +64,10 @@ def test_the_keyring_opens_under_its_passphrase(home, expected):
         assert differences(expected["vault"], contents(vault, expected["people"])) == []
 
 
-def test_an_agent_goes_on_with_its_old_token(home, expected):
-    with open_in(home) as vault:
-        alice = vault.acting_as(expected["tokens"]["agent"]).memory("acme", ALICE)
-        for word, message_id in expected["words"].items():
+def test_an_agent_goes_on_with_its_old_token(old):
+    with old.open() as vault:
+        alice = vault.acting_as(old.expected["tokens"]["agent"]).memory("acme", ALICE)
+        for word, message_id in old.expected["words"].items():
             assert message_id in alice.recall(word, layers=["archive"])[0].message_ids
         assert alice.profile()["home"] == "Lives in Wels"
         assert "Refunds over 5000 need two approvers" in alice.context("s1").text
@@ -79,19 +77,19 @@ def test_an_agent_goes_on_with_its_old_token(home, expected):
         alice.remember("Lives in Steyr", key="home")
         alice.forget(message_id="m1", rekey=True)
         alice.flush()
-    with open_in(home) as vault:
+    with old.open() as vault:
         alice = vault.memory("acme", ALICE)
         assert texts(alice, "s2") == ["I prefer marzipan to chocolate.", "We have moved to Steyr."]
         assert (alice.profile()["home"], alice.recall("Adyen")) == ("Lives in Steyr", [])
         assert vault.audit.deep_check("acme").findings == []
 
 
-def test_what_was_decided_still_binds(home, expected):
-    with open_in(home) as vault:
+def test_what_was_decided_still_binds(old):
+    with old.open() as vault:
         with pytest.raises(errors.Unauthenticated):
-            vault.acting_as(expected["tokens"]["revoked"])
+            vault.acting_as(old.expected["tokens"]["revoked"])
         with pytest.raises(errors.Forbidden):
-            vault.acting_as(expected["tokens"]["agent"]).memory("acme", "dave").sessions()
+            vault.acting_as(old.expected["tokens"]["agent"]).memory("acme", "dave").sessions()
         with pytest.raises(errors.OnHold):
             vault.erase("acme", MEI)
         with pytest.raises(errors.Restricted):
@@ -102,9 +100,9 @@ def test_what_was_decided_still_binds(home, expected):
             vault.memory("closed", ALICE)
 
 
-def test_an_open_case_can_be_finished(home, expected):
-    with open_in(home) as vault:
-        cases = vault.acting_as(expected["tokens"]["dpo"]).cases
+def test_an_open_case_can_be_finished(old):
+    with old.open() as vault:
+        cases = vault.acting_as(old.expected["tokens"]["dpo"]).cases
         [case] = cases.list("acme", include_closed=False)
         mentions = [mention.id for mention in cases.mentions("acme", case.id)]
         assert mentions
@@ -115,19 +113,44 @@ def test_an_open_case_can_be_finished(home, expected):
         assert cases.release("acme", case.id, note="By post.").state == "completed"
 
 
-def test_keys_and_the_log_go_on(home, expected, travel):
-    late = json.loads(text(home, "receipt-late.json"))["id"]
-    with open_in(home) as vault:
+def test_keys_and_the_log_go_on(old, travel):
+    late = json.loads(text(old.home, "receipt-late.json"))["id"]
+    with old.open() as vault:
         travel(weeks=3)
         runs = vault.run_scheduled()
         assert {run.outcome for run in runs} == {"ok"} and "rotate" in {run.task for run in runs}
         vault.keys.retire("acme", without_backup=True)
-        assert verify_receipt(vault.receipts.get("acme", late).to_json(), text(home, "audit.key")).state == "final"
-        events = verified_events(vault, since=text(home, "audit/checkpoint"), accept_restores=RESTORED)
-        assert len(events) > expected["events"]
+        assert verify_receipt(vault.receipts.get("acme", late).to_json(), text(old.home, "audit.key")).state == "final"
+        events = verified_events(vault, since=text(old.home, "audit/checkpoint"), accept_restores=RESTORED)
+        assert len(events) > old.expected["events"]
         assert vault.memory("acme", ALICE).profile()["home"] == "Lives in Wels"
-        vault.backups.create(home / "new.backup")
+        vault.backups.create(old.home / "new.backup")
         assert vault.backups.drill().passed
+
+
+def test_ten_years_on_only_what_had_a_term_is_gone(old, travel):
+    travel(days=3653)
+    with old.open() as vault:
+        assert {run.outcome for run in vault.run_scheduled()} == {"ok"}
+        with pytest.raises(errors.Unauthenticated):
+            vault.acting_as(old.expected["tokens"]["agent"])
+        assert texts(vault.memory("acme", ALICE, purpose="orders")) == []
+        found, kept = (
+            held["tenants"]["acme"]["people"][ALICE]["service/archive.json"]
+            for held in (contents(vault, {"acme": [ALICE]}), old.expected["vault"])
+        )
+        assert differences(kept, found) == []
+        assert verify_receipt(text(old.home, "receipt-late.json"), text(old.home, "audit.key")).scope == "person"
+        assert verified_events(vault, since=text(old.home, "audit/checkpoint"), accept_restores=RESTORED)
+        assert vault.audit.deep_check("acme").findings == []
+
+
+def test_an_old_control_file_once_opened_has_the_tables_of_a_new_one(home, tmp_path):
+    """So a changed column or index needs a new format version, and an upgrade."""
+    query = "SELECT name, sql FROM sqlite_schema WHERE sql NOT NULL"
+    with open_in(home) as old, Vault.create(tmp_path / "new", keyring=tmp_path / "keys") as new:
+        tables = [{name: sql.split() for name, sql in edit_control(vault, query)} for vault in (old, new)]
+    assert tables[0] == tables[1]
 
 
 @pytest.mark.parametrize(("backup", "keys_from"), [("current.backup", None), ("retired.backup", "current.backup")])
@@ -180,10 +203,10 @@ def test_a_recipients_keys_open_the_old_export_and_a_new_one(home, expected):
         assert differences(expected["sealed_archive"], archive) == []
 
 
-def test_the_only_paths_recorded_are_neutral(home):
-    with open_in(home) as vault:
+def test_the_only_paths_recorded_are_neutral(old):
+    with old.open() as vault:
         homes = [found.document for found in vault._authority.ledger.decisions if found.kind == "vault.instance"]
-        paths = [bytes.fromhex(path).decode() for document in homes for path in document.values()]
+        paths = [bytes.fromhex(path).decode() for document in homes for path in document.values() if path]
         paths += [backup.path for backup in vault.backups.list()]
     assert paths and all(re.match(f"(/private)?{NEUTRAL}/", path) for path in paths)
 
