@@ -20,8 +20,9 @@ from lasting.lasting_support import (
 )
 from support import edit_control, said, texts, unzipped, verified_events
 
-from secure_memory import Vault, errors, open_sealed, verify_drill_report, verify_export, verify_receipt
+from secure_memory import Vault, errors, new_recipient, open_sealed, verify_drill_report, verify_export, verify_receipt
 from secure_memory.control import schema
+from secure_memory.crypto.recipients import Recipient
 
 # The vault was restored once before the fixtures were taken.
 RESTORED = [2]
@@ -201,6 +202,16 @@ def test_a_recipients_keys_open_the_old_export_and_a_new_one(home, expected):
     for sealed in ((home / "export.sealed").read_bytes(), new):
         archive = unzipped(open_sealed(sealed, expected["recipient"]["secret"]))["orders/archive.json"]
         assert differences(expected["sealed_archive"], archive) == []
+
+
+@pytest.mark.parametrize(("size", "chunks"), [(2**20, 1), (2**20 + 1, 2)])
+def test_a_sealed_export_is_still_cut_after_one_mebibyte(size, chunks):
+    """No fixture is that large, and the file does not say where its chunks end."""
+    secret, public = new_recipient()
+    recipient, data = Recipient(public), bytes(size)
+    sealed = recipient.seal(data)
+    assert len(sealed) - len(recipient.seal(b"")) == size + 41 * (chunks - 1)
+    assert open_sealed(sealed, secret) == data
 
 
 def test_the_only_paths_recorded_are_neutral(old):
