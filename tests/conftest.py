@@ -1,3 +1,4 @@
+import signal
 from contextlib import closing
 from datetime import timedelta
 
@@ -8,17 +9,31 @@ from support import require
 
 from secure_memory import Vault, clock
 from secure_memory.memory.derive import background
+from secure_memory.privacy import witnessing
+from secure_memory.server import keeper, probes
+from secure_memory.server.identity import provider
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
+# A shell starts a background job with Ctrl-C ignored, which the programs that the tests interrupt would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
 def _only_what_a_test_asks_for(tmp_path_factory, monkeypatch):
-    """No model from the developer's cache, and background work only on `flush`, so that results do not vary."""
+    """No model from the developer's cache, and no work that a timer starts, so that results do not vary."""
     monkeypatch.setenv("SECURE_MEMORY_MODELS", str(tmp_path_factory.getbasetemp() / "no-models"))
     monkeypatch.setattr(background, "_QUIET_SECONDS", 3600)
     monkeypatch.setattr(background, "_LONGEST_WAIT_SECONDS", 3600)
+    monkeypatch.setattr(keeper, "_SCHEDULE_SECONDS", 3600)
+
+
+@pytest.fixture(autouse=True)
+def _patient(monkeypatch):
+    """A busy machine must not look like an outage. A test of one of these limits sets its own."""
+    monkeypatch.setattr(witnessing, "_DEADLINE_SECONDS", 25)
+    monkeypatch.setattr(probes, "_PATIENCE_SECONDS", 25)
+    monkeypatch.setattr(provider, "_TIMEOUT_SECONDS", 25)
 
 
 def pytest_generate_tests(metafunc):

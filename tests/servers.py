@@ -38,9 +38,12 @@ def new_hsm(directory, environ):
     return Hsm(SOFTHSM, "test", "123456")
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+def reserve_port(host="127.0.0.1"):
+    """A socket and its port, on which a server can listen, stop and return. Nobody else is given it meanwhile."""
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind((host, 0))
+    return holder, holder.getsockname()[1]
 
 
 def eventually(check, seconds=60):
@@ -56,7 +59,9 @@ class Postgres:
     """A server with the databases `control` and `keys`, each for its own role. Or the standby of one."""
 
     def __init__(self, *settings, standby_of=None):
-        self.home, self.port, self.process = Path(tempfile.mkdtemp(prefix="postgres-")), free_port(), None
+        # Root's own temporary directory may be closed to the server's user.
+        self.home = Path(tempfile.mkdtemp(prefix="postgres-", dir="/tmp" if _AS_OWNER else None))
+        (self._holder, self.port), self.process = reserve_port(), None
         self._settings = ["unix_socket_directories=", "listen_addresses=127.0.0.1", "max_connections=200", *settings]
         if _AS_OWNER:
             shutil.chown(self.home, _AS_OWNER["user"], _AS_OWNER["group"])
@@ -124,6 +129,7 @@ class Postgres:
 
     def close(self):
         self.stop()
+        self._holder.close()
         shutil.rmtree(self.home)
 
     def _answers(self):
@@ -139,7 +145,7 @@ class Node:
     """`secure-memory serve` in a process of its own. `site` has the arguments of `Vault.open`."""
 
     def __init__(self, directory, site, **settings):
-        self.directory, self.port, self.process = directory, free_port(), None
+        self.directory, (self._holder, self.port), self.process = directory, reserve_port(), None
         self.url, self.log = f"http://127.0.0.1:{self.port}", directory.with_suffix(".log")
         given = {"vault": directory, "keyring": site["keyring"], "database": site.get("database")} | settings
         given |= {f"hsm_{name}": value for name, value in vars(site["hsm"]).items()} if site.get("hsm") else {}
@@ -169,3 +175,4 @@ class Node:
     def close(self):
         self.process.terminate()
         self.process.wait()
+        self._holder.close()

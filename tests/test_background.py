@@ -138,11 +138,12 @@ def endpoint(vault):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.requests, server.handle_error = [], lambda *_: None
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    model = f'url = "http://127.0.0.1:{server.server_port}/v1"\nname = "local"\ntimeout = "1 second"'
+    model = f'url = "http://127.0.0.1:{server.server_port}/v1"\nname = "local"'
     text = purpose_policy('special_categories = "quarantine"', "[language_model]", model)
     with pytest.raises(errors.InvalidPolicy, match="outbound_hosts"):
         policy.parse(text)
-    use_policy(vault, 'outbound_hosts = ["127.0.0.1"]\n' + text)
+    server.allow = lambda time: use_policy(vault, f'outbound_hosts = ["127.0.0.1"]\n{text}timeout = "{time}"')
+    server.allow("30 seconds")
     yield server
     server.shutdown()
     server.server_close()
@@ -168,15 +169,19 @@ def test_a_language_model_writes_but_invents_no_name_or_number(vault, memory, en
     assert "context.send_to_model" in [event["action"] for event in verified_events(vault)]
 
 
-@pytest.mark.parametrize("failure", [lambda: None, lambda: "", lambda: "ok", lambda: threading.Event().wait(3)])
+@pytest.mark.parametrize("failure", [None, "", "ok", "hangs"])
 def test_when_the_model_fails_the_context_is_served_degraded_until_it_recovers(memory, endpoint, failure):
     messages = [said(DECISION), *[said(f"Note {number}.") for number in range(4)]]
     memory.add_many("s1", messages)
-    endpoint.reply = failure
+    has_given_up = threading.Event()
+    endpoint.reply = lambda: has_given_up.wait(30) and written("Too late.") if failure == "hangs" else failure
+    endpoint.allow("1 second" if failure == "hangs" else "30 seconds")
     memory.flush()
+    has_given_up.set()
     context = memory.context("s1")
     assert context.degraded and DECISION in context.text
     assert [message.raw for message in memory.messages("s1")] == messages
     endpoint.reply = lambda: written("Adyen it is.")
+    endpoint.allow("30 seconds")
     memory.flush()
     assert not memory.context("s1").degraded

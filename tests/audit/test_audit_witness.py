@@ -3,7 +3,6 @@ import logging
 import socket
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -40,7 +39,7 @@ def url(witness):
 
 
 def post(url, body):
-    return httpx2.post(url, content=body, trust_env=False)
+    return httpx2.post(url, content=body, trust_env=False, timeout=30)
 
 
 def held(witness, log=LOG):
@@ -106,13 +105,11 @@ def test_each_refusal_has_its_status_and_changes_nothing(url, witness):
 
 
 def test_a_body_that_hides_its_length_or_stalls_is_cut_off(url, monkeypatch):
-    def stalling():
-        yield b"old"
-        time.sleep(0.3)
-
     assert post(url, iter([bytes(MAX_BODY_BYTES), b"x"])).status_code == 413
     monkeypatch.setattr(server, "_BODY_SECONDS", 0.01)
-    assert post(url, stalling()).status_code == 408
+    with socket.create_connection(("127.0.0.1", httpx2.URL(url).port), timeout=30) as stalling:
+        stalling.sendall(b"POST /add-checkpoint HTTP/1.1\r\nHost: x\r\nTransfer-Encoding: chunked\r\n\r\n3\r\nold\r\n")
+        assert stalling.recv(12, socket.MSG_WAITALL) == b"HTTP/1.1 408"
 
 
 def test_a_new_generation_is_logged_and_ends_the_older_ones(witness, state, caplog):

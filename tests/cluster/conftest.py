@@ -1,4 +1,4 @@
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 
 import pytest
 from servers import Postgres
@@ -15,8 +15,8 @@ def stack():
 
 @pytest.fixture
 def new_server(stack):
-    """Start a PostgreSQL server that the test may stop or kill."""
-    return lambda *settings: stack.enter_context(closing(Postgres(*settings)))
+    """Start a PostgreSQL server that the test may stop or kill. What it wrote outlives that without an fsync."""
+    return lambda: stack.enter_context(closing(Postgres("fsync=off")))
 
 
 @pytest.fixture
@@ -34,4 +34,12 @@ def new_cluster(tmp_path, hsm, stack):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(postgres, "PATIENCE_SECONDS", 2)
+    """A block for calls that must time out. Those that must succeed stay outside, where they have their usual time."""
+
+    @contextmanager
+    def block():
+        with monkeypatch.context() as patch:
+            patch.setattr(postgres, "PATIENCE_SECONDS", 2)
+            yield
+
+    return block

@@ -97,6 +97,7 @@ def test_no_acknowledged_write_is_lost_no_log_forks_and_nobody_erased_is_release
             nodes[0].wait_until_listening()
             load.goes_on()
             primary.kill()
+            eventually(lambda: 503 in load.statuses)
             standby.promote()
             load.goes_on()
         finally:
@@ -117,5 +118,5 @@ def test_no_acknowledged_write_is_lost_no_log_forks_and_nobody_erased_is_release
     assert actions.count("erase") >= len(load.erased) and "log.restore" not in actions
     assert vault.audit.deep_check("acme").findings == []
     for node in nodes:
-        assert call(node.url, "/v1/health", method="GET").status == 200
+        eventually(lambda node=node: call(node.url, "/v1/health", method="GET").status == 200)
     print(f"{len(load.acknowledged)} writes, {len(load.erased)} erasures, {len(load.checkpoints)} checkpoints")

@@ -3,7 +3,7 @@
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import psycopg
@@ -36,10 +36,11 @@ def test_service_stops_with_either_database_and_returns_with_it(new_server, new_
             (server.stop, server.start),
             (lambda: server.send(signal.SIGSTOP), lambda: server.send(signal.SIGCONT)),
         ]:
-            leave()
-            assert is_unavailable(add(url, token, "during"))
-            assert is_unavailable(call(url, "memory/recall", token, {"user": "alice", "query": "before"}))
-            eventually(lambda: is_unavailable(call(url, "/v1/health", method="GET")))
+            with impatient():
+                leave()
+                assert is_unavailable(add(url, token, "during"))
+                assert is_unavailable(call(url, "memory/recall", token, {"user": "alice", "query": "before"}))
+                eventually(lambda: is_unavailable(call(url, "/v1/health", method="GET")))
             assert call(url, "/v1/live", method="GET").status == 200
             come_back()
             eventually(lambda: add(url, token, "after").status == 200)
@@ -89,7 +90,7 @@ def test_a_commit_that_the_standby_lacks_is_never_acknowledged_nor_built_upon(
     assert texts(other.memory("acme", "alice"))
     before = vault.audit.checkpoint("acme")
     standby.stop()
-    with ThreadPoolExecutor(1) as pool:
+    with nullcontext() if is_cancelled else impatient(), ThreadPoolExecutor(1) as pool:
         writing = pool.submit(memory.add, "s1", said("on the primary alone"))
         waiting = "FROM pg_stat_activity WHERE wait_event = 'SyncRep'"
         if is_cancelled:
@@ -98,7 +99,7 @@ def test_a_commit_that_the_standby_lacks_is_never_acknowledged_nor_built_upon(
             writing.result()
     # Once cancelled the write is visible, and the other node takes it into its cache. It must release nothing.
     for attempt in (lambda: texts(other.memory("acme", "alice")), lambda: other.audit.checkpoint("acme")):
-        with pytest.raises(errors.DatabaseUnavailable):
+        with impatient(), pytest.raises(errors.DatabaseUnavailable):
             attempt()
     primary.kill()
     standby.start()
@@ -118,14 +119,21 @@ def test_callers_behind_a_stuck_lock_fail_together_and_leave_no_session_waiting(
         attempts.extend([statement] * ("FOR UPDATE" in statement))
         return execute(connection, statement, *parameters)
 
-    with reopen(vault) as node, psycopg.connect(vault.site["database"]) as stuck, ThreadPoolExecutor(8) as pool:
+    # A connection takes its limit on waiting for locks when it is made.
+    with (
+        impatient(),
+        reopen(vault) as node,
+        psycopg.connect(vault.site["database"]) as stuck,
+        ThreadPoolExecutor(8) as pool,
+    ):
         handle = node.memory("acme", "alice")
         stuck.execute("SELECT FROM vault FOR UPDATE")
         monkeypatch.setattr(postgres.Connection, "execute", counting)
         writes = [pool.submit(handle.add, "s1", said("blocked")) for _ in range(8)]
         assert all(isinstance(write.exception(), errors.DatabaseUnavailable) for write in writes)
         assert len(attempts) < 4
-        assert stuck.execute("SELECT count(*) FROM pg_locks WHERE NOT granted").fetchall() == [(0,)]
+        # The lock is still held, so only the server's own timeout can end the wait.
+        eventually(lambda: not stuck.execute("SELECT FROM pg_locks WHERE NOT granted").rowcount)
         stuck.rollback()
         with vault._authority.control.lock(f"checkpoint-{node._authority.standing.tenant_ids['acme']}"):
             assert isinstance(pool.submit(node.audit.checkpoint, "acme").exception(), errors.DatabaseUnavailable)

@@ -71,11 +71,10 @@ def test_nodes_that_all_write_to_one_person_each_get_their_turn(vault):
 def test_an_erasure_takes_effect_on_every_node_at_once_and_empties_an_idle_ones_cache(vault, memory, monkeypatch):
     memory.add("s1", said("secret"))
     with reopen(vault) as idle:
-        monkeypatch.setattr(node, "_WATCH_SECONDS", 3600)
+        monkeypatch.setattr(node.NodeGate, "_watch", lambda _: None)
         with reopen(vault) as unaware:
             handles = [other.memory("acme", "alice") for other in (idle, unaware)]
             assert [texts(handle) for handle in handles] == [["secret"]] * 2 and cached(idle) and cached(unaware)
-            monkeypatch.setattr(node, "_WATCH_SECONDS", 0.05)
             vault.erase("acme", "alice")
             with pytest.raises(errors.Erased):
                 handles[1].recall("secret")
@@ -144,11 +143,14 @@ def test_a_rotation_on_one_node_reaches_the_others(vault, memory):
     assert texts(memory) == ["hello"] and [number for _, number in vault._authority.keyring._epochs] == [2]
 
 
-def test_neither_database_holds_anything_readable(vault, memory):
-    memory.add("session-quill", said("Zorvathine helps."), id="message-quill")
+def test_neither_database_holds_anything_readable(vault):
+    # Long words, since random bytes do spell a short one now and then.
+    vault.create_tenant("thistlewick")
+    memory = vault.memory("thistlewick", "ottavienne")
+    memory.add("session-quillamere", said("Zorvathine helps."), id="message-quillamere")
     memory.flush()
     memory.recall("zorvathine")
-    memory.add("session-quill", said("Zorvathine again."))
+    memory.add("session-quillamere", said("Zorvathine again."))
     everything = b""
     for url in (vault.site["database"], vault.site["keyring"]):
         with psycopg.connect(url) as sql:
@@ -157,7 +159,7 @@ def test_neither_database_holds_anything_readable(vault, memory):
             ).fetchall():
                 everything += repr(sql.execute(f"SELECT * FROM {table}").fetchall()).encode()
     assert len(everything) > 80_000
-    assert [word for word in (b"alice", b"quill", b"orvathine", b"acme") if word in everything] == []
+    assert [word for word in (b"ottavienne", b"quillamere", b"orvathine", b"thistlewick") if word in everything] == []
 
 
 @pytest.mark.parametrize(
@@ -267,7 +269,8 @@ def test_the_deep_check_is_not_misled_by_another_nodes_write(vault, memory, monk
 
 def test_a_running_node_survives_the_deletion_of_its_cache(vault, memory):
     memory.add("s1", said("one"))
-    shutil.rmtree(vault.path)
+    with vault._gate._mending:
+        shutil.rmtree(vault.path)
     eventually((vault._authority.directory / "locks").is_dir)
     memory.add("s1", said("two"))
     assert texts(memory) == ["one", "two"]

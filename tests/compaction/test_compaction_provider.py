@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import uvicorn
+from servers import reserve_port
 from support import in_review, officers, reopen, said, texts
 
 from secure_memory import Provider, errors
@@ -36,17 +37,15 @@ def down(name, call):
 
 @pytest.fixture
 def port():
-    """Held throughout, so that no other program can get it while the server is stopped."""
-    with socket.socket() as holder:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
-        holder.bind(("127.0.0.1", 0))
-        yield holder.getsockname()[1]
+    holder, number = reserve_port()
+    with holder:
+        yield number
 
 
 @contextmanager
 def serving(vault, port):
     server = uvicorn.Server(uvicorn.Config(create_app(lambda: reopen(vault)), ws="none", log_config=None))
-    with socket.create_server(("127.0.0.1", port), reuse_port=True) as listener:
+    with socket.create_server(("127.0.0.1", port)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:
@@ -242,5 +241,6 @@ def test_the_page_s_example_prints_what_the_page_shows(tmp_path, monkeypatch, ca
     page = (Path(__file__).parents[2] / "docs" / "agent-loops.md").read_text(encoding="utf-8")
     code, shown = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(Provider.__init__.__kwdefaults__, "timeout_seconds", 30)
     exec(code, {})
     assert capsys.readouterr().out == shown

@@ -91,6 +91,8 @@ class Person:
         return self.main.get_by_role("button").all_inner_texts()
 
     def _front(self):
+        # A page shows its buttons before the script that makes them work has run.
+        self.page.wait_for_load_state()
         dialog = self.page.get_by_role("dialog")
         return dialog if dialog.count() else self.page
 

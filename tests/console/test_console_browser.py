@@ -4,6 +4,7 @@ import io
 import json
 import re
 import zipfile
+from contextlib import contextmanager
 from datetime import timedelta
 
 import pytest
@@ -112,8 +113,11 @@ def erase_with_a_hold_and_a_mention(vault, hana, omar, picture):
     hana.sees("Waiting for a second person", "Ends with the erasure")
     assert hana.offered() == ["Place a hold"]
     omar.follow("Holds")
+    # The schedule has just had its turn, and takes the case up again at the very next one.
+    vault.run_scheduled()
     omar.answer("Lift the hold")
-    wait_until(lambda: vault.cases.get("acme", case.removeprefix("/cases/")).state == "completed")
+    vault.run_scheduled()
+    assert vault.cases.get("acme", case.removeprefix("/cases/")).state == "completed"
     assert texts(vault.memory("acme", "ivo.brandt")) == []
 
     omar.visit(case)
@@ -125,7 +129,8 @@ def erase_with_a_hold_and_a_mention(vault, hana, omar, picture):
     omar.page.emulate_media(media="print")
     expect(omar.page.get_by_role("navigation")).to_be_hidden()
     omar.sees(receipt.id)
-    assert "ivo" not in omar.main.inner_text()
+    # As a word, since the root hash may spell three letters.
+    assert not re.search(r"\bivo\b|brandt", omar.main.inner_text())
 
 
 def check_the_log(vault, auditor, hana, picture):
@@ -197,7 +202,8 @@ def test_hostile_text_stays_text(vault, arrive):
     officer.follow("Steps")
     shows_it_as_text()
     officer.follow("Breach scope")
-    officer.fill({"Credential": agent.id, "From": f"{days_ago(1):%Y-%m-%dT%H:%M}"})
+    period = {label: f"{days_ago(days):%Y-%m-%dT%H:%M}" for label, days in (("From", 1), ("Up to", -1))}
+    officer.fill({"Credential": agent.id} | period)
     officer.button("Work out the scope").click()
     shows_it_as_text()
 
@@ -250,7 +256,9 @@ def test_a_case_can_be_handled_by_keyboard_alone(vault, arrive):
     keys.press("Enter")
     keys.type("nadia.roux")
     keys.press("Tab")
-    keys.type("Res")
+    # By arrows, since a list forgets the letters typed a second ago.
+    for _ in range(focused.evaluate("list => [...list.options].findIndex(option => option.value == 'restriction')")):
+        keys.press("ArrowDown")
     tab_to("Open the case")
     enter()
     expect(focused).to_have_text("The case is open.")
@@ -271,6 +279,21 @@ def test_a_case_can_be_handled_by_keyboard_alone(vault, arrive):
     assert (page.title(), page.context.cookies()) == ("Sign in · secure-memory", [])
 
 
+COUNT_ANSWERS = """() => {
+  const { json } = Response.prototype;
+  window.answers = 0;
+  Response.prototype.json = function () { return json.call(this).finally(() => window.answers++); };
+}"""
+
+
+@contextmanager
+def pulse_answered(page):
+    """Wait until the page has read the answer, which is later than its arrival, and moves the page's deadline."""
+    before = page.evaluate("answers")
+    yield
+    wait_until(lambda: page.evaluate("answers") > before)
+
+
 @pytest.mark.parametrize("end", ["idle", "idle with the server out of reach", "revoked"])
 def test_an_open_page_clears_itself_when_its_session_ends(vault, arrive, travel, end):
     vault.cases.open("acme", "marta.lindner", "access")
@@ -288,12 +311,13 @@ def test_an_open_page_clears_itself_when_its_session_ends(vault, arrive, travel,
         vault.credentials.revoke("acme", officer.credential.id)
         wait(1)
     elif end == "idle":
-        with page.expect_response("**/pulse"):
+        page.evaluate(COUNT_ANSWERS)
+        with pulse_answered(page):
             wait(14)
         expect(page.get_by_role("alert")).to_be_visible()
-        with page.expect_response("**/pulse"):
+        with pulse_answered(page):
             page.keyboard.press("Shift")
-        with page.expect_response("**/pulse") as answer:
+        with pulse_answered(page), page.expect_response("**/pulse") as answer:
             wait(10)
         assert answer.value.status == 200
         wait(6)

@@ -22,6 +22,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from joserfc import jwt
 from joserfc.jwk import RSAKey
 from server.http_support import wait_until
+from servers import reserve_port
 from support import require
 
 from secure_memory.server.keeper import Keeper
@@ -29,6 +30,8 @@ from secure_memory.server.listening import configuration
 from secure_memory.server.settings import ServerSettings
 
 HERE = Path(__file__).parent
+# To a browser this is another site than the console's 127.0.0.1, as a provider in use would be.
+HOST = "127.0.0.2"
 AUDIENCE, SECRET, APP_RETURN = "https://memory.example", "a secret: +/%", "http://127.0.0.1/app"
 ROLES = {"bots": "agent", "customers": "agent_for_one_user", "privacy": "dpo", "audit": "auditor", "ops": "operator"}
 ACCOUNTS = {
@@ -80,8 +83,9 @@ def new_key(bits=2048):
 
 class Issuer:
     def __init__(self):
+        self._holder, port = reserve_port(HOST)
         self._process = subprocess.Popen(
-            ["node", HERE / "provider.js"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+            ["node", HERE / "provider.js", HOST, str(port)], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
         )
         self.key = new_key()
 
@@ -98,6 +102,7 @@ class Issuer:
 
     def stop(self):
         self._process.communicate()
+        self._holder.close()
 
     def requests(self, path):
         return self.change()["requests"].count(path)

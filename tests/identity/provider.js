@@ -5,9 +5,8 @@ import { createInterface } from "node:readline";
 import { text } from "node:stream/consumers";
 import Provider from "oidc-provider";
 
-// To a browser this is another site than the console's 127.0.0.1, as a provider in use would be.
-const HOST = "127.0.0.2";
-const state = { requests: [] };
+const [host, port] = process.argv.slice(2);
+const state = { issuer: `http://${host}:${port}`, requests: [] };
 let provider;
 
 function build({ issuer, keys, redirects, audience, accounts }) {
@@ -61,10 +60,8 @@ for await (const line of createInterface({ input: process.stdin })) {
     server.close();
     server.closeAllConnections();
   } else if (!server.listening) {
-    await once(server.listen(state.port ?? 0, HOST), "listening");
-    state.port = server.address().port;
+    await once(server.listen(port, host), "listening");
   }
-  state.issuer = `http://${HOST}:${state.port}`;
   if (line !== "{}") provider = build(state);
   console.log(JSON.stringify({ issuer: state.issuer, requests: state.requests }));
 }
