@@ -230,7 +230,7 @@ class Vault:
 
     def close(self) -> None:
         """Close the vault. On a view from `acting_as` this does nothing."""
-        if self._caller == LOCAL:
+        if self._caller == LOCAL and self._authority.control.is_ours:
             self._background.close()
             self._gate.close()
             self._authority.keyring.home.close()
