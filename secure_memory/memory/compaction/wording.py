@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from secure_memory.memory import names
+from secure_memory.memory.compaction import numerals
 from secure_memory.memory.search import languages, terms
 
 
@@ -89,6 +90,11 @@ def negations(text: str) -> int:
     rest, count = _NEGATION.subn(" ", folded)
     is_czech = _CZECH_LETTER.search(text) or languages.NAMES[languages.guess(terms.words_of(folded))] == "czech"
     return count + (len(_CZECH_NEGATION.findall(rest)) if is_czech else 0)
+
+
+def numbers(text: str) -> list[str]:
+    """In their order, and in one spelling: `5,000` is `5000`, and `zwei` is `2`."""
+    return numerals.values(numerals.fold(text))
 
 
 def revocations(text: str) -> int:
