@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -149,6 +150,40 @@ def test_a_vault_moves_through_every_provider(vault, memory, hsm):
             assert (again.keys.provider, texts(again.memory("acme", "alice"))) == (name, ["hello"])
             assert verified_events(again)
     assert keys_in(hsm) == []
+
+
+@pytest.mark.parametrize("moment", ["keyring replaced", "abandoned key destroyed"])
+def test_an_interrupted_move_out_of_an_hsm_is_finished_and_spares_other_keys(tmp_path, hsm, monkeypatch, moment):
+    def interrupt(name):
+        if name == moment:
+            raise KeyboardInterrupt
+
+    with Vault.create(tmp_path / "vault", keyring=tmp_path / "keys", hsm=hsm) as vault:
+        vault.create_tenant("acme")
+        vault.memory("acme", "alice").add("s1", said("hello"))
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(crashpoints, "reach", interrupt)
+            vault.keys.move(passphrase=PASSPHRASE)
+    assert "1" in keys_in(hsm)
+    with Vault.open(tmp_path / "vault", keyring=tmp_path / "keys", passphrase=PASSPHRASE) as vault:
+        keyring = vault._authority.keyring
+        # Back in the token, the live keys have the labels of the abandoned ones.
+        vault.keys.move(hsm=hsm)
+        assert not keyring.finish_move(Hsm(hsm.module, "another", hsm.pin))
+        with pytest.raises(errors.WrongSecret):
+            keyring.finish_move(Hsm(hsm.module, hsm.token, "000000"))
+        assert keyring.unfinished_moves() == [hsm.token]
+        assert (keyring.finish_move(hsm), keyring.unfinished_moves(), keys_in(hsm)) == (True, [], ["1", "root"])
+    with Vault.open(tmp_path / "vault", keyring=tmp_path / "keys", hsm=hsm) as vault:
+        assert texts(vault.memory("acme", "alice")) == ["hello"]
+
+
+def test_looking_for_an_hsm_tries_no_pin_and_a_missing_extra_is_named(hsm, monkeypatch):
+    assert HsmProvider(Hsm(hsm.module, hsm.token, "000000")).is_there()
+    assert not HsmProvider(Hsm(hsm.module, "absent", hsm.pin)).is_there()
+    monkeypatch.setitem(sys.modules, "pkcs11", None)
+    with pytest.raises(errors.ExtraMissing, match=r"secure-memory\[hsm\]"):
+        HsmProvider(hsm)
 
 
 def test_retiring_in_an_hsm_kills_every_copy_of_the_keyring_too(tmp_path, hsm):

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from secure_memory.errors import EpochRetired, HsmUnavailable, WrongSecret
+from secure_memory.errors import EpochRetired, ExtraMissing, HsmUnavailable, WrongSecret
 
 _ID_BYTES, _NONCE_BYTES = 16, 12
 # A PKCS#11 login belongs to the whole process, so sessions take turns.
@@ -28,9 +28,9 @@ class HsmProvider:
         try:
             import pkcs11
         except ImportError:
-            raise HsmUnavailable("PKCS#11 needs the `hsm` extra: pip install 'secure-memory[hsm]'.") from None
+            raise ExtraMissing("PKCS#11 needs the `hsm` extra: pip install 'secure-memory[hsm]'.") from None
         self._pkcs11: Any = pkcs11
-        self._hsm = hsm
+        self._hsm, self.token = hsm, hsm.token
         self.description: dict[str, Any] = {"name": "pkcs11"}
 
     def wrap(self, name: str, secret: bytes) -> bytes:
@@ -60,21 +60,31 @@ class HsmProvider:
             for key in self._keys(session, wrapped):
                 key.destroy()
 
+    def is_there(self) -> bool:
+        """Without logging in, since repeated tries with a PIN that has been changed could lock the token."""
+        with suppress(HsmUnavailable), self._session(logs_in=False):
+            return True
+        return False
+
+    def key_id(self, wrapped: bytes) -> bytes:
+        """All that `destroy` needs, and nothing of the secret."""
+        return wrapped[:_ID_BYTES]
+
     def _keys(self, session: Any, wrapped: bytes) -> list[Any]:
-        return list(session.get_objects({self._pkcs11.Attribute.ID: wrapped[:_ID_BYTES]}))
+        return list(session.get_objects({self._pkcs11.Attribute.ID: self.key_id(wrapped)}))
 
     def _gcm(self, nonce: bytes, name: str) -> dict[str, Any]:
         parameters = self._pkcs11.GCMParams(nonce, aad=name.encode())
         return {"mechanism": self._pkcs11.Mechanism.AES_GCM, "mechanism_param": parameters}
 
     @contextmanager
-    def _session(self) -> Iterator[Any]:
+    def _session(self, *, logs_in: bool = True) -> Iterator[Any]:
         errors, library = self._pkcs11.exceptions, None
         with _one_session:
             try:
                 library = self._pkcs11.lib(self._hsm.module)
                 token = library.get_token(token_label=self._hsm.token)
-                with token.open(rw=True, user_pin=self._hsm.pin) as session:
+                with token.open(rw=True, user_pin=self._hsm.pin if logs_in else None) as session:
                     yield session
             except (errors.PinIncorrect, errors.PinInvalid, errors.PinLenRange, errors.PinLocked) as error:
                 raise WrongSecret(f"The HSM refused the PIN ({type(error).__name__}).") from None

@@ -23,6 +23,7 @@ from secure_memory.errors import (
     WrongKeyring,
 )
 from secure_memory.keys.homes import COPY, KEYRING, LEDGER, LEDGER_HEAD, Home, KeyringDirectory
+from secure_memory.keys.hsm import Hsm, HsmProvider
 from secure_memory.keys.providers import Custody, Provider
 
 VERSION = 1
@@ -67,6 +68,9 @@ class Keyring:
     @property
     def provider_name(self) -> str:
         return str(self._provider.description["name"])
+
+    def is_provider_there(self) -> bool:
+        return not isinstance(provider := self._provider, HsmProvider) or provider.is_there()
 
     def open_copy(self, directory: Path) -> "Keyring":
         own = self.home.directory
@@ -154,10 +158,35 @@ class Keyring:
             rewrapped = {name: new.wrap(f"{self.vault_id}/{name}", self._unwrap(document, name)) for name in before}
             crashpoints.reach("secrets rewrapped")
             wrapped = {name: secret.hex() for name, secret in rewrapped.items()}
-            self._save(document | {"provider": new.description, "wrapped": wrapped})
+            document |= {"provider": new.description, "wrapped": wrapped}
+            if isinstance(old, HsmProvider):
+                # By id, since a label is shared with the keys that another copy of this keyring may live by.
+                ids = [old.key_id(bytes.fromhex(secret)).hex() for secret in before.values()]
+                document.setdefault("abandoned", {}).setdefault(old.token, []).extend(ids)
+            self._save(document)
             self._custody, self._provider = custody, new
-            for name, secret in before.items():
-                old.destroy(f"{self.vault_id}/{name}", bytes.fromhex(secret))
+            if isinstance(old, HsmProvider):
+                self._destroy_abandoned(document, old)
+
+    def unfinished_moves(self) -> list[str]:
+        """The labels of the tokens in which an interrupted move may have left keys."""
+        with self._document() as document:
+            return list(document.get("abandoned", ()))
+
+    def finish_move(self, left: Hsm) -> bool:
+        """Destroy what an interrupted move has left in this token, and say whether there was such a move."""
+        with self._document() as document:
+            if is_unfinished := left.token in document.get("abandoned", ()):
+                self._destroy_abandoned(document, HsmProvider(left))
+            return is_unfinished
+
+    def _destroy_abandoned(self, document: dict[str, Any], old: HsmProvider) -> None:
+        for key_id in document["abandoned"].pop(old.token):
+            old.destroy("", bytes.fromhex(key_id))
+            crashpoints.reach("abandoned key destroyed")
+        if not document["abandoned"]:
+            del document["abandoned"]
+        self._save(document)
 
     def kept_checkpoint(self, tenant_id: str) -> str | None:
         note = self.home.read(f"{tenant_id}.checkpoint")
