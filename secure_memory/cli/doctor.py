@@ -1,13 +1,16 @@
 """Looking an installation over. A fault keeps the vault from working or exposes its keys; the rest is advice."""
 
+import ctypes
 import os
 import platform
 import resource
 import shutil
 import sqlite3
+import ssl
 import stat
+import sys
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -72,14 +75,41 @@ def installed(distribution: str) -> str:
 
 def _versions() -> dict[str, str]:
     with closing(sqlcipher3.connect(":memory:")) as database:
+        # SQLCipher names its provider only once it has a key.
+        database.execute(f"""PRAGMA key = "x'{"00" * 32}'" """)
         [cipher] = database.execute("PRAGMA cipher_version").fetchone()
+        [provider] = database.execute("PRAGMA cipher_provider_version").fetchone()
     return {
         "secure-memory": installed("secure-memory"),
         "Python": platform.python_version(),
         "SQLCipher": cipher,
         "SQLite": sqlite3.sqlite_version,
         "cryptography": installed("cryptography"),
+        # Wheels bring copies of their own, which no update of the system reaches.
+        "SQLCipher's SQLite": sqlcipher3.sqlite_version,
+        "SQLCipher's OpenSSL": _number(provider),
+        "Python's OpenSSL": _number(ssl.OPENSSL_VERSION),
+        **_postgres_versions(),
     }
+
+
+def _postgres_versions() -> dict[str, str]:
+    try:
+        from psycopg import pq
+    except ImportError:
+        return {}
+    versions = {"libpq": "{}.{}".format(*divmod(pq.version(), 10_000))}
+    # The loader also searches the libraries that this one is linked to. Without a binary part, libpq is the system's.
+    with suppress(OSError, AttributeError):
+        describe = ctypes.CDLL(sys.modules[pq.PGconn.__module__].__file__).OpenSSL_version
+        describe.restype = ctypes.c_char_p
+        versions["libpq's OpenSSL"] = _number(describe(0).decode())
+    return versions
+
+
+def _number(openssl: str) -> str:
+    """From `OpenSSL 3.0.19 27 Jan 2026`. Another library keeps its name."""
+    return openssl.split()[1] if openssl.startswith("OpenSSL ") else openssl
 
 
 def _backend() -> tuple[str | None, Finding]:
@@ -162,6 +192,11 @@ def _upkeep(vault: Vault) -> Iterator[Finding]:
         yield Finding("Key custody", "advice", detail, "Run `secure-memory keys move --to passphrase` or `pkcs11`.")
     else:
         yield Finding("Key custody", "ok", f"The keyring's provider is {provider}.")
+    for token in vault._authority.keyring.unfinished_moves():
+        detail = f"An interrupted move may have left keys in the token {token}, where they keep old copies alive."
+        yield Finding(
+            "Unfinished move", "advice", detail, "Run `secure-memory keys move` again, with the same variables."
+        )
     if opening.TOKEN in os.environ:
         yield Finding("Upkeep", "advice", "A credential cannot see all of it.", f"Unset {opening.TOKEN}.")
         return

@@ -7,7 +7,7 @@ import typer
 
 from secure_memory.cli import output
 from secure_memory.cli.options import group
-from secure_memory.errors import ModelUnavailable
+from secure_memory.errors import ExtraMissing, ModelUnavailable
 
 commands = typer.Typer()
 model = group(commands, "model", "Local models, which let recall match by meaning. They lie in SECURE_MEMORY_MODELS.")
@@ -30,6 +30,11 @@ def install(
     """
     from secure_memory import models
 
+    try:
+        models.runtime.libraries()
+    except ModelUnavailable as error:
+        # Its hint would be to run this command again.
+        raise ExtraMissing(str(error)) from None
     with output.progress("Installing the model") as progress:
         new = models.install(source, reranker=reranker, progress=progress)
     document = new.model_dump() | {"id": new.id, "folder": new.folder}

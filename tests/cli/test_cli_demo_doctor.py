@@ -3,6 +3,8 @@
 import resource
 import shutil
 import socket
+import ssl
+import sys
 import tempfile
 from pathlib import Path
 from types import SimpleNamespace
@@ -74,6 +76,22 @@ def test_the_doctor_is_useful_without_a_vault(cli, no_vault, tmp_path):
     assert report["mlkem_backend"] == mlkem.backend()
     assert all(version[0].isdigit() for version in report["versions"].values())
     assert list(tmp_path.iterdir()) == []
+
+
+def test_the_doctor_names_each_copy_of_openssl(cli, no_vault, monkeypatch):
+    no_vault()
+    versions = cli("doctor --json").json["versions"]
+    assert {"SQLCipher's OpenSSL", "libpq's OpenSSL"} <= versions.keys()
+    assert versions["Python's OpenSSL"] in ssl.OPENSSL_VERSION.split()
+    monkeypatch.setitem(sys.modules, "psycopg", None)
+    assert "libpq" not in cli("doctor").out
+
+
+def test_installing_a_model_without_the_extra_does_not_advise_the_same_again(cli, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    failure = cli("model install --json", exits=3).json
+    assert failure["code"] == "extra_missing" and "[embeddings]" in failure["message"]
+    assert "model install" not in failure["hint"]
 
 
 @pytest.mark.embedded

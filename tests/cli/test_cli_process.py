@@ -5,7 +5,6 @@ import os
 import re
 import select
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -15,6 +14,7 @@ from pathlib import Path
 import httpx2
 import pytest
 from cli_support import ALICE, PATIENCE_SECONDS, at_a_terminal, read_until, running, spawn
+from servers import reserve_port
 from support import DATA, TWO_PURPOSES, needs_data, readable_in, said, texts
 
 ASCII_LOCALE = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
@@ -136,9 +136,9 @@ def test_serve_answers_logs_json_and_stops_cleanly(cli, vault):
     assert (process.returncode, out, events.count("server.closed")) == (0, b"", 1)
 
 
-def test_a_witness_cosigns_and_the_verifier_demands_it(cli, vault):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+def test_a_witness_cosigns_and_the_verifier_demands_it(cli, vault, request):
+    holder, port = reserve_port()
+    request.addfinalizer(holder.close)
     witness = "audit witness --state state --name auditor.example"
     Path("key").write_text(cli("audit key --tenant acme").out)
     Path("witness.key").write_text(key := cli(witness, "--print-key").out)
