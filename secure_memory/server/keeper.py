@@ -1,6 +1,8 @@
 """The server's vault through its life: sealed or open, its scheduled work, and its closing."""
 
+import math
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
@@ -14,6 +16,7 @@ _SCHEDULE_SECONDS = 1.0
 _STAND_IN_SECONDS = 5.0
 _UNSEAL_SECONDS = 3.0
 _STOP_SECONDS = 3.0
+_HSM_SECONDS, _HSM_PATIENCE_SECONDS = 30.0, 10.0
 
 
 class Keeper:
@@ -25,6 +28,7 @@ class Keeper:
         self._is_at_work = False
         self._last_trouble: dict[str, str] | None = None
         self._lacks_database = False
+        self._hsm_away_from = math.inf
         self.metrics = Metrics()
         # Set once a stop is asked for, while requests are still served.
         self.is_leaving = False
@@ -33,6 +37,10 @@ class Keeper:
     @property
     def is_sealed(self) -> bool:
         return self._vault is None
+
+    @property
+    def is_hsm_away(self) -> bool:
+        return time.monotonic() >= self._hsm_away_from
 
     @property
     def vault(self) -> Vault:
@@ -70,6 +78,8 @@ class Keeper:
     def _open(self) -> None:
         self._vault = self._open_vault()
         log.info("server.ready")
+        if self._vault.keys.provider == "pkcs11":
+            threading.Thread(target=self._watch_hsm, args=(self._vault,), name="secure-memory-hsm", daemon=True).start()
         self.on_open()
 
     def _tend(self) -> None:
@@ -92,6 +102,17 @@ class Keeper:
             if self._is_at_work:
                 with suppress(Exception):
                     self._run_scheduled()
+
+    def _watch_hsm(self, vault: Vault) -> None:
+        """Keys are cached, so nothing else would notice before a rotation or a restart. A look may hang, too."""
+        was_away = False
+        while not self._stopping.wait(_HSM_SECONDS):
+            self._hsm_away_from = min(self._hsm_away_from, time.monotonic() + _HSM_PATIENCE_SECONDS)
+            is_away = not vault._authority.keyring.is_provider_there()
+            self._hsm_away_from = -math.inf if is_away else math.inf
+            if is_away != was_away:
+                log.error("server.hsm_away") if is_away else log.info("server.hsm_back")
+            was_away = is_away
 
     def _run_scheduled(self) -> None:
         for run in self.vault.run_scheduled():

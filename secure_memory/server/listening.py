@@ -1,5 +1,6 @@
 """Running the application under uvicorn."""
 
+import asyncio
 import gc
 import logging
 import os
@@ -8,6 +9,7 @@ import socket
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -18,6 +20,7 @@ from secure_memory.errors import InvalidInput, Unavailable, VaultError
 from secure_memory.files import StrPath
 from secure_memory.logs import log
 from secure_memory.server.app import app_for
+from secure_memory.server.connections import Connection, Connections, affordable
 from secure_memory.server.door import Door
 from secure_memory.server.keeper import Keeper
 from secure_memory.server.processes import Followers, followers
@@ -26,6 +29,17 @@ from secure_memory.vault import Vault
 from secure_memory.wire.transport import is_loopback
 
 _ALLOCATIONS_A_COLLECTION, _TICKS_A_SECOND = 20_000, 10
+_FILES_A_STORE, _FILES_A_THREAD, _SPARE_FILES = 3, 4, 64
+# For the witness too.
+UVICORN_OPTIONS: dict[str, Any] = {
+    "loop": "uvloop",
+    "http": Connection,
+    "ws": "none",
+    "log_config": None,
+    "access_log": False,
+    "proxy_headers": False,
+    "server_header": False,
+}
 
 
 def serve(
@@ -48,27 +62,33 @@ def serve(
     server = settings.server.model_copy(update={name: value for name, value in given.items() if value is not None})
     keeper = Keeper(open_vault)
     config = configuration(keeper, settings.model_copy(update={"server": server}))
+    other_files = _FILES_A_STORE * settings.max_open_stores + _FILES_A_THREAD * server.threads + _SPARE_FILES
+    connections = Connections(config, affordable(server.max_connections, other_files), server.wait_seconds)
+    keeper.metrics.watch("connections", "Open connections.", connections.count)
+    new_server = partial(_DrainingServer, config, connections, keeper, server.drain_seconds)
     log_as_json()
     if is_shared := server.processes > 1:
         # Otherwise a second server of the same user would join this one's port unnoticed.
         listen(server.host, server.port).close()
 
-    def follow(on_order: Callable[[Callable[[], None]], None]) -> None:
+    def follow(number: int, on_order: Callable[[Callable[[], None]], None]) -> None:
         listener.close()
-        on_order((follower := _DrainingServer(config, keeper, server.drain_seconds, None)).ask_to_stop)
+        keeper.metrics.process_number = number
+        on_order((follower := new_server(None)).ask_to_stop)
         with _opened(keeper), listen(server.host, address[1], is_shared=True) as own:
             follower.run([own])
 
     with (
         listen(server.host, server.port, is_shared=is_shared) as listener,
-        keeper.metrics.shared() if is_shared else nullcontext(),
+        keeper.metrics.shared(server.processes) if is_shared else nullcontext(),
     ):
         address = listener.getsockname()
         with followers(server.processes - 1, follow) as others:
             keeper.on_open = others.begin
             with _opened(keeper):
-                log.info("server.listening", host=server.host, port=address[1], tls=config.is_ssl)
-                _DrainingServer(config, keeper, server.drain_seconds, others).run([listener])
+                most = connections.most
+                log.info("server.listening", host=server.host, port=address[1], tls=config.is_ssl, max_connections=most)
+                new_server(others).run([listener])
     if others.has_lost_one:
         raise Unavailable("One of the server's processes failed, so the others have stopped too.")
 
@@ -98,15 +118,8 @@ def configuration(keeper: Keeper, settings: ServerSettings) -> uvicorn.Config:
     if server.tls_cert is None and not server.allow_plain_http and not is_loopback(server.host):
         raise InvalidInput("Plain HTTP is for loopback only. Give a TLS certificate and key, or allow plain HTTP.")
     door = Door(keeper, settings)
-    options: dict[str, Any] = {
-        "loop": "uvloop",
-        "http": "httptools",
-        "ws": "none",
+    options = UVICORN_OPTIONS | {
         "lifespan": "on",
-        "log_config": None,
-        "access_log": False,
-        "proxy_headers": False,
-        "server_header": False,
         # Longer than clients and proxies keep a connection, so that none sends on one that is being closed.
         "timeout_keep_alive": 75,
         "timeout_graceful_shutdown": server.shutdown_seconds,
@@ -136,18 +149,43 @@ def listen(host: str, port: int, *, is_shared: bool = False) -> socket.socket:
         raise Unavailable(f"{cause} Choose another host or port.") from None
 
 
-class QuietServer(uvicorn.Server):
+class BoundedServer(uvicorn.Server):
+    """Uvicorn on one socket, from which `Connections` does the accepting."""
+
+    def __init__(self, config: uvicorn.Config, connections: Connections) -> None:
+        super().__init__(config)
+        self._connections = connections
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        [self._listener] = sockets or ()
+        await super().startup([])
+
+    async def main_loop(self) -> None:
+        kind: Any = self.config.http_protocol_class
+        new_connection = partial(kind, self.config, self.server_state, self.lifespan.state)
+        async with asyncio.TaskGroup() as tasks:
+            accepting = tasks.create_task(self._connections.accept(self._listener, new_connection))
+            await super().main_loop()
+            accepting.cancel()
+
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Uvicorn would raise the signal again afterwards, and so make a clean stop look like a failure."""
         self.force_exit, self.should_exit = self.should_exit, True
 
 
-class _DrainingServer(QuietServer):
+class _DrainingServer(BoundedServer):
     """After the first signal it is not ready but goes on serving for a while, so that a load balancer can notice."""
 
-    def __init__(self, config: uvicorn.Config, keeper: Keeper, drain_seconds: float, others: Followers | None) -> None:
+    def __init__(
+        self,
+        config: uvicorn.Config,
+        connections: Connections,
+        keeper: Keeper,
+        drain_seconds: float,
+        others: Followers | None,
+    ) -> None:
         """`others` is None in a process that follows."""
-        super().__init__(config)
+        super().__init__(config, connections)
         self._keeper, self._drain_seconds, self._others, self._stop_at = keeper, drain_seconds, others, float("inf")
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:

@@ -1,10 +1,10 @@
 """Prometheus metrics. Every label is a route's template, a code or a name that the operator chose."""
 
+import fcntl
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import ExitStack, contextmanager
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, ProcessCollector, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from secure_memory import files
 
 _PREFIX = "secure_memory_"
-_NOT_SUMMED = ("_ready", "_created", "_start_time_seconds")
+_NOT_SUMMED = ("_ready", "_hsm_away", "_created", "_start_time_seconds")
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
 
 
@@ -30,7 +30,9 @@ class Metrics:
         # Looking labels up costs more than counting.
         self._by_route: dict[tuple[str | None, int], tuple[Counter, Histogram]] = {}
         self.in_flight = 0
-        self._board: Path | None = None
+        # A file for each of the server's processes.
+        self._boards: list[int] = []
+        self.process_number = 0
         self.watch("requests_in_flight", "Requests that have no whole answer yet.", lambda: self.in_flight)
 
     def watch(self, name: str, description: str, read: Callable[[], float]) -> None:
@@ -51,31 +53,37 @@ class Metrics:
         self._tasks.labels(task, outcome).inc()
 
     @contextmanager
-    def shared(self) -> Iterator[None]:
+    def shared(self, processes: int) -> Iterator[None]:
         """For the processes that are forked inside this, so that any of them can report the sum of all."""
-        with files.named_os_errors():
-            board = tempfile.TemporaryDirectory(prefix="secure-memory-metrics-")
-        with board as directory:
-            self._board = Path(directory)
+        with ExitStack() as stack:
+            # The files have no names, so nothing is left behind however the server ends.
+            with files.named_os_errors():
+                self._boards = [stack.enter_context(tempfile.TemporaryFile()).fileno() for _ in range(processes)]
+            stack.callback(self._boards.clear)
             yield
 
     def publish(self) -> None:
-        if self._board:
-            with files.named_os_errors():
-                (partial := self._board / f"{os.getpid()}.partial").write_bytes(generate_latest(self.registry))
-                partial.replace(partial.with_suffix(".txt"))
+        if self._boards:
+            text, board = generate_latest(self.registry), self._boards[self.process_number]
+            with _locked(board), open(board, "wb", closefd=False) as file:
+                file.seek(0)
+                file.truncate()
+                file.write(text)
 
     def collect(self) -> Iterable[Metric]:
-        if not self._board:
+        if not self._boards:
             return self.registry.collect()
         # Its own part is read back too, so that no counter falls between two processes' answers.
         self.publish()
         families: dict[str, Metric] = {}
         sums: dict[str, dict[tuple[str, tuple[tuple[str, str], ...]], float]] = {}
-        for path in self._board.glob("*.txt"):
-            for family in text_string_to_metric_families(path.read_text()):
+        for number, board in enumerate(self._boards):
+            with _locked(board):
+                text = os.pread(board, os.fstat(board).st_size, 0)
+            # A full disk may have cut the last line short.
+            for family in text_string_to_metric_families(text[: text.rfind(b"\n") + 1].decode()):
                 families.setdefault(family.name, Metric(family.name, family.documentation, family.type))
-                if path.stem == str(os.getpid()) or not family.name.endswith(_NOT_SUMMED):
+                if number == self.process_number or not family.name.endswith(_NOT_SUMMED):
                     for name, labels, value, *_ in family.samples:
                         series = sums.setdefault(family.name, {})
                         series[name, tuple(labels.items())] = series.get((name, tuple(labels.items())), 0) + value
@@ -86,3 +94,14 @@ class Metrics:
 
     def _counter(self, name: str, description: str, *labels: str) -> Counter:
         return Counter(_PREFIX + name, description, labels, registry=self.registry)
+
+
+@contextmanager
+def _locked(descriptor: int) -> Iterator[None]:
+    """Unlike `flock`, this excludes a process that has inherited the same descriptor."""
+    with files.named_os_errors():
+        fcntl.lockf(descriptor, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            fcntl.lockf(descriptor, fcntl.LOCK_UN)

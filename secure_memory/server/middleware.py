@@ -19,6 +19,7 @@ from secure_memory.wire.transport import SAFE_TO_REPEAT, Failure
 
 # What the door notes in a request's scope: its credential's tenant, and that its work has not begun.
 TENANT, IS_UNTOUCHED = "secure_memory.tenant", "secure_memory.is_untouched"
+STOPPING_HINT = "Use another server, or try again once this one has restarted."
 _RETRY_SECONDS = 3
 _BUSY_RETRY_SECONDS = 1
 _ALWAYS = [(b"cache-control", b"no-store"), (b"x-content-type-options", b"nosniff")]
@@ -82,8 +83,9 @@ class Accounting:
             except asyncio.CancelledError:
                 # The time for stopping is over. Uvicorn would answer with a bare 500.
                 if not status:
-                    cut_off = Unavailable("The server stopped before the request was finished.")
-                    await _failure_response(cut_off, {})(scope, receive, send_marked)
+                    cause = "The server stopped before the request was finished."
+                    cut_off = Failure(Unavailable.code, cause, STOPPING_HINT)
+                    await json_response(codec.dumps(cut_off), 503)(scope, receive, send_marked)
                 raise
             finally:
                 self._metrics.in_flight -= 1

@@ -14,7 +14,7 @@ from secure_memory.errors import InvalidInput, Sealed, Unauthenticated, Unavaila
 from secure_memory.logs import log
 from secure_memory.server.door import Door
 from secure_memory.server.keeper import Keeper, loggable
-from secure_memory.server.middleware import json_response
+from secure_memory.server.middleware import STOPPING_HINT, json_response
 from secure_memory.settings import secret
 from secure_memory.settings.model import MetricsSettings
 from secure_memory.wire import codec
@@ -24,7 +24,13 @@ from secure_memory.wire.transport import Failure
 _FRESH_SECONDS = 0.5
 _PATIENCE_SECONDS = 2.0
 
-State = Literal["live", "ready", "sealed", "unavailable", "stopping"]
+State = Literal["live", "ready", "degraded", "sealed", "unavailable", "stopping"]
+# The cause is for the log, not for strangers.
+_NOT_READY = {
+    "sealed": Failure(Sealed.code, "The server cannot reach its keys.", "Its log says why."),
+    "unavailable": Failure(Unavailable.code, "The server cannot work at present.", "Its log says why."),
+    "stopping": Failure(Unavailable.code, "The server is stopping.", STOPPING_HINT),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +51,7 @@ class Probes:
         self._was_ready = False
         watch = keeper.metrics.watch
         watch("ready", "1 if the server is ready.", lambda: self._was_ready)
+        watch("hsm_away", "1 if the HSM has stopped answering.", lambda: keeper.is_hsm_away)
         watch("requests_queued", "Requests that wait for a thread.", lambda: door.workers.queued + door.entrance.queued)
         watch("threads_busy", "Threads at work for authenticated callers.", lambda: door.workers.threads.used)
         watch("body_bytes_in_flight", "Bytes held for large request bodies.", lambda: door.body_bytes.used)
@@ -56,10 +63,9 @@ class Probes:
     async def health(self, _: Request) -> Response:
         """Whether the server is ready: a control transaction passes, and it is not stopping. It needs no credential."""
         if (state := await self._state()) == "ready":
-            return json_response(codec.dumps(Health(state)))
-        # The cause is for the log, not for strangers.
-        error = Sealed() if state == "sealed" else Unavailable()
-        return json_response(codec.dumps({"state": state} | asdict(Failure.of(error))), 503)
+            # Every node loses the HSM at once, and their cached keys still serve, so none should be taken out.
+            return json_response(codec.dumps(Health("degraded" if self._keeper.is_hsm_away else state)))
+        return json_response(codec.dumps({"state": state} | asdict(_NOT_READY[state])), 503)
 
     async def metrics(self, request: Request) -> Response:
         """With a token of their own: a tenant's credential must not see other tenants, and needs the database."""

@@ -16,8 +16,8 @@ from secure_memory.logs import log
 from secure_memory.server.keeper import loggable
 
 _BEGIN, _STOP = b"b", b"s"
-# It serves, and passes what stops it to the function that it is given.
-Serve = Callable[[Callable[[Callable[[], None]], None]], None]
+# It serves as the process of this number, and passes what stops it to the function that it is given.
+Serve = Callable[[int, Callable[[Callable[[], None]], None]], None]
 
 
 class Followers:
@@ -27,13 +27,13 @@ class Followers:
         self._pipes: list[int] = []
         self.has_lost_one = False
 
-    def fork(self, serve: Serve) -> None:
+    def fork(self, number: int, serve: Serve) -> None:
         orders, writing = os.pipe()
         self._pipes.append(writing)
         try:
             if not (child := os.fork()):
                 self.close()
-                _follow(orders, serve)
+                _follow(number, orders, serve)
         except OSError as error:
             raise Unavailable(f"The server cannot start another process: {error.strerror}.") from None
         finally:
@@ -67,8 +67,8 @@ class Followers:
 def followers(count: int, serve: Serve) -> Iterator[Followers]:
     started = Followers()
     try:
-        for _ in range(count):
-            started.fork(serve)
+        for number in range(1, count + 1):
+            started.fork(number, serve)
         yield started
     except BaseException:
         started.stop()
@@ -78,7 +78,7 @@ def followers(count: int, serve: Serve) -> Iterator[Followers]:
         started.close()
 
 
-def _follow(orders: int, serve: Serve) -> NoReturn:
+def _follow(number: int, orders: int, serve: Serve) -> NoReturn:
     def obey(stop: Callable[[], None]) -> None:
         while os.read(orders, 1):
             stop()
@@ -87,10 +87,10 @@ def _follow(orders: int, serve: Serve) -> NoReturn:
     status = 1
     try:
         # A terminal or systemd signals every process, which would count as a second signal.
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, signal.SIG_IGN)
+        for ignored in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(ignored, signal.SIG_IGN)
         if os.read(orders, 1) == _BEGIN:
-            serve(lambda stop: threading.Thread(target=obey, args=(stop,), daemon=True).start())
+            serve(number, lambda stop: threading.Thread(target=obey, args=(stop,), daemon=True).start())
         status = 0
     except Exception as error:
         log.error("server.process_failed", **loggable(error))

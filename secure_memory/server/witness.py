@@ -14,11 +14,12 @@ from secure_memory.errors import InvalidInput, VaultError
 from secure_memory.files import StrPath
 from secure_memory.logs import log
 from secure_memory.server.app import NO_TELEMETRY
-from secure_memory.server.listening import QuietServer, listen, log_as_json
+from secure_memory.server.connections import Connections
+from secure_memory.server.listening import UVICORN_OPTIONS, BoundedServer, listen, log_as_json
 
 __all__ = ["serve_witness", "witness_app", "witness_key"]
 
-_BODY_SECONDS = 10
+_BODY_SECONDS, _MOST_CONNECTIONS = 10, 128
 
 
 def serve_witness(
@@ -28,11 +29,11 @@ def serve_witness(
     if not 0 <= port <= 65535:
         raise InvalidInput("A port is a number up to 65535.")
     app = witness_app(Witness(state_directory, log_keys, name=name))
-    config = uvicorn.Config(app, log_config=None, access_log=False, server_header=False)
+    config = uvicorn.Config(app, **UVICORN_OPTIONS)
     with listen(host, port) as listener:
         log_as_json()
         log.info("witness.listening", host=host, port=listener.getsockname()[1])
-        QuietServer(config).run([listener])
+        BoundedServer(config, Connections(config, _MOST_CONNECTIONS, _BODY_SECONDS)).run([listener])
 
 
 def witness_app(witness: Witness) -> FastAPI:

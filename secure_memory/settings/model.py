@@ -66,6 +66,7 @@ class ListenerSettings(_Table):
     processes: Annotated[Count, Field(ge=1, le=64)] = 1
     # Callers that wait together share a commit, so there are more threads than cores. One tenant gets two thirds.
     threads: Annotated[Count, Field(ge=1, le=1024)] = 96
+    max_connections: Annotated[Count, Field(ge=1, le=2**20)] = 4096
     max_requests: Annotated[Count, Field(ge=1)] = 1536
     max_body_bytes: Annotated[Count, Field(ge=2**17)] = 512 * 2**20
     wait_seconds: Annotated[Amount, Field(gt=0)] = 30

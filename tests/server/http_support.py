@@ -1,16 +1,21 @@
 """A real uvicorn on a free loopback port, and ways to talk to it without the product's client."""
 
 import asyncio
+import ipaddress
 import json
 import logging
 import socket
 import threading
 import time
 from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
 from http.client import HTTPConnection, HTTPResponse
 from types import SimpleNamespace
 
 import uvicorn
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
 from prometheus_client.parser import text_string_to_metric_families
 
 from secure_memory.server import ServerSettings, create_app
@@ -97,6 +102,21 @@ def scraped(url):
 def logged(caplog, event):
     lines = [json.loads(record.getMessage()) for record in caplog.records if record.name == "secure_memory"]
     return [line for line in lines if line["event"] == event]
+
+
+def write_certificate(folder):
+    key, name, now = (
+        ec.generate_private_key(ec.SECP256R1()),
+        x509.Name.from_rfc4514_string("CN=test"),
+        datetime.now(UTC),
+    )
+    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - timedelta(1), now + timedelta(1))
+    names = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
+    certificate, pem = builder.add_extension(names, False).sign(key, hashes.SHA256()), serialization.Encoding.PEM
+    (folder / "cert.pem").write_bytes(certificate.public_bytes(pem))
+    plain = serialization.NoEncryption()
+    (folder / "key.pem").write_bytes(key.private_bytes(pem, serialization.PrivateFormat.PKCS8, plain))
+    return folder / "cert.pem", folder / "key.pem"
 
 
 def seed(vault):

@@ -1,13 +1,16 @@
 """Liveness, readiness and metrics."""
 
 import logging
+import os
 import threading
+from pathlib import Path
 
 import pytest
 from http_support import METRICS, call, logged, running, scraped, wait_until
 from support import said
 
-from secure_memory import errors
+from secure_memory import Vault, errors
+from secure_memory.keys.hsm import HsmProvider
 from secure_memory.server import ServerSettings, create_app, keeper, probes
 
 CANARY = "zorvathine"
@@ -37,6 +40,33 @@ def test_an_outage_gives_503_and_ends_by_itself(vault, url, token, memory, monke
     assert health(url).json == {"state": "ready"}
     assert call(url, "memory/add", token, ADD).status == 200
     assert [line["code"] for line in logged(caplog, "server.not_ready")] == [fault.code]
+
+
+def test_an_hsm_that_goes_away_is_reported_while_cached_keys_go_on_serving(tmp_path, hsm, monkeypatch, caplog):
+    caplog.set_level(logging.INFO, "secure_memory")
+    monkeypatch.setattr(keeper, "_HSM_SECONDS", 0.01)
+    tokens = Path(os.environ["SOFTHSM2_CONF"]).with_name("tokens")
+    vault = Vault.create(tmp_path / "vault", keyring=tmp_path / "keys", hsm=hsm)
+    vault.create_tenant("acme")
+    token = vault.credentials.create("acme", "agent").token
+    with running(lambda: vault, metrics=METRICS) as url:
+        assert (health(url).json, scraped(url)["hsm_away",]) == ({"state": "ready"}, 0)
+        tokens.rename(tmp_path / "away")
+        wait_until(lambda: logged(caplog, "server.hsm_away"))
+        assert (health(url).status, health(url).json) == (200, {"state": "degraded"})
+        assert (scraped(url)["hsm_away",], scraped(url)["ready",]) == (1, 1)
+        assert call(url, "memory/add", token, ADD).status == 200
+        (tmp_path / "away").rename(tokens)
+        wait_until(lambda: logged(caplog, "server.hsm_back"))
+        assert (health(url).json, len(logged(caplog, "server.hsm_away"))) == ({"state": "ready"}, 1)
+
+        answers = threading.Event()
+        monkeypatch.setattr(keeper, "_HSM_PATIENCE_SECONDS", 0.01)
+        monkeypatch.setattr(HsmProvider, "is_there", lambda _: answers.wait(30))
+        try:
+            wait_until(lambda: health(url).json == {"state": "degraded"})
+        finally:
+            answers.set()
 
 
 def test_readiness_costs_one_transaction_at_a_time_and_does_not_wait_for_one_that_hangs(vault, url, monkeypatch):

@@ -2,10 +2,9 @@
 
 import errno
 import os
-import shutil
 import signal
 import tempfile
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
@@ -21,7 +20,9 @@ pytestmark = pytest.mark.embedded
 
 
 @pytest.fixture
-def node(vault):
+def node(vault, tmp_path, monkeypatch):
+    (tmp_path / "tmp").mkdir()
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "tmp"))
     with closing(Node(vault.path, vault.site, server_processes=3, metrics_token=METRICS["token"])) as started:
         eventually(lambda: len(started.wait_until_listening().logged("server.ready")) == 3)
         started.others = Path(f"/proc/{started.process.pid}/task/{started.process.pid}/children").read_text().split()
@@ -43,12 +44,13 @@ def test_all_serve_count_together_and_stop_together(node, token, memory):
     eventually(lambda: {scraped(node.url).get(("requests_total", route, "200")) for _ in range(10)} == {30})
     assert scraped(node.url)[("ready",)] == 1
     for process in [node.process.pid, *map(int, node.others)]:
-        os.kill(process, signal.SIGTERM)
+        with suppress(ProcessLookupError):
+            os.kill(process, signal.SIGTERM)
     assert (node.process.wait(), len(node.logged("server.closed"))) == (0, 3)
     assert texts(memory) == [str(number) for number in range(30)]
 
 
-def test_the_death_of_any_ends_the_rest(node):
+def test_the_death_of_any_ends_the_rest_and_leaves_no_files(node, tmp_path):
     os.kill(int(node.others[0]), signal.SIGKILL)
     assert node.process.wait() == 3 and all(map(is_gone, node.others))
     node.start()
@@ -56,6 +58,7 @@ def test_the_death_of_any_ends_the_rest(node):
     others = Path(f"/proc/{node.process.pid}/task/{node.process.pid}/children").read_text().split()
     node.kill()
     eventually(lambda: len(others) == 2 and all(map(is_gone, others)))
+    assert list((tmp_path / "tmp").iterdir()) == []
 
 
 def test_a_vault_that_does_not_open_is_tried_by_one_process_alone(tmp_path):
@@ -72,12 +75,7 @@ def test_a_process_that_cannot_be_started_is_a_named_error(monkeypatch):
         pass
 
 
-def test_metrics_that_cannot_be_shared_fail_by_name_and_are_not_served_stale_or_empty(tmp_path, monkeypatch):
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    with (metrics := Metrics()).shared():
-        assert list(metrics.collect())
-        shutil.rmtree(tmp_path)
-        with pytest.raises(errors.StorageFailed):
-            metrics.collect()
-    with pytest.raises(errors.StorageFailed), Metrics().shared():
+def test_metrics_that_cannot_be_shared_fail_by_name(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
+    with pytest.raises(errors.StorageFailed), Metrics().shared(2):
         pass

@@ -1,6 +1,5 @@
 """Starting, staying sealed, scheduled work and stopping."""
 
-import ipaddress
 import json
 import logging
 import os
@@ -11,13 +10,9 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from datetime import UTC, datetime, timedelta
 
 import pytest
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
-from http_support import METRICS, call, logged, running, scraped, unfinished_call, wait_until
+from http_support import METRICS, call, logged, running, scraped, unfinished_call, wait_until, write_certificate
 from support import said, texts
 
 from secure_memory import errors
@@ -73,21 +68,6 @@ def serving(*arguments, stop=signal.SIGTERM):
     assert process.returncode == 0
 
 
-def write_certificate(folder):
-    key, name, now = (
-        ec.generate_private_key(ec.SECP256R1()),
-        x509.Name.from_rfc4514_string("CN=test"),
-        datetime.now(UTC),
-    )
-    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - timedelta(1), now + timedelta(1))
-    names = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
-    certificate, pem = builder.add_extension(names, False).sign(key, hashes.SHA256()), serialization.Encoding.PEM
-    (folder / "cert.pem").write_bytes(certificate.public_bytes(pem))
-    plain = serialization.NoEncryption()
-    (folder / "key.pem").write_bytes(key.private_bytes(pem, serialization.PrivateFormat.PKCS8, plain))
-    return folder / "cert.pem", folder / "key.pem"
-
-
 @pytest.mark.embedded
 def test_serve_logs_only_json_and_closes_the_vault_on_a_signal(tmp_path, token, memory):
     with serving(tmp_path) as (port, lines), Client(f"http://127.0.0.1:{port}", token) as client:
@@ -138,13 +118,15 @@ def test_a_draining_server_is_not_ready_but_serves_until_a_second_signal(tmp_pat
             assert call(url, "/v1/health", method="GET").status == 200
             process.terminate()
             wait_until(lambda: call(url, "/v1/health", method="GET").json["state"] == "stopping")
-            assert call(url, "/v1/health", method="GET").status == 503
+            stopping = call(url, "/v1/health", method="GET")
+            assert (stopping.status, stopping.json["message"]) == (503, "The server is stopping.")
             assert call(url, "/v1/live", method="GET").status == 200
             assert call(url, "memory/sessions", token, {"user": "alice"}).status == 200
             unfinished = pool.submit(unfinished_call, url, "memory/add", token, "Content-Length: 100000")
             wait_until(lambda: scraped(url)["body_bytes_in_flight",])
             process.terminate()
             assert (unfinished.result().code, unfinished.result().headers["retry-after"]) == ("unavailable", "3")
+            assert unfinished.result().json["hint"] == stopping.json["hint"] != errors.Unavailable.hint
             assert json.loads(process.communicate(timeout=30)[1].splitlines()[-1])["event"] == "server.closed"
             assert process.returncode == 0
         finally:

@@ -7,10 +7,9 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
-
 from secure_memory.errors import InvalidInput, Unauthenticated
 from secure_memory.gate.vouched import Vouched
+from secure_memory.server.connections import Connection
 from secure_memory.server.identity.settings import ClientCertificateSettings
 
 STATE = "client_certificate"
@@ -30,7 +29,7 @@ class Certificate:
         return cls(frozenset(names), *span)
 
 
-class CertificateProtocol(HttpToolsProtocol):
+class CertificateProtocol(Connection):
     """Uvicorn tells the application nothing of the peer's certificate, so each connection adds it to its state."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
