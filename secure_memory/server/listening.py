@@ -118,7 +118,8 @@ def configuration(keeper: Keeper, settings: ServerSettings) -> uvicorn.Config:
     if server.tls_cert is None and not server.allow_plain_http and not is_loopback(server.host):
         raise InvalidInput("Plain HTTP is for loopback only. Give a TLS certificate and key, or allow plain HTTP.")
     door = Door(keeper, settings)
-    options = UVICORN_OPTIONS | {
+    options: dict[str, Any] = {
+        **UVICORN_OPTIONS,
         "lifespan": "on",
         # Longer than clients and proxies keep a connection, so that none sends on one that is being closed.
         "timeout_keep_alive": 75,
@@ -157,7 +158,7 @@ class BoundedServer(uvicorn.Server):
         self._connections = connections
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        [self._listener] = sockets or ()
+        self._listener = (sockets or [])[0]
         await super().startup([])
 
     async def main_loop(self) -> None:
