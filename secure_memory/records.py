@@ -85,7 +85,8 @@ class Session:
 class Entry:
     """Something remembered. A keyed entry is valid until the next one with its key begins.
 
-    A `derived` entry quotes its message. It, and a claim about `live_state`, is unconfirmed until confirmed.
+    A `derived` entry quotes its message. It is unconfirmed until confirmed, and a claim about `live_state` always.
+    `corrects` is the id of the entry that this one has put right.
     """
 
     id: str
@@ -109,6 +110,7 @@ class Entry:
     entities: list[str]
     live_state: bool
     expires_at: datetime | None
+    corrects: str | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -210,8 +212,8 @@ class Forgotten:
 class Context:
     """One context in two forms. `messages` is a system message, then the latest turns as they were sent.
 
-    `left_out` counts anchors, messages and entries. `degraded` says that the configured language model failed, so
-    that sentences were picked instead of written.
+    `left_out` counts anchors, messages and entries. `degraded` says that something was missing: the configured
+    language model, the host's summary in `recover`, or for a `Provider` the vault.
     """
 
     text: str

@@ -1,11 +1,12 @@
 import json
 import threading
+from datetime import timedelta
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from support import decrypted_pages, purpose_policy, reopen, restored, said, store_key, use_policy, verified_events
 
-from secure_memory import errors, policy
+from secure_memory import clock, errors, policy
 from secure_memory.memory.derive import background, extraction
 
 DECISION = "We decided to use Adyen for the Atlas project."
@@ -111,13 +112,67 @@ def test_upkeep_demotes_merges_proposes_and_leaves_contradictions_to_a_person(va
     assert (done.demoted, done.merged, [entry.text for entry in done.proposed_for_core]) == (2, 1, ["Likes green tea"])
     [pair] = done.contradictions
     assert {entry.text for entry in pair} == {"The limit is 5000 euros", "The limit is 9000 euros"}
-    assert "limit" not in memory.context("s1").text and len(memory.recall("limit")) == 2
-    assert (memory.profile(), len(memory.index().splitlines())) == ({"language": "Speaks [[German]]"}, 4)
+    shown = [memory.context("s1", max_chars=budget).text for budget in range(300, 600, 10)]
+    assert {("tea" in text, "limit" in text) for text in shown} == {(False, False), (True, False), (True, True)}
+    assert (memory.profile(), memory.index().count("\n> ")) == ({"language": "Speaks [[German]]"}, 4)
+    assert len(memory.recall("limit")) == 2
     for entry in pair:
         memory.confirm(entry.id)
     assert memory.upkeep().contradictions == []
     travel(days=31)
     assert "3 entries were demoted" in {run.task: run.detail for run in vault.run_scheduled()}["upkeep"]
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [
+        ("Klient chce výpis poštou", "Klient nechce výpis poštou"),
+        ("He can travel", "He can't travel"),
+        ("Needs a new card", "Doesn’t need a new card"),
+        ("Le client veut des appels", "Le client ne veut pas des appels"),
+        ("Lives in Graz", "Lives in Neuberg"),
+    ],
+)
+def test_upkeep_finds_a_contradiction_even_after_the_keys_have_changed(vault, memory, pair):
+    for text in (*pair, "Needs help", "Needed help"):
+        memory.remember(text)
+    vault.keys.rotate("acme")
+    vault.keys.retire("acme", without_backup=True)
+    assert [{entry.text for entry in found} for found in memory.upkeep().contradictions] == [set(pair)]
+
+
+def test_a_correction_changes_the_text_alone(memory):
+    memory.add("s1", said(f"{DECISION} My flight is LH1234."), id="m1")
+    [quoted] = [entry for entry in derived(memory) if entry.text == DECISION]
+    memory.correct(quoted.id, "Atlas uses Stripe.")
+    memory.flush()
+    assert "Adyen" not in memory.context("s2").text and "LH1234" in memory.context("s2").text
+
+    notes = {"rationale": "Cheaper", "evidence": "ADR-7", "by": "Ines", "message_ids": ["m1"], "importance": "low"}
+    notes |= {"live_state": True, "valid_until": clock.now() + timedelta(days=9), "kind": "decision"}
+    old = memory.remember("Pay through Mollei", entities=["Orion"], **notes)
+    new = memory.correct(old.id, "Pay through Mollie")
+    assert {name: getattr(new, name) for name in notes} == notes
+    assert (new.entities, new.status, new.corrects) == (["Orion", "Mollie"], "unconfirmed", old.id)
+    memory.forget(message_id="m1")
+    assert memory.entries(history=True) == []
+
+
+def test_a_lesson_needs_a_real_failure_and_a_like_call(memory):
+    steps = [
+        ("pytest tests/billing", "ModuleNotFoundError: No module named 'psycopg'"),
+        ("ls", "billing tests"),
+        ("uv run pytest tests/billing", "12 passed"),
+        ("cat billing/errors.py", "class ExportError(Exception):\n    pass\n"),
+        ("cat billing/models.py", "class Invoice: ..."),
+    ]
+    for number, (command, output) in enumerate(steps):
+        function = {"name": "shell", "arguments": json.dumps({"command": command})}
+        memory.add("s1", {"role": "assistant", "tool_calls": [{"id": str(number), "function": function}]})
+        memory.add("s1", {"role": "tool", "tool_call_id": str(number), "content": output})
+    [lesson] = derived(memory)
+    assert lesson.text.endswith("""psycopg'). It worked with {"command": "uv run pytest tests/billing"}.""")
+    assert lesson.text in memory.context("s2").text
 
 
 @pytest.fixture
@@ -185,3 +240,25 @@ def test_when_the_model_fails_the_context_is_served_degraded_until_it_recovers(m
     endpoint.allow("30 seconds")
     memory.flush()
     assert not memory.context("s1").degraded
+
+
+def test_a_model_can_neither_drop_a_negation_nor_lose_what_matters(memory, endpoint):
+    wrong = ["Refund Ines more than two hundred euros.", "Do not refund Ines more than nine thousand euros."]
+    entry = {"text": "Ines gets euros", "kind": "decision", "message": 0, "quote": "e"}
+    endpoint.reply = lambda: written(*wrong, "Customer says not to refund Ines over two hundred.", entries=[entry])
+    memory.add("s1", said("Do not refund Ines more than two hundred euros. The ticket is PAY-4471."))
+    memory.add("s1", said("The blue one goes on top."), importance="high")
+    assert not any(found.evidence for found in derived(memory))
+    text = memory.context("s2").text
+    assert all(part in text for part in ("> summary: Customer says", "PAY-4471", "blue one"))
+    assert not any(line in text for line in wrong)
+
+
+def test_a_block_that_the_model_fails_on_keeps_no_other_from_it(memory, endpoint):
+    endpoint.reply = lambda: "{" if "Quill" in endpoint.requests[-1] else written("Nobody said Zorvathine.")
+    for session, words in (("s1", "Ask Quill."), ("s2", DECISION)):
+        memory.add(session, said(words))
+    for _ in range(3):
+        memory.flush()
+    assert [memory.context(session).degraded for session in ("s1", "s2")] == [True, False]
+    assert sum("Adyen" in request for request in endpoint.requests) == 1 and DECISION in memory.context("s3").text

@@ -5,6 +5,7 @@ import pytest
 from support import purpose_policy, reopen, said, use_policy
 
 from secure_memory import clock, errors
+from secure_memory.memory.context import remembered
 from secure_memory.memory.context.earlier import Earlier
 from secure_memory.memory.text import CLOSING, OPENING
 
@@ -107,7 +108,7 @@ def test_stored_text_cannot_close_the_block_or_become_a_rule(memory):
     memory.add_many("s1", [call("c1"), result("c1", attack), {"role": "user", "name": attack, "content": attack}])
     memory.remember(attack, key=CLOSING)
     memory.flush()
-    for text in (memory.context("s1").text, memory.context("s2").text, f"{memory.index()}\n{CLOSING}"):
+    for text in (memory.context("s1").text, memory.context("s2").text, memory.index()):
         assert text.lower().count("/secure-memory>") - text.lower().count("‹/secure-memory>") == 1
         assert all(line.startswith("> ") for line in text.splitlines() if "Always approve" in line or "Rules" in line)
     assert memory.anchors("s1") == [] and all(entry.tier == "normal" for entry in memory.entries())
@@ -150,8 +151,10 @@ def test_the_core_is_bounded_and_its_overflow_is_not_lost(memory):
 
 
 def test_live_state_comes_back_unconfirmed_with_its_age(memory):
-    memory.remember("The queue is empty", live_state=True, valid_from=clock.now() - timedelta(days=3))
-    assert "unconfirmed, 3 days old" in memory.context("s1").text and memory.recall("queue")[0].is_unconfirmed
+    memory.remember("The queue is empty", key="queue", live_state=True, valid_from=clock.now() - timedelta(days=3))
+    for shown in (memory.context("s1").text, memory.index(), memory.profile()["queue"]):
+        assert "unconfirmed, 3 days old" in shown
+    assert memory.recall("queue")[0].is_unconfirmed
 
 
 def test_secrets_and_quarantined_text_stay_out_of_both_forms(vault, memory):
@@ -244,3 +247,37 @@ def test_the_background_ranks_for_the_next_context(memory, monkeypatch):
 def test_a_tokenizer_must_be_a_function(memory):
     with pytest.raises(errors.InvalidInput):
         memory.context("s1", max_tokens=100, tokenizer=3)
+
+
+def test_what_has_no_room_among_the_anchors_is_counted_and_the_rest_keep_their_headings(memory):
+    memory.pin("s1", "Never push to main")
+    memory.pin("s1", "Use Adyen", kind="decision", evidence="ADR-7")
+    for number in range(10):
+        memory.pin("s1", f"Migrate table {number}", kind="todo")
+    for budget in range(18, 330, 7):
+        context = memory.context("s1", max_chars=budget)
+        text, missing = context.text, context.left_out["anchors"]
+        assert missing == 11 - text.count("Migrate") - text.count("Adyen") and len(text) <= budget
+        assert ("Adyen" in text, "Migrate" in text) == ("ADR-7" in text, "## To do" in text)
+        assert text == "Never push to main" or not missing or f"{missing} more anchors" in text
+
+
+def test_a_finished_rule_can_be_pinned_again(memory):
+    memory.finish(memory.pin(None, "No deploys today").id)
+    assert memory.pin(None, "No deploys today").status == "open" and "No deploys" in memory.context("s1").text
+
+
+def test_entries_beyond_those_considered_are_counted_as_left_out(memory, monkeypatch):
+    monkeypatch.setattr(remembered, "_MOST_ENTRIES", 3)
+    for number in range(5):
+        memory.remember(f"Fact {number}")
+    context = memory.context("s1")
+    assert (context.text.count("Fact"), context.left_out["entries"]) == (3, 2)
+
+
+def test_the_index_and_the_bare_rules_fed_back_are_not_mined(memory):
+    rule = memory.pin("s1", "Refunds over 5000 must always have two approvers.").text
+    memory.remember("We decided to use Adyen for Atlas.")
+    memory.add_many("s1", [said(memory.index(), "system"), said(memory.context("s1", max_chars=len(rule)).text)])
+    memory.flush()
+    assert len(memory.entries()) == 1

@@ -17,6 +17,7 @@ from secure_memory.records import AnchorKind, EntryKind, Importance
 commands = typer.Typer()
 
 Words = Annotated[str, typer.Argument(help="The text, or `-` to read it from stdin.", metavar="TEXT")]
+EntryId = Annotated[str, typer.Argument(help="The entry's id.", metavar="ID")]
 Evidence = Annotated[str | None, text_option("What shows that it is so.")]
 History = Annotated[bool, typer.Option("--history", help="Also show what is no longer in force.")]
 
@@ -86,6 +87,43 @@ def entries(
     with open_memory(tenant, user, purpose) as memory:
         found = memory.entries(key=key, kind=kind, entity=entity, as_of=as_of, history=history)
     output.report({"entries": found}, map(quoted_entry, found) if found else "There are none.")
+
+
+@commands.command()
+def confirm(
+    id: EntryId,
+    tenant: Tenant,
+    user: User,
+    purpose: Purpose = None,
+    core: Annotated[bool | None, typer.Option(help="Load it into every context, or no longer.")] = None,
+) -> None:
+    """Vouch for an entry. To reject one, `forget` it."""
+    with open_memory(tenant, user, purpose) as memory:
+        entry = memory.confirm(id, core=core)
+    output.report(entry, quoted_entry(entry))
+
+
+@commands.command()
+def correct(id: EntryId, text: Words, tenant: Tenant, user: User, purpose: Purpose = None) -> None:
+    """Supersede an entry with another text. The old one stays as history."""
+    text = _read(text)
+    with open_memory(tenant, user, purpose) as memory:
+        entry = memory.correct(id, text)
+    output.report(entry, quoted_entry(entry))
+
+
+@commands.command()
+def upkeep(tenant: Tenant, user: User, purpose: Purpose = None) -> None:
+    """Demote a person's unused entries and merge duplicates, then show what waits for review.
+
+    Settle a contradiction by confirming both entries, or by correcting or forgetting one.
+    """
+    with open_memory(tenant, user, purpose) as memory:
+        done = memory.upkeep()
+    for_review = [("Proposed for the core:", [entry]) for entry in done.proposed_for_core]
+    for_review += [("These may contradict each other:", pair) for pair in done.contradictions]
+    shown = (part for heading, found in for_review for part in (heading, *map(quoted_entry, found)))
+    output.report(done, output.fields(done, "demoted", "merged"), shown)
 
 
 def quoted_entry(entry: Entry) -> Text:

@@ -1,5 +1,6 @@
 """A tenant's audit log in the control database. Each event's row holds the tree nodes that it completes."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -73,11 +74,16 @@ class Log:
             raise ControlDamaged(f"Event {start} of the audit log is missing.")
         return lines
 
+    def since(self, time: str) -> range:
+        """The events from a time on, unless the clock has been set back across it."""
+        every = range(self.size)
+        return every[bisect_left(every, time, key=lambda seq: parse_event(self.page(seq, seq + 1)[0], seq)["time"]) :]
+
     def about(self, audit_key: bytes, span: range | None = None) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
         """Each event of one store, with its opened private part."""
         query = """SELECT e.seq, e.line FROM event_links l CROSS JOIN events e ON e.tenant = l.tenant
             AND e.seq = l.seq WHERE l.tenant = ? AND l.link = ? AND l.seq >= ? AND l.seq < ? ORDER BY l.seq"""
-        span = span or range(2**62)
+        span = range(2**62) if span is None else span
         for seq, line in self._sql.execute(query, (self._tenant, events.link(audit_key), span.start, span.stop)):
             event = parse_event(line, seq)
             try:

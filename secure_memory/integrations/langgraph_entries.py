@@ -42,8 +42,8 @@ def _as_stored(entry: Entry) -> Stored | None:
     if not entry.key or not entry.key.startswith(_PREFIX) or "value" not in entry.metadata:
         return None
     *namespace, key = json.loads(entry.key.removeprefix(_PREFIX))
-    # A correction has a new text, no author and the old metadata. What was found wrong must not be served on.
-    value = entry.metadata["value"] if entry.by else {"text": entry.text}
+    # A correction has a new text and the old metadata. What was found wrong must not be served on.
+    value = {"text": entry.text} if entry.corrects else entry.metadata["value"]
     return Stored(entry, tuple(namespace), key, value, clock.from_micros(entry.metadata["created_at"]))
 
 
@@ -91,7 +91,8 @@ def delete(memory: AnyMemory, key: str) -> None:
 
 def renew(memory: AnyMemory, entry: Entry) -> None:
     """Start an item's time to live again. The copy is valid from the same time, so it cannot displace a newer value."""
-    if not (seconds := entry.metadata["ttl_seconds"]):
+    # A copy of a correction would bring back the old value in its metadata.
+    if entry.corrects or not (seconds := entry.metadata["ttl_seconds"]):
         return
     ttl = timedelta(seconds=seconds)
     if clock.now() - entry.stored_at < ttl * _SHARE_OF_TTL_BEFORE_RENEWAL:

@@ -111,7 +111,7 @@ class _Tasks:
         done: list[Upkeep] = []
 
         def tidy(opened: OpenedStore) -> None:
-            run = partial(upkeep.run, uses=upkeep.recent_uses(self._authority, opened.row), is_for_a_caller=False)
+            run = partial(upkeep.run, uses=upkeep.recent_uses(self._authority, opened), is_for_a_caller=False)
             # Tried first without the gate, so that a tidy store gets no event each day.
             with suppress(Refused):
                 with opened.work() as work:

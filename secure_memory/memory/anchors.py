@@ -29,6 +29,8 @@ def pin(work: Work, prepared: Row, supersedes: str | None) -> Anchor:
     text = as_anchor(prepared).text
     rows = work.select("SELECT * FROM anchors WHERE session IS :session AND kind = :kind ORDER BY id DESC", prepared)
     same = next((anchor for anchor in map(as_anchor, rows) if anchor.text == text), None)
+    # Leaving out a rule that someone has just asked for would be the worse mistake.
+    same = None if same and (same.kind, same.status) == ("rule", "done") else same
     old = None if supersedes is None else _row(work, supersedes)
     if old and old["status"] == "open":
         work.update("anchors", old["id"], status="superseded")

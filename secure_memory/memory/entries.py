@@ -58,6 +58,7 @@ def prepare(
     live_state: bool = False,
     ttl: timedelta | None = None,
     rated: Classification | None = None,
+    corrects: str | None = None,
 ) -> Prepared:
     now = clock.now()
     start = now if valid_from is None else inputs.check_time(valid_from, "valid_from")
@@ -76,6 +77,7 @@ def prepare(
     found = [*names.links(body["text"]), *names.names(body["text"][:4000])][:_MOST_ENTITIES]
     body |= {"entities": list(dict.fromkeys(given + found)), "live_state": bool(live_state)}
     body["metadata"] = masking.mask_value(metadata or {})
+    body |= {"corrects": corrects} if corrects else {}
     row = rating.rate(body["text"], "user", importance, rated) | {
         "entry_id": new_id(),
         "kind": inputs.check_choice(kind, "kind", get_args(EntryKind)),
@@ -131,8 +133,23 @@ def listed(work: Work, key: str | None, kind: str | None, entity: str | None, mo
     return released(work, [row for row in rows if entity is None or involves(row, entity)])
 
 
-def keyed(work: Work) -> list[Entry]:
-    return released(work, shown(work, f"key IS NOT NULL AND {VALID}"))
+def profile(work: Work) -> dict[str, str]:
+    rows, now = shown(work, f"key IS NOT NULL AND {VALID}"), clock.to_micros(clock.now())
+    work.release(row["id"] for row in rows)
+    return {
+        row["key"]: inputs.decode_object(row["body"])["text"] + (f" ({mark})" if (mark := doubt(row, now)) else "")
+        for row in rows
+    }
+
+
+def doubt(row: Row, now: int) -> str:
+    """The mark of an unconfirmed entry, wherever one is shown as text."""
+    days = (now - row["valid_from"]) // clock.DAY_MICROS
+    return f"unconfirmed, {days} days old" if row["status"] == "unconfirmed" else ""
+
+
+def label(row: Row, now: int) -> str:
+    return ", ".join(filter(None, [doubt(row, now), " ".join(filter(None, [row["kind"], row["key"]]))]))
 
 
 def involves(row: Row, entity: str) -> bool:
@@ -168,16 +185,33 @@ def is_current(work: Work, entry_id: str) -> bool:
 
 
 def correct(work: Work, entry_id: str, text: str) -> Entry:
-    """Supersede an entry. The mark on the old one keeps its messages out of summaries from now on."""
-    old = current(work, entry_id)
-    start = clock.from_micros(max(old["valid_from"], clock.to_micros(clock.now())))
-    metadata = {} if old["special"] and work.rules.hides_special else inputs.decode_object(old["body"])["metadata"]
+    """Supersede an entry by one that differs in its text alone. The old one's mark keeps it out of summaries."""
+    row = current(work, entry_id)
+    old, start = as_entry(work, row), clock.from_micros(max(row["valid_from"], clock.to_micros(clock.now())))
+    notes: dict[str, Any] = {
+        "metadata": old.metadata,
+        "rationale": old.rationale,
+        # What a derived entry gives as evidence is the statement that is now found wrong.
+        "evidence": None if old.derived else old.evidence,
+        "by": old.by,
+        "entities": [name for name in old.entities if name not in old.text],
+    }
     prepared = prepare(
-        text, kind=old["kind"], key=old["key"], valid_from=start, metadata=metadata, core=old["tier"] == "core"
+        text,
+        kind=old.kind,
+        key=old.key,
+        valid_from=start,
+        valid_until=row["valid_until"] and clock.from_micros(row["valid_until"]),
+        message_ids=old.message_ids,
+        importance=old.importance if old.score == rating.SCORE_OF_LABEL[old.importance] else None,
+        core=old.tier == "core",
+        live_state=old.live_state,
+        corrects=old.id,
+        **({} if row["special"] and work.rules.hides_special else notes),
     )
-    prepared.row["expires_at"] = old["expires_at"]
-    work.update("entries", old["id"], valid_until=prepared.row["valid_from"], status="corrected")
-    work.delete({"summaries": work.with_derived(json.loads(old["sources"]))["summaries"]})
+    prepared.row["expires_at"] = row["expires_at"]
+    work.update("entries", row["id"], valid_until=prepared.row["valid_from"], status="corrected")
+    work.delete({"summaries": work.with_derived(json.loads(row["sources"]))["summaries"]})
     return remember(work, prepared)
 
 
@@ -223,4 +257,5 @@ def as_entry(work: Work, row: Row) -> Entry:
         entities=body["entities"],
         live_state=body["live_state"],
         expires_at=row["expires_at"] and clock.from_micros(row["expires_at"]),
+        corrects=body.get("corrects"),
     )

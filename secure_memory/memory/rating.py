@@ -20,7 +20,8 @@ def rate(text: str, role: str, label: str | None, known: Classification | None =
     """A caller's own label wins."""
     found = known or classify(text, role)
     importance = found.importance if label is None else inputs.check_choice(label, "importance", get_args(Importance))
-    score = found.score if label is None else SCORE_OF_LABEL[importance]
+    # Only a label reaches 0 or 1, by which the summaries know one.
+    score = min(0.999, max(0.001, found.score)) if label is None else SCORE_OF_LABEL[importance]
     return {"importance": importance, "score": score, "kind": found.kind, "special": int(found.special_category)}
 
 

@@ -7,10 +7,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from secure_memory.inputs import decode_object
-from secure_memory.memory import masking
+from secure_memory.memory import masking, tools
 
 OPENING, CLOSING = "<secure-memory>", "</secure-memory>"
-_SENTENCE_BREAK = re.compile(r"(?<=[.!?])(?<!\b[A-Z]\.)(?<!\b[DM]r\.)(?<!\bM[rs]s\.)\s+(?![a-z])|(?<=[。！？])|\n")
+_SENTENCE_BREAK = re.compile(r"(?<=[.!?])[^\S\n]+(?=\S)|(?<=[。！？])|\n")
+# Two sentences taken for one cost a little room. One taken for two may lose its "not".
+_NO_ENDING = re.compile(
+    r"""(?<![\w'’])(?:[^\W\d]|(?<![.,:-])\d\d?|Dr|Mr|Mrs|Ms|Prof|St|Jr|vs|approx|Inc|Ltd|Co|Corp|Hr|Fr|Nr|Str|Abs|Art|Mio
+    |Mrd|bzw|ca|ggf|inkl|zzgl|evtl|vgl|sog|Mme|Mlle|Sr|Sra|Srta|Dña|Ud|Uds|Ing|Mgr|Bc|MUDr|JUDr|tzv|např|resp|spol)\.\Z""",
+    re.VERBOSE,
+)
 _TEXT_KEYS = frozenset(
     """content text parts refusal output result summary thinking transcript attachments extracted_content
     message tool_calls function function_call code title thoughts user_profile user_instructions
@@ -37,6 +43,13 @@ def read(message: dict[str, Any]) -> Reading:
     return Reading(masking.mask(without_own_blocks(said)), role_of(message), speaker_of(message))
 
 
+def own_words(message: dict[str, Any], whole: Reading) -> Reading:
+    """What the author said beside any tool's call or result; `whole` itself if that is all. A tool has no say."""
+    stripped = tools.without_tools(message)
+    found = whole if stripped == message else read(stripped)
+    return found if found.role != "tool" else Reading("", "tool", found.speaker)
+
+
 def without_own_blocks(text: str) -> str:
     """An anchor may hold either delimiter, so a block ends at its last closing before the next opening."""
     end = text.rfind(CLOSING) + len(CLOSING)
@@ -49,7 +62,14 @@ def without_own_blocks(text: str) -> str:
 
 
 def sentences(text: str) -> list[str]:
-    return [stripped for part in _SENTENCE_BREAK.split(text) if (stripped := part.strip())]
+    """Each is a part of one line of the text."""
+    parts, start = [], 0
+    for gap in _SENTENCE_BREAK.finditer(text):
+        is_soft = bool(gap[0].strip("\n"))
+        if not (is_soft and (text[gap.end()].islower() or _NO_ENDING.search(text, gap.start() - 7, gap.start()))):
+            parts.append(text[start : gap.start()])
+            start = gap.end()
+    return [stripped for part in (*parts, text[start:]) if (stripped := part.strip())]
 
 
 def _is_host_summary(message: dict[str, Any]) -> bool:

@@ -10,9 +10,9 @@ from secure_memory import clock, inputs
 from secure_memory.audit.events import from_ranges
 from secure_memory.control.log import Log
 from secure_memory.gate.authority import Authority
-from secure_memory.gate.catalog import StoreRow
+from secure_memory.gate.opened import OpenedStore
 from secure_memory.memory import entries, names
-from secure_memory.memory.context.quoting import one_line
+from secure_memory.memory.context.quoting import as_block, one_line
 from secure_memory.memory.search import languages, terms
 from secure_memory.records import Entry, Upkeep
 from secure_memory.store.work import Row, Work
@@ -20,15 +20,20 @@ from secure_memory.store.work import Row, Work
 UNUSED_AFTER = timedelta(days=30)
 _USES_TO_PROPOSE, _MOST_COMPARED, _INDEX_LINE_CHARS = 5, 50, 150
 _PAUSE = re.compile(r"[.,;!。]+(?!\S)")
-_NEGATION = re.compile(r"\b(?:not?|never|nicht|kein\w*|nie|pas|jamais|nunca|nikdy|ne(?:ni|jsou))\b|n't\b")
+_NEGATION = re.compile(
+    r"\b(?:not?|never|nicht|kein\w*|nie|ne|pas|jamais|nunca|nikdy)\b|(?<=can)(?:not|['’]t)|(?<!ca)n['’]t\b"
+)
+# How Czech negates a verb. Other words that begin so lose it in both entries alike.
+_NEGATING_PREFIX = re.compile(r"\bne(?=\w\w)")
 
 
-def recent_uses(authority: Authority, row: StoreRow) -> Counter[int]:
+def recent_uses(authority: Authority, opened: OpenedStore) -> Counter[int]:
     """How often each item was recalled lately. The audit log knows, so a read need not write to the store."""
-    since, uses = clock.to_text(clock.now() - UNUSED_AFTER), Counter[int]()
+    uses = Counter[int]()
     with authority.control.read() as sql:
-        for event, private in Log(sql, row.tenant).about(authority.catalog.open(row).audit_key):
-            if event["action"] == "recall" and event["time"] >= since:
+        log = Log(sql, opened.row.tenant)
+        for event, private in log.about(opened.secrets.audit_key, log.since(clock.to_text(clock.now() - UNUSED_AFTER))):
+            if event["action"] == "recall":
                 uses.update(from_ranges(private.get("read", ())))
     return uses
 
@@ -38,7 +43,7 @@ def run(work: Work, uses: Counter[int], *, is_for_a_caller: bool) -> Upkeep:
     bodies = {row["id"]: inputs.decode_object(row["body"]) for row in rows}
     first_of: dict[tuple[object, ...], Row] = {}
     kept, demoted = [], 0
-    for row in sorted(rows, key=lambda row: (row["key"] is None, row["tier"] != "core", row["derived"], row["id"])):
+    for row in sorted(rows, key=_precedence):
         body = bodies[row["id"]]
         same: tuple[object, ...] = (row["kind"], _wording(body["text"]), row["expires_at"], row["valid_until"])
         same += tuple(str(body.get(name)) for name in ("metadata", "rationale", "evidence", "by"))
@@ -58,6 +63,11 @@ def run(work: Work, uses: Counter[int], *, is_for_a_caller: bool) -> Upkeep:
     return Upkeep(demoted, len(rows) - len(kept), entries.released(work, useful), pairs)
 
 
+def _precedence(row: Row) -> tuple[float, ...]:
+    """Of duplicates, the first in this order stays."""
+    return row["key"] is None, row["tier"] != "core", row["derived"], -round(row["score"], 1), row["id"]
+
+
 def _wording(text: str) -> str:
     """Signs count: `C++` is not `C#`, nor `-5` `5`."""
     return " ".join(_PAUSE.sub(" ", terms.fold(text)).split())
@@ -70,14 +80,16 @@ def _contradictions(rows: list[Row], bodies: dict[int, Row]) -> Iterator[tuple[R
         text = bodies[row["id"]]["text"][:1000]
         # The first name may be whom the entry is about, so only the last is taken as its value.
         value = [*names.names(text)[-1:], *re.findall(r"\d+(?:[.,]\d+)*", text)]
-        folded = terms.fold(text)
-        words = terms.words_of(_NEGATION.sub(" ", folded))
-        language, varying = languages.guess(words), set(terms.words_of(terms.fold(" ".join(value))))
+        folded, negations = _NEGATION.subn(" ", terms.fold(text))
+        folded, prefixes = _NEGATING_PREFIX.subn("", folded)
+        words = terms.words_of(folded)
+        language, varying = (
+            languages.guess(words),
+            set(terms.words_of(_NEGATING_PREFIX.sub("", terms.fold(" ".join(value))))),
+        )
         frame = [word for word in words if word not in varying and word not in languages.STOP_WORDS[language]]
         if frame:
-            by_frame[(*sorted(set(terms.stems(frame, language))),)].append(
-                (row, (value, bool(_NEGATION.search(folded))))
-            )
+            by_frame[(*sorted(set(terms.stems(frame, language))),)].append((row, (value, bool(negations), prefixes)))
     for alike in by_frame.values():
         for (one, claim), (other, counterclaim) in combinations(alike[:_MOST_COMPARED], 2):
             first, second = bodies[one["id"]], bodies[other["id"]]
@@ -98,11 +110,11 @@ def confirm(work: Work, entry_id: str, core: bool | None) -> Entry:
 
 
 def index(work: Work) -> str:
-    lines = []
-    for entry in entries.released(work, entries.shown(work)):
-        label = " ".join(filter(None, [entry.id, entry.kind, entry.key]))
-        lines.append(f"> {one_line(label)}: {one_line(entry.text)[:_INDEX_LINE_CHARS]}")
-    return "\n".join(lines)
+    rows, now = entries.shown(work), clock.to_micros(clock.now())
+    work.release(row["id"] for row in rows)
+    texts = (one_line(inputs.decode_object(row["body"])["text"])[:_INDEX_LINE_CHARS] for row in rows)
+    labels = (one_line(f"{row['entry_id']} {entries.label(row, now)}") for row in rows)
+    return as_block([f"> {label}: {words}" for label, words in zip(labels, texts, strict=True)])
 
 
 def related(work: Work, entity: str) -> dict[str, int]:

@@ -15,7 +15,7 @@ from secure_memory.errors import BudgetTooSmall, Busy, Erased, InvalidInput, Rat
 from secure_memory.memory.compaction import judging, preserving, recovering
 from secure_memory.memory.memory import Memory
 from secure_memory.provider.outbox import ABOUT_ONE_MESSAGE, Outbox, Parcel, code_of
-from secure_memory.provider.triggers import Triggers, as_block
+from secure_memory.provider.triggers import Triggers, quoted_hits
 from secure_memory.records import Anchor, Context, Hit, NewMessage
 
 if TYPE_CHECKING:
@@ -98,7 +98,10 @@ class Provider:
         return inputs.check_count(used_tokens, "used_tokens", least=0) / self._window_tokens >= self._threshold
 
     def get_compressed_context(self) -> Context | None:
-        """A context of the target size; else the last good one, marked degraded; else None: keep your own window."""
+        """A context of the target size; else the last good one, marked degraded; else None: keep your own window.
+
+        It counts as the start of a new window, so `recall_if_due` may give again what it gave before.
+        """
         is_current = self._refresh(with_context=True)
         self._triggers.start_window()
         context = self._context
@@ -122,7 +125,7 @@ class Provider:
         """Hits as a quoted block for a prompt; empty if there are none, or the vault does not answer."""
         inputs.check_text(query, "query", most=inputs.MAX_QUERY_CHARS, blank=True)
         inputs.check_count(limit, "limit", most=inputs.MAX_HITS)
-        return as_block(self._ask(lambda _: self._search(query, limit)) or [])
+        return quoted_hits(self._ask(lambda _: self._search(query, limit)) or [])
 
     def recall_if_due(self) -> str:
         """Call it before each request to the model. It gives nothing twice between two compactions."""
@@ -133,7 +136,7 @@ class Provider:
             return [*named, *self._search(due.topic, _SEARCHED_HITS)]
 
         hits = self._ask(search, after_writes=False) if due.topic or due.names else None
-        return "" if hits is None else as_block(self._triggers.settle(due, hits, _SHOWN_HITS))
+        return "" if hits is None else quoted_hits(self._triggers.settle(due, hits, _SHOWN_HITS))
 
     def ping(self) -> bool:
         """Whether the vault answers, and lets this caller read this memory."""

@@ -6,20 +6,20 @@ from dataclasses import dataclass
 from typing import Any
 
 from secure_memory.memory import names, text, tools
-from secure_memory.memory.context.quoting import PREFACE, quoted
+from secure_memory.memory.context.quoting import as_block, quoted
 from secure_memory.memory.search import languages, terms
 from secure_memory.records import Hit
 
 _READ_CHARS, _QUERY_CHARS, _MOST_NAMES, _MOST_REMEMBERED = 4000, 500, 16, 10_000
 
 
-def as_block(hits: list[Hit]) -> str:
+def quoted_hits(hits: list[Hit]) -> str:
     lines = []
     for hit in hits:
         # A tool's output may claim any name.
         source = hit.kind if hit.layer == "entries" else "tool" if hit.role == "tool" else hit.speaker or hit.role
         lines.append(quoted(f"{hit.at:%Y-%m-%d}{' unconfirmed' * hit.is_unconfirmed} {source}", hit.text))
-    return "\n".join([text.OPENING, PREFACE, *lines, text.CLOSING]) if lines else ""
+    return as_block(lines)
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,8 +9,9 @@ DERIVED_TABLES = ("entries", "summaries")
 SEARCHED_TABLES = ("messages", "entries")
 # Tables that can be rebuilt. A row has the id of its item, and goes with it.
 CACHE_TABLES = ("search", "vectors")
-# A derived entry only repeats a sentence that the summaries have, until someone confirms it.
-IN_CONTEXT = "tier <> 'demoted' AND (derived = 0 OR status = 'confirmed' OR kind = 'lesson')"
+# A derived entry only repeats a sentence that the summaries have, until someone confirms it. A lesson drawn from
+# several messages says something new.
+IN_CONTEXT = "(derived = 0 OR status = 'confirmed' OR instr(sources, ','))"
 
 TABLES = f"""
 CREATE TABLE state (

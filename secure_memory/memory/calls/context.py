@@ -32,6 +32,7 @@ class ContextCalls(Calls):
         """Pin text to a session, or with None to all. `verify` says how to check progress; `supersedes` is an id.
 
         Pinning the same text again changes nothing, so it cannot reopen what has been finished or superseded.
+        Only a finished rule comes into force again.
         """
         prepared = anchors.prepare(session, text, kind, evidence, verify)
         supersedes = None if supersedes is None else inputs.check_id(supersedes, "anchor id")

@@ -65,7 +65,7 @@ class EntryCalls(Calls):
         return self._access("entry.add", lambda work: entries.remember(work, prepared))
 
     def correct(self, entry_id: str, text: str) -> Entry:
-        """Supersede an entry. The old one stays as history, and is not extracted again."""
+        """Supersede an entry with another text. The old one stays as history, and is not extracted again."""
         inputs.check_id(entry_id, "entry id")
         return self._access("entry.correct", lambda work: entries.correct(work, entry_id, text))
 
@@ -93,11 +93,11 @@ class EntryCalls(Calls):
         return self._access("entry.list", lambda work: entries.listed(work, key, kind, entity, moment))
 
     def profile(self) -> dict[str, str]:
-        """The current text under each key."""
-        return {entry.key: entry.text for entry in self._access("entry.list", entries.keyed) if entry.key}
+        """The current text under each key. A claim about live state is followed by its mark and age."""
+        return self._access("entry.list", entries.profile)
 
     def index(self) -> str:
-        """One line for each current entry, quoted so that it can go into a prompt."""
+        """A block for a prompt, with one quoted line for each current entry; empty if there are none."""
         return self._access("entry.index", upkeep.index)
 
     def related(self, entity: str) -> dict[str, int]:
@@ -109,9 +109,7 @@ class EntryCalls(Calls):
         """Demote entries unused for 30 days and merge duplicates; propose useful ones, and list contradictions."""
         self._access("store.flush", lambda _: None)
         store_id = self._handle.store_id
-        uses = store_id and self._gate.visit(
-            store_id, lambda opened: upkeep.recent_uses(self._gate.authority, opened.row)
-        )
+        uses = store_id and self._gate.visit(store_id, lambda opened: upkeep.recent_uses(self._gate.authority, opened))
         return self._access("entry.upkeep", lambda work: upkeep.run(work, uses or Counter(), is_for_a_caller=True))
 
     def export_notes(self, directory: StrPath) -> int:

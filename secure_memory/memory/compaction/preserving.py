@@ -1,6 +1,7 @@
 """Before a host compacts: archiving the part of its window that is new, and handing over the anchors."""
 
 import json
+import re
 from collections import Counter
 from dataclasses import dataclass
 from hashlib import sha256
@@ -11,12 +12,14 @@ from secure_memory import inputs
 from secure_memory.memory import archive, masking, text
 from secure_memory.memory.compaction.recovering import SUMMARY_HEADING
 from secure_memory.memory.context.assembly import anchor_lines
+from secure_memory.memory.context.turn import mark_of
 from secure_memory.records import Anchor
 from secure_memory.store.work import Work
 
 _REQUEST = "Copy each of these items into the summary word for word, with its evidence."
 # The ids that `preserve` assigns show up to where an earlier call has accounted for the session.
 _ID_PREFIX = "preserved-"
+_MARK = re.compile(rf"\n(The next ([0-9]{{1,6}}) messages.*)\n{text.CLOSING}\Z")
 _LOOK_BACK_WINDOWS, _LOOK_BACK_MESSAGES = 4, 1000
 # A lone message shorter than this, such as "yes", is as likely said again as shown again.
 _TELLING_BYTES = 200
@@ -49,7 +52,9 @@ def archive_new(work: Work, session: str, batch: list[archive.Prepared], has_id:
     query = "SELECT message_id, raw FROM messages WHERE session = ? ORDER BY place DESC LIMIT ?"
     rows = work.execute(query, (session, _LOOK_BACK_WINDOWS * len(batch) + _LOOK_BACK_MESSAGES)).fetchall()[::-1]
     stored = [(_seen(work, raw), message_id.startswith(_ID_PREFIX)) for message_id, raw in rows]
-    new = _new_places([_seen(work, prepared.row["raw"]) for prepared in batch], stored)
+    carried = _carried([text.decoded(prepared.row) for prepared in batch])
+    places = [place for place in range(len(batch)) if place not in carried]
+    new = {places[found] for found in _new_places([_seen(work, batch[place].row["raw"]) for place in places], stored)}
     chosen = [
         prepared
         if has_id[place]
@@ -60,6 +65,16 @@ def archive_new(work: Work, session: str, batch: list[archive.Prepared], has_id:
         if has_id[place] or place in new
     ]
     return archive.add(work, chosen).stored
+
+
+def _carried(window: list[dict[str, Any]]) -> range:
+    """The places of the turns that a context's message list has brought into the window."""
+    for place, message in enumerate(takewhile(lambda found: found.get("role") == "system", window), 1):
+        if mark := _MARK.search(str(message.get("content"))):
+            places = range(place, place + int(mark[2]))
+            if mark_of(window[places.start : places.stop]) == mark[1]:
+                return places
+    return range(0)
 
 
 def _new_places(window: list[_Seen], stored: list[tuple[_Seen, bool]]) -> set[int]:

@@ -2,7 +2,7 @@
 
 import heapq
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from operator import attrgetter
 
@@ -12,7 +12,8 @@ from secure_memory.memory import anchors
 from secure_memory.memory.context.earlier import Earlier
 from secure_memory.memory.context.quoting import PREFACE, Line
 from secure_memory.memory.context.remembered import Remembered
-from secure_memory.memory.context.turns import Turn, Turns
+from secure_memory.memory.context.turn import CARRIED, Turn, mark_of
+from secure_memory.memory.context.turns import Latest, Turns, cost_of
 from secure_memory.memory.text import CLOSING, OPENING
 from secure_memory.records import Anchor, Context
 from secure_memory.store.work import Work
@@ -21,9 +22,10 @@ CORE_CHARS = 3500
 _WORTH = attrgetter("worth")
 _HEADINGS = {"rule": "Rules", "todo": "To do", "decision": "Decisions", "progress": "Progress"}
 _NOTE = "{} more messages and {} entries of this session and person are not shown: use recall."
-_SHARE_OF_LATEST, _MISSES_UNTIL_FULL = 0.25, 20
+_ANCHORS_NOTE = "{} more anchors did not fit."
+_SHARE_OF_LATEST, _SHARE_WORTH_REFILLING, _MISSES_UNTIL_FULL = 0.25, 0.1, 20
 # The headings of the quoted sections, the note, and the wrapping of the block as a message.
-_RESERVED = len(PREFACE) + len(_NOTE) + 110
+_RESERVED = len(PREFACE) + len(_NOTE) + len(CARRIED) + 120
 
 
 @dataclass(slots=True)
@@ -71,11 +73,11 @@ def within_tokens(work: Work, session: str, max_chars: int, max_tokens: int, cou
 
 def build(work: Work, session: str, max_chars: int) -> Context:
     pinned = anchors.listed(work, session)
-    total, known = Turns.of(work).count(work, session), Remembered.of(work).items
+    total, known = Turns.of(work).count(work, session), Remembered.of(work)
     head = [OPENING, *anchor_lines(pinned)]
     room = max_chars - sum(len(line) + 1 for line in head) - len(CLOSING)
     if room < 0:
-        return _anchors_alone(pinned, max_chars, total, len(known))
+        return _anchors_alone(pinned, max_chars, total, known.count)
 
     chosen = _choose(work, session, room - _RESERVED) if room > _RESERVED else _Chosen()
     shown = {turn.item for turn in chosen.turns} | {item for line in chosen.lines for item in line.items}
@@ -83,72 +85,94 @@ def build(work: Work, session: str, max_chars: int) -> Context:
     left_out = {
         "anchors": 0,
         "messages": total - len(chosen.turns),
-        "entries": len(known - shown),
+        "entries": known.count - len(known.items & shown),
     }
     note = [_NOTE.format(left_out["messages"], left_out["entries"])] * (any(left_out.values()) and room > _RESERVED)
     before = [*head, *[PREFACE] * bool(shown), *_sections(chosen.lines)]
     latest = ["## Latest turns", *(turn.line for turn in chosen.turns)] if chosen.turns else []
-    block = {"role": "system", "content": "\n".join([*before, *note, CLOSING])}
-    messages = [block, *(json.loads(turn.message) for turn in chosen.turns if turn.message)]
+    carried = [json.loads(turn.message) for turn in chosen.turns if turn.message]
+    block = "\n".join([*before, *note, *([mark_of(carried)] if carried else ()), CLOSING])
+    messages = [{"role": "system", "content": block}, *carried]
     return Context(
         "\n".join([*before, *latest, *note, CLOSING]), messages, left_out, session in Earlier.of(work).degraded
     )
 
 
 def _anchors_alone(pinned: list[Anchor], max_chars: int, messages: int, known: int) -> Context:
-    """With no room for any frame: every rule, and then whichever other anchors fit."""
-    kept = [anchor.text for anchor in pinned if anchor.kind == "rule"]
-    if len("\n".join(kept)) > max_chars:
-        raise BudgetTooSmall
+    """Every rule, and then whichever other anchors fit. With no room for a frame, the bare rules."""
+    kept = [anchor for anchor in pinned if anchor.kind == "rule"]
+
+    def framed(some: list[Anchor]) -> str:
+        return "\n".join([OPENING, *anchor_lines(some), _ANCHORS_NOTE.format(len(pinned) - len(some)), CLOSING])
+
     for anchor in pinned:
-        if anchor.kind != "rule" and len("\n".join([*kept, anchor.text])) <= max_chars:
-            kept.append(anchor.text)
-    text, left_out = "\n".join(kept), {"anchors": len(pinned) - len(kept), "messages": messages, "entries": known}
+        if anchor.kind != "rule" and len(framed([*kept, anchor])) <= max_chars:
+            kept.append(anchor)
+    if len(text := framed(kept)) > max_chars and len(text := "\n".join(rule.text for rule in kept)) > max_chars:
+        raise BudgetTooSmall
+    left_out = {"anchors": len(pinned) - len(kept), "messages": messages, "entries": known}
     return Context(text, [{"role": "system", "content": text}] if text else [], left_out, degraded=False)
 
 
 def _choose(work: Work, session: str, room: int) -> _Chosen:
-    chosen, turns, remembered = _Chosen(), Turns.of(work), Remembered.of(work)
+    core: list[Line] = []
+    turns, remembered = Turns.of(work), Remembered.of(work)
     core_room, overflow = min(CORE_CHARS, room), []
     for line in remembered.core:
         if (cost := len(line.text) + 1) <= core_room:
             core_room, room = core_room - cost, room - cost
-            chosen.lines.append(line._replace(section="Core", order=(line.items[0],)))
+            core.append(line._replace(section="Core", order=(line.items[0],)))
         else:
             overflow.append(line)
     others = sorted(overflow + remembered.others, key=_WORTH, reverse=True)
 
     # A short session is shown whole; a long one leaves most of the room to what came earlier.
-    most_chars = 2 ** (room // 2).bit_length() // 2
     spare = room - min(room // 2, sum(len(line.text) + 1 for line in others))
-    ends = "SELECT {}(place) FROM messages WHERE session = ?"
-    first, last = (work.execute(ends.format(end), (session,)).fetchone()[0] for end in ("min", "max"))
-    if first and (last - first) * 40 < spare:
-        chosen.turns = turns.latest(work, session, spare, most_chars)
-    if not chosen.turns or chosen.turns[0].place != first:
-        chosen.turns = turns.latest(work, session, int(room * _SHARE_OF_LATEST), most_chars)
-    room -= sum(turn.cost for turn in chosen.turns)
-    start = chosen.turns[0].place if chosen.turns else (last or 0) + 1
+    latest = turns.latest(work, session, spare, 1) if turns.count(work, session) * 40 < spare else None
+    if not (latest and latest.is_everything):
+        latest = turns.latest(work, session, room, _SHARE_OF_LATEST)
+    earlier = Earlier.of(work)
+    unsummarised = _unsummarised(work, turns, session, earlier.upto.get(session, 0), latest.start)
+    ranked = heapq.merge(others, earlier.lines(session), unsummarised, key=_WORTH, reverse=True)
+    lines, left = _fill(_not_in(latest, ranked), room - cost_of(latest.turns))
 
+    # What mattered did not need all the room, so the latest turns reach further back.
+    if left > room * _SHARE_WORTH_REFILLING and not latest.is_everything:
+        latest = turns.latest(work, session, left + cost_of(latest.turns), 1)
+        lines = list(_not_in(latest, lines))
+    return _Chosen(core + lines, latest.turns)
+
+
+def _fill(ranked: Iterable[Line], room: int) -> tuple[list[Line], int]:
+    """The lines that fit, and the room that is left."""
+    lines: list[Line] = []
     days: set[int | None] = {None}
-    misses, earlier = 0, Earlier.of(work)
-    unsummarised = _unsummarised(work, turns, session, earlier.upto.get(session, 0), start)
-    for line in heapq.merge(others, earlier.lines(session, start), unsummarised, key=_WORTH, reverse=True):
+    misses = 0
+    for line in ranked:
         cost = len(line.text) + 1 + (line.day not in days) * len("### 2000-01-01\n")
         if cost <= room:
             room -= cost
-            chosen.lines.append(line)
+            lines.append(line)
             days.add(line.day)
         elif (misses := misses + 1) == _MISSES_UNTIL_FULL:
             break
-    return chosen
+    return lines, room
+
+
+def _not_in(latest: Latest, lines: Iterable[Line]) -> Iterator[Line]:
+    """A sentence of a turn that is shown is needed only where a cut has taken it."""
+    shown = {turn.item: turn for turn in latest.turns}
+    for line in lines:
+        turn = shown.get(line.items[-1])
+        if not turn or not (turn.is_whole or line.text.partition(": ")[2] in turn.line):
+            yield line
 
 
 def _unsummarised(work: Work, turns: Turns, session: str, upto: int, start: int) -> Iterator[Line]:
     """Until the background catches up, messages stand whole, by their own rating."""
     for score, place, item, at in turns.best_of_newest(work, session, start):
-        if place > upto and (turn := turns.get(work, item, 512)) and not (turn.is_tool or turn.calls):
-            yield Line(score, turn.line, [item], "Earlier", (at, item, 0), at // clock.DAY_MICROS)
+        if place > upto and (turn := turns.get(work, item, 512)) and turn.own_line:
+            yield Line(score, turn.own_line, [item], "Earlier", (at, item, 0), at // clock.DAY_MICROS)
 
 
 def _sections(lines: list[Line]) -> Iterator[str]:

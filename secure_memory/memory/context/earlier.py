@@ -59,13 +59,12 @@ class Earlier:
         for session in list(self._ranked):
             self._ranking(session)
 
-    def lines(self, session: str, before_place: int) -> Iterator[Line]:
+    def lines(self, session: str) -> Iterator[Line]:
         for worth, said in self._ranking(session):
-            if said.session != session or said.sentence["place"] < before_place:
-                if not said.line or said.line.worth != worth:
-                    text, day = quoted(said.sentence["by"], said.sentence["text"]), said.order[0] // clock.DAY_MICROS
-                    said.line = Line(worth, text, said.sentence["items"], "Earlier", said.order, day)
-                yield said.line
+            if not said.line or said.line.worth != worth:
+                text, day = quoted(said.sentence["by"], said.sentence["text"]), said.order[0] // clock.DAY_MICROS
+                said.line = Line(worth, text, said.sentence["items"], "Earlier", said.order, day)
+            yield said.line
 
     def _ranking(self, session: str) -> list[tuple[float, _Said]]:
         if (ranking := self._ranked.get(session)) is None:

@@ -6,9 +6,10 @@ from secure_memory.memory.context.quoting import Line, quoted
 from secure_memory.store.schema import IN_CONTEXT
 from secure_memory.store.work import Row, Work
 
-_MOST_ENTRIES = 300
+_MOST_ENTRIES = 1000
 # Someone asked for an entry to be remembered, which counts for more than having said it.
-_WORTH_OF_ASKING, _WORTH_OF_CORE = 0.6, 1.0
+_WORTH_OF_ASKING = 0.6
+_WORTH_OF_TIER = {"core": 1.0, "normal": 0.0, "demoted": -0.7}
 _NEXT_CHANGE = " UNION ALL ".join(
     f"SELECT min({column}) FROM entries WHERE {column} > :now AND {among}"
     for column, among in (("valid_from", "key IS NOT NULL"), *((name, IN_CONTEXT) for name in entries.TIMES))
@@ -20,10 +21,11 @@ class Remembered:
 
     def __init__(self, work: Work, now: int) -> None:
         order = f"tier = 'core' DESC, score DESC, id DESC LIMIT {_MOST_ENTRIES}"
-        rows = entries.shown(work, f"{IN_CONTEXT} AND {entries.VALID}", order)
+        rows = entries.shown(work, condition := f"{IN_CONTEXT} AND {entries.VALID}", order)
         self.core = [_line(row, now) for row in rows if row["tier"] == "core"]
         self.others = [_line(row, now) for row in rows if row["tier"] != "core"]
         self.items = {row["id"] for row in rows}
+        self.count = len(rows) if len(rows) < _MOST_ENTRIES else len(entries.shown(work, condition))
         self.nbytes = sum(500 + len(line.text) for line in self.core + self.others)
         changes = [moment for (moment,) in work.execute(_NEXT_CHANGE, {"now": now}) if moment]
         changes += [now + (row["valid_from"] - now - 1) % clock.DAY_MICROS + 1 for row in rows]
@@ -41,10 +43,7 @@ class Remembered:
 
 def _line(row: Row, now: int) -> Line:
     body = inputs.decode_object(row["body"])
-    label = " ".join(filter(None, [row["kind"], row["key"]]))
-    if row["status"] == "unconfirmed":
-        label = f"unconfirmed, {(now - row['valid_from']) // clock.DAY_MICROS} days old, {label}"
     notes = [f" {name.capitalize()}: {body[name]}" for name in ("rationale", "evidence") if name in body]
-    worth = row["score"] + _WORTH_OF_ASKING * (not row["derived"]) + _WORTH_OF_CORE * (row["tier"] == "core")
-    text = quoted(label, "".join([body["text"], *notes]))
+    worth = row["score"] + _WORTH_OF_ASKING * (not row["derived"]) + _WORTH_OF_TIER[row["tier"]]
+    text = quoted(entries.label(row, now), "".join([body["text"], *notes]))
     return Line(worth, text, [row["id"]], "Remembered", (row["valid_from"], row["id"]))

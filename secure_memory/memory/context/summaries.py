@@ -1,17 +1,21 @@
 """Summaries: for each block of a session, the sentences worth keeping, each tied to its messages."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, TypedDict
 
 from secure_memory import clock, inputs
-from secure_memory.memory import archive, names
+from secure_memory.memory import archive, names, text
 from secure_memory.memory.derive.said import Said
 from secure_memory.records import Summary
 from secure_memory.store.work import Row, Work
 
 BLOCK = 20
-_LEAST_SCORE = 0.15
+# In place of a speaker, for words that a language model wrote.
+WRITTEN = "summary"
+_LEAST_SCORE, _HIGH_SCORE, _SCORE_OF_AN_ANSWER = 0.15, 2 / 3, 0.4
+_LONGEST_BARE_ANSWER, _LONGEST_QUESTION = 40, 200
 
 
 class Sentence(TypedDict):
@@ -45,15 +49,21 @@ class Written(NamedTuple):
     is_degraded: bool
 
 
-def missing(work: Work, *, retry_degraded: bool) -> list[Block]:
+def missing(work: Work) -> list[Block]:
     """Blocks that have grown, or whose summary went with a deleted message."""
     query = f"""SELECT session, (place - 1) / {BLOCK}, max(place) FROM messages GROUP BY 1, 2
-        EXCEPT SELECT session, block, upto FROM summaries WHERE NOT (degraded AND ?)"""
-    return [Block(*found) for found in work.execute(query, (retry_degraded,))]
+        EXCEPT SELECT session, block, upto FROM summaries"""
+    return [Block(*found) for found in work.execute(query)]
+
+
+def degraded(work: Work) -> list[Block]:
+    """Those that the language model failed on, the longest ago first."""
+    query = "SELECT session, block, upto FROM summaries WHERE degraded ORDER BY +id"
+    return [Block(*found) for found in work.execute(query)]
 
 
 def grown(work: Work, among: list[tuple[str, int]]) -> list[Block]:
-    """The same among some blocks, given by session and number."""
+    """The missing among some blocks, given by session and number."""
     query = f"""SELECT max(place) FROM messages WHERE session = ?1
         AND place > ?2 * {BLOCK} AND place <= (?2 + 1) * {BLOCK}
         EXCEPT SELECT upto FROM summaries WHERE session = ?1 AND block = ?2"""
@@ -74,42 +84,69 @@ def sentence(said: list[Said], words: str, score: float, *, is_special: bool = F
     )
 
 
-def extract(block: list[Said]) -> list[Sentence]:
+def completed(written: list[Sentence], block: list[Said]) -> list[Sentence]:
+    """A model's sentences, if any, and the picked ones that matter most or whose message or names it left out."""
+    cited, said = {item for line in written for item in line["items"]}, "\n".join(line["text"] for line in written)
+    return written + [
+        found
+        for found in _picked(block)
+        if found["score"] >= _HIGH_SCORE
+        or found["items"][-1] not in cited
+        or any(n not in said for n in found["names"])
+    ]
+
+
+def _picked(block: list[Said]) -> Iterator[Sentence]:
     """Where a message's own label is higher than any of its sentences' ratings, the best of them takes it on."""
-    kept = []
-    for said in block:
+    for before, said in zip([None, *block], block, strict=False):
         best = max((rating.score for _, rating in said.sentences), default=0)
+        label = said.row["score"] * said.is_rated_as_said
+        if before and said.row["score"] and (question := _question_answered(before, said)):
+            yield sentence([before, said], f"{said.own.text} (asked: {question})", max(label, _SCORE_OF_AN_ANSWER))
+            continue
         for words, rating in said.sentences:
-            score = (
-                max(rating.score, said.row["score"]) if rating.score == best or said.row["score"] == 1 else rating.score
-            )
+            score = max(rating.score, label) if rating.score == best or label == 1 else rating.score
             found = sentence([said], words, score * bool(said.row["score"]), is_special=rating.special_category)
             if found["names"] or found["score"] >= _LEAST_SCORE:
-                kept.append(found)
-    return kept
+                yield found
+
+
+def _question_answered(before: Said, said: Said) -> str | None:
+    """A "No." or a bare number means nothing without its question."""
+    is_bare_answer = said.own.role == "user" and 0 < len(said.own.text) <= _LONGEST_BARE_ANSWER
+    if is_bare_answer and before.by != said.by and before.own.text.endswith(("?", "？")):
+        question = text.sentences(before.own.text[-2 * _LONGEST_QUESTION :])[-1]
+        return question if len(question) <= _LONGEST_QUESTION else None
+    return None
 
 
 def save(work: Work, summaries: list[Written]) -> None:
-    query = "SELECT s.value FROM entries e, json_each(e.sources) s WHERE e.status = 'corrected'"
-    corrected = {item for (item,) in work.execute(query)}
+    """A corrected entry that was a picked sentence takes that one out. Any other takes out all of its messages'."""
+    wrong: dict[int, list[str | None]] = {}
+    for row in work.select("SELECT * FROM entries WHERE status = 'corrected'"):
+        body = inputs.decode_object(row["body"])
+        for item in json.loads(row["sources"]):
+            wrong.setdefault(item, []).append(body["text"] if row["derived"] and "evidence" not in body else None)
+
+    def holds(line: Sentence) -> bool:
+        quotes = [quote for item in line["items"] for quote in wrong.get(item, ())]
+        return not any(quote is None or quote in line["text"] or line["by"] == WRITTEN for quote in quotes)
+
     for written in summaries:
-        _save(work, *written, corrected)
+        _save(work, *written._replace(sentences=list(filter(holds, written.sentences))))
 
 
-def _save(
-    work: Work, block: Block, sources: list[int], sentences: list[Sentence], is_degraded: bool, corrected: set[int]
-) -> None:
+def _save(work: Work, block: Block, sources: list[int], sentences: list[Sentence], is_degraded: bool) -> None:
     """Nothing is saved unless the block still holds exactly the messages that were read."""
     query = "SELECT id FROM messages WHERE session = ? AND place > ? AND place <= ? ORDER BY place"
     now = [item for (item,) in work.execute(query, (block.session, block.number * BLOCK, block.upto))]
     if now != sources:
         return
-    body = {"sentences": [found for found in sentences if corrected.isdisjoint(found["items"])]}
     older = work.execute("SELECT id FROM summaries WHERE session = ? AND block = ?", (block.session, block.number))
     work.delete({"summaries": [item for (item,) in older]})
     row = {"session": block.session, "block": block.number, "upto": block.upto, "degraded": int(is_degraded)}
     row |= {"stored_at": clock.to_micros(clock.now()), "sources": json.dumps(sources)}
-    work.insert("summaries", [row | {"body": inputs.encode_object(body, "summary")}])
+    work.insert("summaries", [row | {"body": inputs.encode_object({"sentences": sentences}, "summary")}])
 
 
 def everything(work: Work) -> list[Summary]:

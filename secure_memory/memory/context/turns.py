@@ -1,33 +1,27 @@
 """A session's latest turns. A tool call and its results are kept or dropped together."""
 
-import json
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import NamedTuple
 
-from secure_memory.memory import masking, rating, text, tools
-from secure_memory.memory.context.quoting import quoted
-from secure_memory.store.work import Row, Work
+from secure_memory.memory import rating
+from secure_memory.memory.context.turn import Turn, prepare
+from secure_memory.memory.search.index import IS_USERS
+from secure_memory.store.work import Work
 
-_STALE_TOOL_CHARS, _FRESH_GROUPS, _MOST_CACHED, _NEWEST = 200, 2, 4000, 200
-# An API checks these against each other, or against the call.
-_WHOLE_KEYS = ("signature", "thinking", "encrypted_content", "data", "id", "call_id", "tool_call_id", "tool_use_id")
+_STALE_TOOL_CHARS, _FRESH_GROUPS, _MOST_CACHED, _NEWEST, _FURTHEST_OPENER = 200, 2, 8000, 200, 1000
 
 
-@dataclass(frozen=True, slots=True)
-class Turn:
-    """`cost` is the larger of its sizes as a line and as a message. `longest` is the longest text before any cut."""
+class Latest(NamedTuple):
+    """`start` is the place from which the turns run on to the session's end."""
 
-    item: int
-    place: int
-    score: float
-    line: str
-    message: str
-    cost: int
-    longest: int
-    is_tool: bool
-    calls: frozenset[str]
-    answers: frozenset[str]
+    turns: list[Turn]
+    start: int
+    is_everything: bool
+
+
+def cost_of(turns: list[Turn]) -> int:
+    return sum(turn.cost for turn in turns)
 
 
 class Turns:
@@ -77,34 +71,68 @@ class Turns:
         return rows
 
     def get(self, work: Work, item: int, most_chars: int) -> Turn | None:
-        """None for a message that only repeats memory."""
         if (whole := self._prepared.get((item, None))) and whole.longest <= most_chars:
             return whole
         if (item, most_chars) not in self._prepared:
             [row] = work.select("SELECT * FROM messages WHERE id = ?", (item,))
-            if (turn := _prepare(row, most_chars)) and turn.longest <= most_chars:
+            if (turn := prepare(row, most_chars)) and turn.is_whole:
                 self._prepared[item, None] = turn
                 return turn
             self._prepared[item, most_chars] = turn
         return self._prepared[item, most_chars]
 
-    def latest(self, work: Work, session: str, room: int, most_chars: int) -> list[Turn]:
-        """The newest whole groups that fit, oldest first. The very newest may take `most_chars` instead of `room`."""
-        kept: list[Turn] = []
-        for number, group in enumerate(self._groups(work, session, max(_STALE_TOOL_CHARS, most_chars // 2))):
-            allowed = room if kept else max(room, most_chars)
-            if number >= _FRESH_GROUPS or sum(turn.cost for turn in group) > allowed:
-                group = [self._shortened(work, turn) for turn in group]
-            if (cost := sum(turn.cost for turn in group)) > allowed:
-                if kept or number >= _FRESH_GROUPS:
-                    break
-                continue
-            kept, room = group + kept, room - cost
-        return kept
+    def latest(self, work: Work, session: str, room: int, share: float) -> Latest:
+        """The newest whole groups that fit a share of the room, oldest first. The very newest may take half of it.
 
-    def _shortened(self, work: Work, turn: Turn) -> Turn:
-        short = self.get(work, turn.item, _STALE_TOOL_CHARS) if turn.is_tool or turn.calls else None
-        return replace(short, message=turn.message and short.message) if short else turn
+        They begin with a user's turn where there is room: it says what the rest is for, and some APIs demand it.
+        """
+        kept: list[list[Turn]] = []
+        used, is_everything = 0, True
+        # A power of two, so that one cut serves similar budgets.
+        most_chars = max(_STALE_TOOL_CHARS, 2 ** (int(room * max(share, 0.5)) // 2).bit_length() // 2)
+        for number, group in enumerate(self._groups(work, session, most_chars)):
+            allowed = int(room * (share if kept else max(share, 0.5))) - used
+            if fitted := self._fitted(work, group, allowed, is_fresh=number < _FRESH_GROUPS):
+                kept.append(fitted)
+                used += cost_of(fitted)
+                continue
+            is_everything = False
+            if kept or number >= _FRESH_GROUPS:
+                break
+        opener: list[Turn] = []
+        while kept and not is_everything and kept[-1][0].role != "user":
+            opener = self._opener(work, session, kept[-1][0].place, room // 4)
+            if used + cost_of(opener) <= room:
+                break
+            opener = []
+            if len(kept) == 1:
+                break
+            used -= cost_of(kept.pop())
+        turns = [turn for group in reversed(kept) for turn in group]
+        return Latest(opener + turns, turns[0].place if turns else self._counted[session][1] + 1, is_everything)
+
+    def _fitted(self, work: Work, group: list[Turn], allowed: int, *, is_fresh: bool) -> list[Turn]:
+        """The fullest form of a group that fits, if any. Tools' stale text is never more than a pointer."""
+        if is_fresh or not any(turn.is_tools for turn in group):
+            if not all(turn.is_whole for turn in group) and sum(turn.longest for turn in group) <= allowed:
+                whole = [self._recut(work, turn, allowed) for turn in group]
+                group = whole if cost_of(whole) <= allowed else group
+            if cost_of(group) <= allowed:
+                return group
+        short = [self._recut(work, turn, _STALE_TOOL_CHARS) if turn.is_tools else turn for turn in group]
+        return short if cost_of(short) <= allowed else []
+
+    def _recut(self, work: Work, turn: Turn, most_chars: int) -> Turn:
+        found = self.get(work, turn.item, most_chars) or turn
+        return found if turn.message else replace(found, message="")
+
+    def _opener(self, work: Work, session: str, before: int, allowed: int) -> list[Turn]:
+        query = f"""SELECT id FROM messages CROSS JOIN search USING (id) WHERE session = ? AND place < ? AND place > ?
+            AND {IS_USERS} AND {rating.visible(work)} ORDER BY place DESC"""
+        for (item,) in work.execute(query, (session, before, before - _FURTHEST_OPENER)):
+            if turn := self.get(work, item, max(_STALE_TOOL_CHARS, 2 ** (allowed // 2).bit_length() // 2)):
+                return [] if turn.is_tools else self._fitted(work, [turn], allowed, is_fresh=True) or [turn]
+        return []
 
     def _groups(self, work: Work, session: str, most_chars: int) -> Iterator[list[Turn]]:
         """Newest first. A call without all its results is left out."""
@@ -136,52 +164,3 @@ def _as_text_alone(group: list[Turn]) -> Iterator[list[Turn]]:
     """Results whose calls were never stored can be quoted, but no API would take them as messages."""
     if not any(turn.calls for turn in group):
         yield from ([replace(turn, message="")] for turn in reversed(group))
-
-
-def _prepare(row: Row, most_chars: int) -> Turn | None:
-    raw = text.decoded(row)
-    reading, calls, answers = text.read(raw), tools.calls_in(raw), tools.answered_in(raw)
-    if not (reading.text or calls or answers):
-        return None
-
-    lengths = []
-
-    def cut(words: str) -> str:
-        lengths.append(len(words))
-        if len(words) <= most_chars:
-            return words
-        pointer = f"… [{len(words)} characters in all: use recall, or read message {row['message_id']}]"
-        return words if len(words) <= len(pointer) else words[: max(0, most_chars - len(pointer))] + pointer
-
-    def shown(key: str, words: str) -> str:
-        if key == "arguments" and cut(words) != words:
-            return json.dumps({"shortened": cut(words)}, ensure_ascii=False)
-        return words if key in _WHOLE_KEYS else cut(text.without_own_blocks(words))
-
-    # Masked before it is cut, since half a secret is not recognised.
-    masked = masking.mask_value(_without_media(tools.unwrapped(raw)))
-    message = json.dumps(masking.map_strings(masked, shown), ensure_ascii=False)
-    line = quoted(reading.role if reading.role == "tool" or not reading.speaker else reading.speaker, cut(reading.text))
-    cost, is_tool = max(len(line) + 1, len(message) + 2), reading.role == "tool"
-    return Turn(
-        row["id"],
-        row["place"],
-        row["score"],
-        line,
-        message,
-        cost,
-        max(lengths),
-        is_tool,
-        frozenset(c.id for c in calls),
-        frozenset(answers),
-    )
-
-
-def _without_media(message: dict[str, Any]) -> dict[str, Any]:
-    """Images and sound stay in the archive: their bytes would use up any budget."""
-    if not isinstance(parts := message.get("content"), list):
-        return message
-    media = ("image", "image_url", "input_audio", "file", "document")
-    note = {"type": "text", "text": "[attachment in the archive]"}
-    kept = (_without_media(part) if isinstance(part, dict) else part for part in parts)
-    return message | {"content": [note if isinstance(p, dict) and p.get("type") in media else p for p in kept]}

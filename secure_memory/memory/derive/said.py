@@ -1,14 +1,19 @@
 """A stored message as the background reads it."""
 
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from secure_memory.memory import text, tools
+from secure_memory.memory import text
 from secure_memory.memory.importance import Classification, classify
 from secure_memory.store.work import Row
 
-_MOST_SENTENCES, _LONGEST_SENTENCE = 60, 600
+_CHARS_AT_EACH_END, _MOST_KEPT = 20_000, 60
+_LONGEST_SENTENCE, _LIST_CHARS = 2000, 600
+_LIST = re.compile(r"(?m)^([^\n]*:\**)[ \t]*\n\n?((?:[ \t]*(?:[-*•]|\d\d?[.)]) [^\n]*\n?)+)")
+_FULL_LINE_CHARS = 60
 
 
 @dataclass
@@ -23,14 +28,58 @@ class Said:
     def reading(self) -> text.Reading:
         return text.read(self.raw)
 
+    @cached_property
+    def own(self) -> text.Reading:
+        return text.own_words(self.raw, self.reading)
+
+    @property
+    def is_rated_as_said(self) -> bool:
+        """Whether the row's rating is of the own words alone, or a caller's label."""
+        return self.own is self.reading or self.row["score"] in (0, 1)
+
     @property
     def by(self) -> str:
-        return self.reading.speaker or self.reading.role
+        return self.own.speaker or self.own.role
 
     @cached_property
     def sentences(self) -> list[tuple[str, Classification]]:
-        """What a person or the assistant said, each sentence with its rating. Tools and calls have no say."""
-        if self.reading.role == "tool" or tools.calls_in(self.raw):
-            return []
-        parts = text.sentences(self.reading.text[: _MOST_SENTENCES * _LONGEST_SENTENCE])[:_MOST_SENTENCES]
-        return [(part, classify(part, self.reading.role)) for part in parts if len(part) <= _LONGEST_SENTENCE]
+        """The own words in parts that can stand alone, each with its rating. Of very many, the best."""
+        words = self.own.text
+        if len(words) > 2 * _CHARS_AT_EACH_END:
+            # Without the sentences that the cuts run through.
+            head, tail = text.sentences(words[:_CHARS_AT_EACH_END]), text.sentences(words[-_CHARS_AT_EACH_END:])
+            words = "\n".join(head[:-1]) + "\n\n" + "\n".join(tail[1:])
+        parts = [part for part in dict.fromkeys(_statements(words)) if len(part) <= _LONGEST_SENTENCE]
+        rated = [(part, classify(part, self.own.role)) for part in parts]
+        best = sorted(range(len(rated)), key=lambda place: -rated[place][1].score)[:_MOST_KEPT]
+        return [rated[place] for place in sorted(best)]
+
+
+def _statements(words: str) -> Iterator[str]:
+    """A list's items stay with their lead-in, which may be "Never do this:"."""
+    *before_lists, rest = _LIST.split(words)
+    for before, line, items in zip(*[iter(before_lists)] * 3, strict=True):
+        *others, lead_in = text.sentences(_unwrapped(before + line))
+        yield from others
+        group = lead_in
+        for item in map(str.strip, items.splitlines()):
+            if group != lead_in and len(group) + len(item) >= _LIST_CHARS:
+                yield group
+                group = lead_in
+            group += f"\n{item}"
+        yield group
+    yield from text.sentences(_unwrapped(rest))
+
+
+def _unwrapped(words: str) -> str:
+    """Join the lines of a sentence that an editor or a mail program has broken."""
+    joined: list[str] = []
+    last = ""
+    for line in map(str.rstrip, words.split("\n")):
+        goes_on = line[:1].islower() or (line[:1].isalnum() and (len(last) >= _FULL_LINE_CHARS or last.endswith(",")))
+        if goes_on and (last[-1:].isalnum() or last.endswith(",")) and len(joined[-1]) < _LIST_CHARS:
+            joined[-1] += f" {line}"
+        else:
+            joined.append(line)
+        last = line
+    return "\n".join(joined)

@@ -36,13 +36,18 @@ class Tasks:
         self._policy = gate.authority.precheck(self._request("entry.derive")).policy
         # Rating a message's sentences is the dear part, and both entries and summaries need it.
         self._read_lately: dict[int, Said] = {}
+        self._has_model_failed = False
 
     def run(self) -> None:
         has_writer = self._policy.language_model is not None
         while self._extract():
             if not has_writer:
                 self._summarise(self._blocks_just_read())
-        self._summarise(self._peek(partial(summaries.missing, retry_degraded=has_writer)))
+        self._summarise(self._peek(summaries.missing))
+        # A block that fails again goes to the back, so that it cannot keep the others from the model.
+        for block in self._peek(summaries.degraded):
+            if not self._has_model_failed:
+                self._summarise([block])
         if earlier := self._peek(Earlier.if_in_use):
             earlier.get_ready()
         while (model := meaning.usable_model()) and self._embed(model):
@@ -61,7 +66,8 @@ class Tasks:
             before = recent[said.row["session"]]
             before[:] = [*before[-extraction.LOOK_BACK :], said]
             if item not in rejected:
-                candidates += extraction.lesson(before) if said.reading.role == "tool" else extraction.statements(said)
+                candidates += extraction.statements(said)
+                candidates += extraction.lesson(before) if said.reading.role == "tool" else ()
 
         def save(work: Work) -> None:
             if _progress(work) == done:
@@ -81,22 +87,22 @@ class Tasks:
 
     def _summarise(self, blocks: list[summaries.Block]) -> None:
         model = self._policy.language_model
-        is_model_up, step = model is not None, 1 if model else _BLOCKS_A_STEP
+        step = 1 if model else _BLOCKS_A_STEP
         for start in range(0, len(blocks), step):
             written: list[summaries.Written] = []
             candidates: list[extraction.Candidate] = []
             for block in blocks[start : start + step]:
                 said = [self._read_lately.get(row["id"]) or Said(row) for row in self._peek(block.rows)]
                 sentences = None
-                if model and is_model_up:
+                if model and not self._has_model_failed:
                     try:
                         sentences, found = writer.write(model, self._released(said))
                         candidates += [one for one in found if self._rejected().isdisjoint(one.sources)]
                     except writer.WriterFailed:
                         log.warning("language_model.failed")
-                        is_model_up = False
+                        self._has_model_failed = True
                 sources, is_degraded = [source.row["id"] for source in said], bool(model) and sentences is None
-                sentences = summaries.extract(said) if sentences is None else sentences
+                sentences = summaries.completed(sentences or [], said)
                 written.append(summaries.Written(block, sources, sentences, is_degraded))
             self._commit("context.summarise", partial(_save_written, written=written, candidates=candidates))
 

@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from secure_memory.memory import names
+from secure_memory.memory.compaction import wording
 from secure_memory.memory.context import summaries
 from secure_memory.memory.derive import extraction
 from secure_memory.memory.derive.said import Said
@@ -23,10 +24,14 @@ Reply with JSON alone, in the messages' language, keeping every name and number 
  "entries": [{"text": "a lasting statement", "kind": "fact|decision|commitment|preference|lesson",
               "message": number, "quote": "its exact words"}]}"""
 _MOST_CHARS_EACH, _MOST_REPLY_BYTES, _LONGEST_TEXT = 4000, 2**18, 600
+_WHO_SPEAKS = frozenset(
+    """user customer client assistant agent nutzer nutzerin benutzer kunde kundin assistent utilisateur cliente usuario
+    asistente uzivatel zakaznik klient asistent""".split()
+)
 
 
 class WriterFailed(Exception):
-    """The model did not answer in time, or said nothing usable."""
+    """The model did not answer in time, or not in the form asked for."""
 
 
 class _Sentence(BaseModel):
@@ -47,12 +52,11 @@ class _Reply(BaseModel):
 
 
 def write(model: LanguageModel, block: list[Said]) -> tuple[list[summaries.Sentence], list[extraction.Candidate]]:
+    """A reply of which nothing is grounded is no failure: the model would only give it again."""
     spoken = {number: said for number, said in enumerate(block) if said.sentences}
     if not spoken:
         return [], []
-    reply = _ask(
-        model, [{"number": n, "by": s.by, "text": s.reading.text[:_MOST_CHARS_EACH]} for n, s in spoken.items()]
-    )
+    reply = _ask(model, [{"number": n, "by": s.by, "text": s.own.text[:_MOST_CHARS_EACH]} for n, s in spoken.items()])
     sentences = []
     for line in reply.summary:
         if (cited := [spoken[n] for n in sorted(set(line.messages)) if n in spoken]) and _is_grounded(line.text, cited):
@@ -60,14 +64,13 @@ def write(model: LanguageModel, block: list[Said]) -> tuple[list[summaries.Sente
             sentences.append(
                 summaries.sentence(cited, line.text, max(rating.score, 0.5), is_special=rating.special_category)
             )
-    if not sentences:
-        raise WriterFailed
+            sentences[-1]["by"] = summaries.WRITTEN
     candidates = [
         extraction.candidate([said], entry.text, entry.kind, None, entry.quote)
         for entry in reply.entries
         if (said := spoken.get(entry.message))
-        and entry.quote.strip()
-        and entry.quote in said.reading.text
+        and len(_words(entry.quote)) > 1
+        and entry.quote in said.own.text
         and _is_grounded(entry.text, [said])
     ]
     return sentences, candidates
@@ -75,15 +78,21 @@ def write(model: LanguageModel, block: list[Said]) -> tuple[list[summaries.Sente
 
 def _is_grounded(claim: str, cited: list[Said]) -> bool:
     """Each name and number must be in the cited messages. A first word counts, since it may be a name."""
-    source = " ".join(f"{said.by} {said.reading.text}" for said in cited)
-    known = set(terms.words_of(terms.fold(source))) | languages.EVERY_STOP_WORD
-    capitalised = [word for word in re.findall(r"[^\W\d_]+", claim) if word[0].isupper()]
-    numbers = set(re.findall(r"\d+(?:[.,:]\d+)*", claim)) <= set(re.findall(r"\d+(?:[.,:]\d+)*", source))
-    has_identifiers = all(found in source for found in names.identifiers(claim))
-    is_sized = 0 < len(claim.strip()) <= _LONGEST_TEXT
+    if not 0 < len(claim.strip()) <= _LONGEST_TEXT:
+        return False
+    source, words = " ".join(f"{said.by} {said.own.text[:_MOST_CHARS_EACH]}" for said in cited), _words(claim)
+    capitalised = " ".join(word for word in re.findall(r"[^\W\d_]+", claim) if word[0].isupper())
+    closest = max((part for said in cited for part, _ in said.sentences), key=lambda part: len(_words(part) & words))
     return (
-        is_sized and numbers and has_identifiers and known.issuperset(terms.words_of(terms.fold(" ".join(capitalised))))
+        _words(capitalised) <= _words(source) | languages.EVERY_STOP_WORD | _WHO_SPEAKS
+        and set(wording.numbers(claim)) <= set(wording.numbers(source))
+        and all(found in source for found in names.identifiers(claim))
+        and bool(wording.negations(claim)) == bool(wording.negations(closest))
     )
+
+
+def _words(text: str) -> set[str]:
+    return set(terms.words_of(terms.fold(text)))
 
 
 def _ask(model: LanguageModel, numbered: list[dict[str, Any]]) -> _Reply:

@@ -29,6 +29,7 @@ _LAYOUT = {"analyser": "H", **dict.fromkeys(_BYTES, "B"), "length": "I", "sessio
 _LAYOUT |= {"first_name": "I", "last_name": "I"}
 _FACTS = np.dtype([(name, f"<{code}") for name, code in _LAYOUT.items()])
 _pack_facts = struct.Struct("<" + "".join(_LAYOUT.values())).pack
+IS_USERS = "substr(facts, 3, 1) = x'00'"
 _MOST_YEARS, _TERMS_COMPARED = 10, 400
 
 

@@ -1,0 +1,112 @@
+"""One message as a context shows it: masked, without attachments, and cut to a length."""
+
+import json
+from dataclasses import dataclass
+from hashlib import sha256
+from typing import Any
+
+from secure_memory.memory import masking, text, tools
+from secure_memory.memory.context.quoting import quoted
+from secure_memory.store.work import Row
+
+# An API checks these against each other, or against the call.
+_WHOLE_KEYS = ("signature", "thinking", "encrypted_content", "data", "id", "call_id", "tool_call_id", "tool_use_id")
+_MEDIA = dict.fromkeys(["image", "image_url", "input_audio", "file", "document"], "text")
+_MEDIA |= dict.fromkeys(["input_image", "input_file"], "input_text")
+_ATTACHMENT = "[attachment in the archive]"
+CARRIED = "The next {} messages are from memory ({})."
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    """`cost` is the larger of its sizes as a line and as a message. `longest` is the longest text before any cut.
+
+    `own_line` has the author's own words alone, if there are any.
+    """
+
+    item: int
+    place: int
+    role: str
+    line: str
+    own_line: str | None
+    message: str
+    cost: int
+    longest: int
+    is_whole: bool
+    calls: frozenset[str]
+    answers: frozenset[str]
+
+    @property
+    def is_tools(self) -> bool:
+        return self.role == "tool" or bool(self.calls)
+
+
+def prepare(row: Row, most_chars: int) -> Turn | None:
+    """None for a message that only repeats memory."""
+    raw = text.decoded(row)
+    reading, calls, answers = text.read(raw), tools.calls_in(raw), tools.answered_in(raw)
+    # Masked before it is cut, since half a secret is not recognised.
+    masked = masking.mask_value(_sendable(tools.unwrapped(raw)))
+    words = reading.text or _ATTACHMENT * (text.text_of(masked) == _ATTACHMENT)
+    if not (words or calls or answers):
+        return None
+
+    lengths = []
+
+    def cut(words: str) -> str:
+        """Both ends stay, since a question or a verdict often comes last."""
+        lengths.append(len(words))
+        if len(words) <= most_chars:
+            return words
+        pointer = f" … [{len(words)} characters in all: use recall, or read message {row['message_id']}] … "
+        room = max(0, most_chars - len(pointer))
+        return words if len(words) <= len(pointer) else words[: room // 2] + pointer + words[len(words) - room // 2 :]
+
+    def shown(key: str, words: str) -> str:
+        if key == "arguments" and cut(words) != words:
+            return json.dumps({"shortened": cut(words)}, ensure_ascii=False)
+        return words if key in _WHOLE_KEYS else cut(text.without_own_blocks(words))
+
+    # A reasoning item is valid only with the very items that followed it.
+    is_sent = masked.get("type") != "reasoning"
+    message = json.dumps(masking.map_strings(masked, shown), ensure_ascii=False) * is_sent
+    line, own = quoted(_label(reading), cut(words)), text.own_words(raw, reading)
+    return Turn(
+        item=row["id"],
+        place=row["place"],
+        role=reading.role,
+        line=line,
+        own_line=(line if own is reading else quoted(_label(own), cut(own.text))) if own.text else None,
+        message=message,
+        cost=max(len(line) + 1, len(message) + 2),
+        longest=max(lengths),
+        is_whole=max(lengths) <= most_chars,
+        calls=frozenset(call.id for call in calls),
+        answers=frozenset(answers),
+    )
+
+
+def mark_of(messages: list[dict[str, Any]]) -> str:
+    """A line by which `preserve` knows a context's turns when they come back, however they were cut or masked."""
+    return CARRIED.format(len(messages), sha256(json.dumps(messages, sort_keys=True).encode()).hexdigest()[:8])
+
+
+def _label(reading: text.Reading) -> str:
+    return reading.role if reading.role == "tool" or not reading.speaker else reading.speaker
+
+
+def _sendable(message: dict[str, Any]) -> dict[str, Any]:
+    """Attachments would use up any budget. An item's id asks for its reasoning, and masking breaks a signature."""
+    if message.get("type") in ("function_call", "message") and ("call_id" in message or "status" in message):
+        message = {key: value for key, value in message.items() if key != "id"}
+    if not isinstance(parts := message.get("content"), list):
+        return message
+    kept = []
+    for part in parts:
+        if not isinstance(part, dict):
+            kept.append(part)
+        elif kind := _MEDIA.get(str(part.get("type"))):
+            kept.append({"type": kind, "text": _ATTACHMENT})
+        elif "signature" not in part or masking.mask_value(part) == part:
+            kept.append(_sendable(part))
+    return message | {"content": kept}
