@@ -120,7 +120,7 @@ def test_upkeep_demotes_merges_proposes_and_leaves_contradictions_to_a_person(va
         memory.confirm(entry.id)
     assert memory.upkeep().contradictions == []
     travel(days=31)
-    assert "3 entries were demoted" in {run.task: run.detail for run in vault.run_scheduled()}["upkeep"]
+    assert "Demoted 3 entries" in {run.task: run.detail for run in vault.run_scheduled()}["upkeep"]
 
 
 @pytest.mark.parametrize(

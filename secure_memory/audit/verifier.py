@@ -11,6 +11,7 @@ from secure_memory.audit import diagnosis, events, merkle
 from secure_memory.audit.checkpoints import COSIGNATURE, Checkpoint, LogKey, VerifierKey, decode, encode
 from secure_memory.errors import NewerFormat, UnreadableFile, VerificationFailed
 from secure_memory.files import StrPath, named_os_errors
+from secure_memory.plurals import counted
 
 EVENTS_FILE, CHECKPOINT_FILE, START_FILE = "events.jsonl", "checkpoint", "start"
 _MAX_LINE_BYTES = 16 * 2**20
@@ -183,12 +184,12 @@ def _compare(
         return [proven if restore is cut else restore for restore in restores]
     if earlier.generation > checkpoint.generation or earlier.size > checkpoint.size:
         raise VerificationFailed(
-            f"The log was rolled back: it has {checkpoint.size} events of generation {checkpoint.generation}, "
-            f"and once had {earlier.size} of generation {earlier.generation}.",
+            f"The log was rolled back: it has {counted(checkpoint.size, 'event')} "
+            f"of generation {checkpoint.generation}, and once had {earlier.size} of generation {earlier.generation}.",
             damage="rollback",
             event=checkpoint.size,
         )
     if root_then != earlier.root:
-        cause = f"The log has forked: its first {earlier.size} events are not those of the earlier checkpoint."
+        cause = f"The log has forked: up to size {earlier.size} it is not the log of the earlier checkpoint."
         raise VerificationFailed(cause, damage="fork")
     return restores

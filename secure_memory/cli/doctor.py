@@ -88,6 +88,7 @@ def _versions() -> dict[str, str]:
         # Wheels bring copies of their own, which no update of the system reaches.
         "SQLCipher's SQLite": sqlcipher3.sqlite_version,
         "SQLCipher's OpenSSL": _number(provider),
+        "cryptography's OpenSSL": _number(mlkem.openssl_version()),
         "Python's OpenSSL": _number(ssl.OPENSSL_VERSION),
         **_postgres_versions(),
     }

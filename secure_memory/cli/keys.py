@@ -1,14 +1,16 @@
 """Key epochs, the key provider, and the work that policies put on a schedule."""
 
+import os
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
+from secure_memory import Vault
 from secure_memory.cli import opening, output
 from secure_memory.cli.opening import open_vault
 from secure_memory.cli.options import Tenant, group
-from secure_memory.errors import InvalidInput
+from secure_memory.errors import InvalidInput, Sealed, WrongKeyring
 
 commands = typer.Typer()
 keys = group(commands, "keys", "Rotate and retire key epochs, and move the keyring to another provider.")
@@ -73,14 +75,29 @@ def move(to: Annotated[Literal["file", "passphrase", "pkcs11"], typer.Option(hel
     new = opening.custody(_NEW)
     if (bool(new["passphrase"]), bool(new["hsm"])) != (to == "passphrase", to == "pkcs11"):
         raise InvalidInput(f"--to {to} needs {_NEEDS[to]}.")
-    with open_vault() as vault:
-        vault.keys.move(**new)
-        provider = vault.keys.provider
+    try:
+        with open_vault() as vault:
+            vault.keys.move(**new)
+    except (Sealed, WrongKeyring):
+        if not _finish_move(new):
+            raise
     output.report(
-        {"provider": provider},
-        f"The keyring's provider is now {provider}.",
+        {"provider": to},
+        f"The keyring's provider is now {to}.",
         "Next: change the variables that open it, restart any server, and replace every copy of the keyring.",
     )
+
+
+def _finish_move(new: opening.Custody) -> bool:
+    """An interrupted move may have switched the keyring already, so that only the new secret opens it."""
+    if opening.TOKEN in os.environ or not (left := opening.custody()["hsm"]):
+        return False
+    try:
+        vault = Vault.open(**opening.vault_arguments() | dict[str, Any](new))
+    except (Sealed, WrongKeyring):
+        return False
+    with vault:
+        return vault.keys.finish_move(left)
 
 
 @commands.command()

@@ -39,7 +39,7 @@ def import_files(
             memory.flush()
     stored = output.counted(done.messages - done.entries, "message")
     if done.entries:
-        stored += f" and {done.entries:,} {'entry' if done.entries == 1 else 'entries'}"
+        stored += f" and {output.counted(done.entries, 'entry')}"
     next_step = ["Next: `flush`, to rate, summarise and embed them."] * (not is_flushed)
     output.report(done, f"Imported {stored}; skipped {done.skipped:,} already stored.", done.notices, next_step)
 

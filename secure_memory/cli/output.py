@@ -18,6 +18,7 @@ from rich.text import Text
 
 from secure_memory.cli.options import common
 from secure_memory.errors import Refused, VaultError, VerificationFailed
+from secure_memory.plurals import counted as counted
 from secure_memory.records import Progress
 
 Shown = str | Text | Table
@@ -53,10 +54,6 @@ def _spelled(value: object) -> str:
     if isinstance(value, list | tuple):
         return ", ".join(map(_spelled, value)) or "-"
     return "-" if value is None else str(value)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def quoted(heading: Iterable[object], body: str) -> Text:

@@ -103,6 +103,13 @@ def liboqs() -> Any:
     return None
 
 
+def openssl_version() -> str:
+    """Of the copy that `cryptography` uses."""
+    from cryptography.hazmat.backends.openssl import backend
+
+    return backend.openssl_version_text()
+
+
 def backend() -> str:
     """Name the back end in use, or raise BackendUnavailable."""
     wanted = check_choice(os.environ.get(SETTING) or "auto", SETTING, ("auto", "liboqs", "cryptography"))

@@ -56,6 +56,16 @@ class Keys:
         self._authority.keyring.move(Custody(passphrase, hsm))
         self._authority.log_everywhere("keys.move", {"provider": self.provider})
 
+    def finish_move(self, left: Hsm) -> bool:
+        """Destroy the keys that an interrupted move out of this HSM has left there. False if there was no such move."""
+        require_local(self._caller)
+        if not isinstance(left, Hsm):
+            raise InvalidInput("`left` must be an Hsm.")
+        self._authority.refresh()
+        if was_unfinished := self._authority.keyring.finish_move(left):
+            self._authority.log_everywhere("keys.move", {"provider": self.provider})
+        return was_unfinished
+
     def copy(self, directory: StrPath) -> None:
         """Write a copy of the keyring, with its ledger, into an empty directory."""
         require_local(self._caller)

@@ -18,6 +18,7 @@ from secure_memory.keys.decisions import Tenant
 from secure_memory.lifecycle import tenants
 from secure_memory.lifecycle.rotation import Keys
 from secure_memory.memory import upkeep
+from secure_memory.plurals import counted
 from secure_memory.privacy import retention
 from secure_memory.privacy.audit import Audit
 from secure_memory.privacy.cases.execution import resume_unfinished
@@ -121,10 +122,11 @@ class _Tasks:
                     done.append(self._gate.perform(opened, request, run, None))
 
         self._gate.visit_all(self._tenant.id, tidy, None)
-        return f"{sum(run.demoted for run in done)} entries were demoted and {sum(run.merged for run in done)} merged."
+        demoted, merged = sum(run.demoted for run in done), sum(run.merged for run in done)
+        return f"Demoted {counted(demoted, 'entry')} and merged {merged:,}."
 
     def _cases(self) -> str:
-        return f"{resume_unfinished(self._gate, self._tenant.name)} unfinished cases were tried again."
+        return f"Tried {counted(resume_unfinished(self._gate, self._tenant.name), 'unfinished case')} again."
 
     def _checkpoint(self) -> str:
         """The text goes to the server's log, which is one way for checkpoints to leave the vault."""

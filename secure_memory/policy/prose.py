@@ -1,5 +1,6 @@
 """A policy in words: for signing off, and as the record of processing (GDPR Art. 30)."""
 
+from secure_memory.plurals import counted
 from secure_memory.policy.model import Policy, Purpose, RetainedLayer
 
 _LAYERS: dict[RetainedLayer, str] = {"archive": "Messages", "entries": "Entries", "anchors": "Pinned anchors"}
@@ -36,12 +37,13 @@ def _about(name: str, purpose: Purpose) -> list[str]:
 
 def _safeguards(policy: Policy) -> list[str]:
     keys, witnesses = policy.keys, len(policy.audit.witnesses)
+    shown_to = counted(witnesses, "witness") if witnesses else "no witnesses"
     rotation = f"every {keys.rotate_every}" if keys.rotate_every else "only by command"
     retirement = f"{keys.retire_after} later" if keys.retire_after else "only by command"
     return [
         "Each person's data is encrypted under keys of their own, and every read and write is logged.",
         f"Keys rotate {rotation} and old ones are retired {retirement}. Only then does an erasure reach backups.",
-        f"The log is signed every {policy.audit.checkpoint_every}, and shown to {witnesses or 'no'} witnesses.",
+        f"The log is signed every {policy.audit.checkpoint_every}, and shown to {shown_to}.",
         f"The vault may call these hosts: {', '.join(policy.outbound_hosts) or 'none'}.",
         *([f"Messages are sent to the language model at {model.url}."] if (model := policy.language_model) else []),
     ]

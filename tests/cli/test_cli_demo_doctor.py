@@ -81,7 +81,7 @@ def test_the_doctor_is_useful_without_a_vault(cli, no_vault, tmp_path):
 def test_the_doctor_names_each_copy_of_openssl(cli, no_vault, monkeypatch):
     no_vault()
     versions = cli("doctor --json").json["versions"]
-    assert {"SQLCipher's OpenSSL", "libpq's OpenSSL"} <= versions.keys()
+    assert {"SQLCipher's OpenSSL", "cryptography's OpenSSL", "libpq's OpenSSL"} <= versions.keys()
     assert versions["Python's OpenSSL"] in ssl.OPENSSL_VERSION.split()
     monkeypatch.setitem(sys.modules, "psycopg", None)
     assert "libpq" not in cli("doctor").out

@@ -9,6 +9,9 @@ import pytest
 from cli_support import ALICE, spawn
 from support import TWO_PURPOSES, said, store_files, use_policy
 
+from secure_memory import crashpoints
+from secure_memory.keys.hsm import HsmProvider
+
 BOB = "--tenant acme --user bob"
 SOFTHSM = Path("/usr/lib/softhsm/libsofthsm2.so")
 
@@ -105,6 +108,37 @@ def test_the_keyring_moves_only_where_both_flag_and_environment_say(cli, vault, 
     monkeypatch.delenv("SECURE_MEMORY_NEW_PASSPHRASE")
     monkeypatch.setenv("SECURE_MEMORY_PASSPHRASE", "a new one")
     assert cli("keys move --to file --json").json == {"provider": "file"}
+
+
+@pytest.mark.parametrize("to", ["file", "passphrase"])
+def test_an_interrupted_move_out_of_an_hsm_is_finished_by_the_same_command(cli, hsm, monkeypatch, to):
+    def interrupt(name):
+        if name == "keyring replaced":
+            raise KeyboardInterrupt
+
+    for name, value in vars(hsm).items():
+        monkeypatch.setenv(f"SECURE_MEMORY_HSM_{name.upper()}", value)
+    cli("init --tenant acme")
+    if to == "passphrase":
+        monkeypatch.setenv("SECURE_MEMORY_NEW_PASSPHRASE", "a new one")
+    with monkeypatch.context() as patch:
+        patch.setattr(crashpoints, "reach", interrupt)
+        cli(f"keys move --to {to}", exits=130)
+
+    def advice():
+        with monkeypatch.context() as patch:
+            for name in vars(hsm):
+                patch.delenv(f"SECURE_MEMORY_HSM_{name.upper()}")
+            if to == "passphrase":
+                patch.setenv("SECURE_MEMORY_PASSPHRASE", "a new one")
+            return cli("doctor").out
+
+    assert "Unfinished move" in advice()
+    assert cli(f"keys move --to {to} --json").json == {"provider": to}
+    with HsmProvider(hsm)._session() as session:
+        assert list(session.get_objects()) == []
+    assert "Unfinished move" not in advice()
+    cli(f"keys move --to {to}", exits=3)
 
 
 def test_run_scheduled_does_what_is_due_and_fails_on_what_it_cannot(cli, vault, travel):

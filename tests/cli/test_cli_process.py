@@ -146,6 +146,7 @@ def test_a_witness_cosigns_and_the_verifier_demands_it(cli, vault, request):
     listed = f'[[audit.witnesses]]\nurl = "http://127.0.0.1:{port}"\nkey = "{key.strip()}"\n'
     Path("policy.toml").write_text(f'outbound_hosts = ["127.0.0.1"]\n{TWO_PURPOSES}{listed}')
     cli("policy set policy.toml --tenant acme")
+    assert "shown to 1 witness." in vault.policies.explain("acme")
 
     with running(f"{witness} --key key --port {port}") as process:
         for _ in range(10 * PATIENCE_SECONDS):

@@ -11,6 +11,7 @@ from secure_memory.gate.dossiers import Dossier, Dossiers, survey
 from secure_memory.gate.gate import Gate
 from secure_memory.gate.roles import Caller, Request
 from secure_memory.memory import entries
+from secure_memory.plurals import counted
 from secure_memory.privacy.cases import execution, freezes, mentions, model
 from secure_memory.privacy.cases.model import BEFORE_APPROVAL, COPYING, Case, CaseKind, CaseState, Mention, Plan
 from secure_memory.privacy.dossiers import check_note, check_purpose
@@ -126,7 +127,7 @@ class Cases:
         with self._authority.control.lock("cases"):
             found, searched = search.current_matches(), search.stores_searched
             changes = {"terms": checked, "mentions": found, "stores_searched": searched}
-            note = f"{len(found)} matches in {searched} stores; {unreadable} stores could not be read."
+            note = f"{counted(len(found), 'match')} in {counted(searched, 'store')}; {unreadable:,} could not be read."
             return self._step(
                 tenant, case_id, "searched", note, ["in_review"], change=lambda _, c: c.fields.update(changes)
             )
@@ -160,7 +161,9 @@ class Cases:
             case.fields["withheld"] = checked
 
         states = ["in_review", "awaiting_release"]
-        return self._step(tenant, case_id, "passages withheld", f"{len(checked)} terms.", states, change=withhold)
+        return self._step(
+            tenant, case_id, "passages withheld", f"{counted(len(checked), 'term')}.", states, change=withhold
+        )
 
     def correct(self, tenant: str, case_id: str, entry_id: str, *, text: str) -> Case:
         """Plan to supersede an entry with this text, once the rectification is approved."""

@@ -13,11 +13,11 @@ from secure_memory import clock
 from secure_memory.errors import VaultError
 from secure_memory.logs import log
 from secure_memory.memory import text
+from secure_memory.plurals import counted
 from secure_memory.server.keeper import loggable
 
 ROWS_A_PAGE = 50
 _ONE_OF = {"archive": "message", "entries": "entry", "anchors": "anchor", "summaries": "summary"}
-_MANY_OF = {"entry": "entries", "summary": "summaries", "person": "people"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,12 +57,8 @@ def _moment(value: datetime | str, form: str = "%H:%M") -> str:
     return f"{_day(moment)}, {moment.strftime(form)}"
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun if number == 1 else _MANY_OF.get(noun, noun + 's')}"
-
-
 def _layers(counts: dict[str, int]) -> str:
-    return ", ".join(_count(number, _ONE_OF.get(layer, layer)) for layer, number in counts.items() if number)
+    return ", ".join(counted(number, _ONE_OF.get(layer, layer)) for layer, number in counts.items() if number)
 
 
 _templates = Environment(
@@ -76,7 +72,7 @@ _templates = Environment(
 _templates.filters |= {
     "day": _day,
     "moment": _moment,
-    "counted": _count,
+    "counted": counted,
     "layers": _layers,
     "number": "{:,}".format,
     "words": lambda name: name.replace("_", " ").capitalize(),
