@@ -1,5 +1,6 @@
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import threading
@@ -164,6 +165,27 @@ def test_rotation_rekeying_backup_and_restore_under_concurrent_writers(vault, me
         assert report.unreadable_stores == []
         # A cluster's backup shows the moment at which it began, and an embedded one that at which it ended.
         assert_holds(again, before_backup + [("latecomer", "late")] * ("database" not in vault.site))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_can_close_the_vault_whatever_the_parents_threads_held(vault, memory):
+    memory.add("s1", said("one"))
+    locks = vault._background._changed, vault._gate._pool._mutex
+    with ThreadPoolExecutor(1) as other_thread:
+        for lock in locks:
+            other_thread.submit(lock.acquire).result()
+        if not (child := os.fork()):
+            try:
+                signal.alarm(20)
+                vault.close()
+                os._exit(0)
+            finally:
+                os._exit(1)
+        for lock in locks:
+            other_thread.submit(lock.release).result()
+    assert os.waitpid(child, 0)[1] == 0
+    memory.add("s1", said("two"))
+    assert texts(memory) == ["one", "two"]
 
 
 def test_threads_that_share_a_handle_can_both_make_the_first_write(vault, memory, monkeypatch):
