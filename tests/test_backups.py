@@ -266,3 +266,13 @@ def test_a_lost_ledger_does_not_make_a_log_generation_repeat(filled, tmp_path):
     second, outcome = restored(filled, "backup", "second", accept_older_ledger=True)
     with second:
         assert outcome.log_generations == {"acme": 3} and verified_events(second, accept_restores=[3])
+
+
+def test_a_backup_that_gave_its_keys_to_a_restore_is_abandoned_too(filled, tmp_path):
+    filled.backups.create(tmp_path / "old")
+    filled.memory("acme", "bob").add("s1", said("newer"))
+    newer = filled.backups.create(tmp_path / "newer").path
+    with restored(filled, "old", keys_from=newer)[0] as vault:
+        vault.memory("acme", "bob").forget(session="s1")
+        with pytest.raises(errors.BackupAbandoned):
+            restored(vault, "newer", "third")

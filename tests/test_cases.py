@@ -377,3 +377,61 @@ def test_a_case_that_is_closed_while_it_opens_leaves_no_freeze(vault, memory, tr
     vault.cases.open("acme", "alice", "access")
     travel(days=2)
     assert vault.apply_retention("acme").deleted == {"entries": 1}
+
+
+@pytest.mark.parametrize("waits_for", ["sales", "a mention"])
+def test_a_waiting_erasure_leaves_alone_what_the_person_stores_afresh(vault, waits_for):
+    use_policy(vault, TWO_PURPOSES)
+    for purpose in ("support", "sales"):
+        vault.memory("acme", "alice", purpose=purpose).add("s1", said("old"))
+    vault.memory("acme", "bob", purpose="sales").add("s1", said("Quill called."))
+    hold = vault.holds.place("acme", "alice" if waits_for == "sales" else "bob", reason="A suit.", purpose="sales")
+    case = in_review(vault, "alice", "erasure")
+    vault.cases.search_mentions("acme", case, ["Quill"])
+    vault.cases.review_mentions(
+        "acme", case, [found.id for found in vault.cases.mentions("acme", case)], confirmed=True
+    )
+    vault.cases.approve("acme", case)
+    (afresh := vault.memory("acme", "alice")).add("s1", said("new"))
+    assert (vault.cases.resume("acme", case).state, texts(afresh)) == ("partly_completed", ["new"])
+    if waits_for == "sales":
+        with pytest.raises(errors.Restricted):
+            texts(vault.memory("acme", "alice", purpose="sales"))
+    vault.holds.lift("acme", hold.id)
+    assert (vault.cases.resume("acme", case).state, texts(afresh)) == ("completed", ["new"])
+    assert (texts(vault.memory("acme", "alice", purpose="sales")), vault.holds.restrictions("acme")) == ([], [])
+
+
+@pytest.mark.embedded
+def test_someone_elses_damaged_store_does_not_hold_up_an_erasure(vault, memory, gossip):
+    case, (path, _) = reviewed(vault, "erasure"), store_key(vault, "alice")
+    vault.close()
+    path.unlink()
+    with reopen(vault) as again:
+        waiting = again.cases.approve("acme", case)
+        assert (waiting.state, texts(again.memory("acme", "bob"))) == ("partly_completed", [])
+        assert "damaged" in waiting.kept[0]
+
+
+@pytest.mark.parametrize(("kind", "state"), [("erasure", "completed"), ("access", "awaiting_release")])
+def test_a_case_outlives_its_purpose(vault, kind, state):
+    case = in_review(vault, "alice", kind, purpose="assistant")
+    use_policy(vault, TWO_PURPOSES)
+    assert vault.cases.approve("acme", case).state == state
+    assert kind == "erasure" or vault.cases.export("acme", case)
+
+
+def test_a_damaged_case_is_named_and_stops_nothing_else(vault, memory, tmp_path):
+    memory.add("s1", said("hello"))
+    damaged, sound = (vault.cases.open("acme", user, "access").id for user in ("alice", "bob"))
+    edit_control(vault, "UPDATE sealed_rows SET sealed = substr(sealed, 2) WHERE id = ?", damaged)
+    assert [finding.store for finding in vault.audit.deep_check("acme").findings] == [damaged]
+    assert [case.id for case in vault.cases.list("acme")] == [sound]
+    assert {run.outcome for run in vault.run_scheduled()} == {"ok"}
+    hold = vault.holds.place("acme", "alice", reason="A suit.").id
+    edit_control(vault, "UPDATE sealed_rows SET sealed = substr(sealed, 2) WHERE id = ?", hold)
+    assert [(found.id, found.is_in_force) for found in vault.holds.list("acme")] == [(hold, True)]
+    vault.holds.lift("acme", hold)
+    vault.backups.create(tmp_path / "backup")
+    with restored(vault, "backup")[0] as again:
+        assert again.erase("acme", "alice").stores == 1

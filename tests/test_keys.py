@@ -291,3 +291,11 @@ def test_the_schedule_retries_a_failed_scan_soon_and_serves_the_tenants_after_a_
         assert (run(), run()) == ([damaged, ("second", "retention", "busy")], [damaged])
     travel(minutes=10)
     assert run() == [damaged, ("second", "retention", "ok")]
+
+
+def test_a_rotation_that_damage_stops_leaves_no_epoch_behind(vault, memory):
+    memory.add("s1", said("hello"))
+    edit_control(vault, "UPDATE envelopes SET sealed = substr(sealed, 2)")
+    with pytest.raises(errors.ControlDamaged):
+        vault.keys.rotate("acme")
+    assert vault._authority.keyring.epoch_numbers(vault._authority.standing.tenant_ids["acme"]) == [1]

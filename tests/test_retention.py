@@ -21,6 +21,7 @@ from support import (
 
 from secure_memory import errors
 from secure_memory.gate import dossiers
+from secure_memory.store import file
 
 AGES = purpose_policy('retention.archive = { at_most = "1 month" }', 'retention.entries = { at_most = "1 year" }')
 
@@ -146,26 +147,6 @@ def test_a_tombstone_blocks_the_id_until_it_expires_and_the_receipt_lists_it(vau
     assert vault.memory("acme", "alice").add("s1", said("afresh"))
 
 
-@pytest.mark.parametrize("purpose", [None, "sales"])
-def test_a_restore_lays_a_later_tombstone_again(vault, tmp_path, travel, purpose):
-    use_policy(vault, TWO_PURPOSES + '[erasure]\ntombstone = "30 days"')
-    vault.memory("acme", "alice").add("s1", said("support"))
-    vault.backups.create(tmp_path / "old")
-    vault.memory("acme", "alice", purpose="sales").add("s1", said("sales"))
-    vault.keys.rotate("acme")
-    vault.erase("acme", "alice", purpose=purpose)
-    with restored(vault, "old")[0] as again:
-        with pytest.raises(errors.Erased):
-            again.memory("acme", "alice", purpose="sales").add("s1", said("late"))
-        assert texts(again.memory("acme", "alice")) == (["support"] if purpose else [])
-        assert len(unzipped(again.export("acme", "alice"))["about.json"]["tombstones"]) == 1
-        travel(days=30)
-        assert again.apply_retention("acme").records == 1
-    with restored(again, "old", "third")[0] as third:
-        assert third.memory("acme", "alice", purpose="sales").add("s1", said("afresh"))
-        assert third.audit.deep_check("acme").passed
-
-
 def test_records_are_opened_outside_commits_and_destroyed_in_batches(vault, travel, monkeypatch):
     use_policy(vault, purpose_policy("[erasure]", 'tombstone = "30 days"'))
     for user in "abcde":
@@ -184,37 +165,6 @@ def test_records_are_opened_outside_commits_and_destroyed_in_batches(vault, trav
     travel(days=30)
     assert vault.apply_retention("acme").records == len(opened_in_commits) == 5
     assert [event["action"] for event in verified_events(vault)].count("destroy") == 3
-
-
-def test_a_restore_names_the_holds_and_restrictions_that_protect_nobody(vault, memory, tmp_path):
-    memory.add("s1", said("known"))
-    vault.backups.create(tmp_path / "old")
-    holds = [vault.holds.place("acme", user, reason="A suit.").id for user in ("alice", "newcomer")]
-    cases = [vault.cases.approve("acme", in_review(vault, user, "restriction")).id for user in ("alice", "newcomer")]
-    again, report = restored(vault, "old")
-    again.close()
-    assert (report.unmatched_holds, report.unmatched_restrictions) == (holds[1:], cases[1:])
-
-
-def test_the_freeze_of_a_case_that_a_restore_lost_ends_when_the_answer_was_due(vault, memory, tmp_path, travel):
-    memory.remember("Away today.", ttl=timedelta(days=1))
-    vault.backups.create(tmp_path / "old")
-    vault.cases.open("acme", "alice", "access")
-    with restored(vault, "old")[0] as again:
-        travel(days=85)
-        assert again.apply_retention("acme").deleted == {}
-        travel(days=10)
-        assert again.apply_retention("acme").deleted == {"entries": 1}
-
-
-def test_a_case_that_a_restore_reopens_keeps_its_data_again(vault, memory, tmp_path, travel):
-    memory.remember("Away today.", ttl=timedelta(days=1))
-    case = vault.cases.open("acme", "alice", "access")
-    vault.backups.create(tmp_path / "old")
-    vault.cases.withdraw("acme", case.id, note="By letter.")
-    travel(days=200)
-    with restored(vault, "old")[0] as again:
-        assert (again.apply_retention("acme").deleted, again.apply_retention("acme").spared_stores) == ({}, 1)
 
 
 def test_a_dropped_purpose_keeps_its_minimum_and_its_maximum(vault, memory, travel):
@@ -277,3 +227,24 @@ def test_a_minimum_that_comes_into_force_during_a_run_is_kept(vault, memory, tra
     monkeypatch.setattr(vault._gate, "perform", after_a_change_of_policy)
     assert (vault.apply_retention("acme").deleted, texts(memory)) == ({}, ["An order."])
     assert "5 years" in vault.policies.explain("acme")
+
+
+def test_a_store_that_cannot_be_opened_stops_neither_retention_nor_the_backup(vault, memory, travel, monkeypatch):
+    use_policy(vault, AGES)
+    barred = vault.memory("acme", "bob")
+    for handle in (memory, barred):
+        handle.add("s1", said("old"))
+    travel(days=40)
+    connect = file._connect
+
+    def refusing(path, key, name):
+        if name.id == barred.binding:
+            raise PermissionError
+        return connect(path, key, name)
+
+    with reopen(vault) as other:
+        monkeypatch.setattr(file, "_connect", refusing)
+        expired = other.apply_retention("acme")
+        assert (expired.deleted, expired.unreadable_stores) == ({"archive": 1}, [barred.binding])
+        left_out = other.backups.create(vault.path.parent / "backup").unreadable_stores
+        assert left_out == ([] if "database" in vault.site else [barred.binding])

@@ -120,9 +120,11 @@ def upkeep(tenant: Tenant, user: User, purpose: Purpose = None) -> None:
     """
     with open_memory(tenant, user, purpose) as memory:
         done = memory.upkeep()
-    for_review = [("Proposed for the core:", [entry]) for entry in done.proposed_for_core]
-    for_review += [("These may contradict each other:", pair) for pair in done.contradictions]
-    shown = (part for heading, found in for_review for part in (heading, *map(quoted_entry, found)))
+    shown: list[output.Shown] = []
+    for entry in done.proposed_for_core:
+        shown += ["Proposed for the core:", quoted_entry(entry)]
+    for pair in done.contradictions:
+        shown += ["These may contradict each other:", *map(quoted_entry, pair)]
     output.report(done, output.fields(done, "demoted", "merged"), shown)
 
 

@@ -18,6 +18,7 @@ from secure_memory.errors import ControlDamaged
 from secure_memory.gate.authority import Authority, Transaction
 from secure_memory.gate.catalog import DOSSIER, StoreRow
 from secure_memory.gate.roles import Request
+from secure_memory.logs import log
 
 _AT_ONCE = 100
 
@@ -27,6 +28,10 @@ class Dossier:
     row: StoreRow
     secrets: StoreSecrets
     fields: dict[str, Any] = field(repr=False)
+
+    def outline(self, **replaced: object) -> dict[str, Any]:
+        """For the ledger to rebuild it from. Every field that may say something of a person must be replaced."""
+        return {"id": self.row.id, "purpose": self.row.purpose, "fields": self.fields | replaced}
 
 
 class Dossiers:
@@ -59,8 +64,16 @@ class Dossiers:
         rows = self._catalog.everything_of(self._sql, self._tenant_id, user)
         return [self._open(row) for row in rows if row.purpose == self._purpose]
 
+    def if_sound(self, dossier_id: str) -> Dossier | None:
+        """One damaged record must not stop the work on all. The deep check names it."""
+        try:
+            return self.get(dossier_id)
+        except ControlDamaged:
+            log.error("record.damaged", record=dossier_id)
+            return None
+
     def each(self, dossier_ids: Iterable[str]) -> list[Dossier]:
-        return [dossier for dossier_id in dossier_ids if (dossier := self.get(dossier_id))]
+        return [dossier for dossier_id in dossier_ids if (dossier := self.if_sound(dossier_id))]
 
     def _rows(self, secrets: StoreSecrets) -> SealedRows:
         return SealedRows(self._sql, secrets.store_key, self._tenant_id, "dossier")

@@ -20,7 +20,7 @@ from secure_memory.errors import (
     VaultFenced,
     WrongKeyring,
 )
-from secure_memory.gate.catalog import DOSSIER, HAS_FILE, Catalog
+from secure_memory.gate.catalog import HAS_FILE, Catalog
 from secure_memory.keys.decisions import Decision
 from secure_memory.keys.keyring import Keyring
 from secure_memory.keys.ledger import Ledger
@@ -68,10 +68,11 @@ def _carry_out(sql: Sql, decision: Decision, keyring: Keyring, ledger: Ledger, c
         catalog.set_epoch(
             sql, tenant.id, keyring.epoch(tenant.id, max(keyring.epoch_numbers(tenant.id), default=1)), decision.time
         )
+    if details.get("dossier") and (decision.kind == "erase" or ledger.standing.marks.get(details["mark"]) is decision):
+        with suppress(ControlDamaged, EpochRetired, TenantRemoved):
+            _rebuild_if_lost(sql, details["dossier"], details["subject"], catalog)
     shown: dict[str, Any] = {name: details[name] for name in _PUBLIC_DETAILS if name in details}
     if decision.kind in ("erase", "destroy"):
-        with suppress(ControlDamaged, EpochRetired, TenantRemoved):
-            _lay_lost_tombstone(sql, details, catalog)
         shown["events_unlinked"] = _erase(sql, details, log, catalog)
     if decision.kind == "tenant.remove":
         # The rest may be too much for one transaction, and without this row no store is found.
@@ -100,12 +101,9 @@ def _erase(sql: Sql, details: dict[str, Any], log: Log, catalog: Catalog) -> int
     return unlinked
 
 
-def _lay_lost_tombstone(sql: Sql, details: dict[str, Any], catalog: Catalog) -> None:
-    """The ledger has no user id, so after a crash or a restore it comes from one of the person's envelopes."""
-    if not (tombstone := details.get("tombstone")) or catalog.envelopes_of(sql, tombstone["id"]):
-        return
-    if known := catalog.newest_envelope_about(sql, details["subject"]):
+def _rebuild_if_lost(sql: Sql, outline: dict[str, Any], subject: str | None, catalog: Catalog) -> None:
+    """A crash or a restore may lose a decision's dossier. The ledger has no user id, but another envelope may."""
+    if not catalog.envelopes_of(sql, outline["id"]) and (known := catalog.newest_envelope_about(sql, subject)):
         secrets = StoreSecrets(sealing.new_key(), sealing.new_key(), catalog.open(known).user)
-        catalog.enrol(sql, known.tenant, tombstone["id"], f"{DOSSIER}tombstone", secrets, subject=known.subject)
-        fields = {"purpose": details["purpose"], "keep_until": tombstone["keep_until"]}
-        SealedRows(sql, secrets.store_key, known.tenant, "dossier").put(tombstone["id"], fields)
+        catalog.enrol(sql, known.tenant, outline["id"], outline["purpose"], secrets, subject=subject)
+        SealedRows(sql, secrets.store_key, known.tenant, "dossier").put(outline["id"], outline["fields"])

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TypeVar
 
-from secure_memory.errors import Busy, ControlDamaged, Damaged, Refused, StoreDamaged, TenantRemoved
+from secure_memory.errors import Busy, ControlDamaged, Damaged, Refused, StorageFailed, StoreDamaged, TenantRemoved
 from secure_memory.gate import marks
 from secure_memory.gate.authority import Authority, Transaction
 from secure_memory.gate.catalog import StoreRow
@@ -84,7 +84,7 @@ class Stores:
             began = time.monotonic()
             try:
                 self.visit(store_id, task)
-            except Damaged:
+            except (Damaged, StorageFailed):
                 unreadable.append(store_id)
             if progress:
                 progress(done, len(store_ids))

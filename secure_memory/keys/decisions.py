@@ -58,6 +58,7 @@ class Standing:
     erased: dict[str, Decision] = field(default_factory=dict)
     forgets: dict[str, list[Decision]] = field(default_factory=dict)
     receipts: dict[str, Decision] = field(default_factory=dict)
+    receipts_by_case: dict[str, list[Decision]] = field(default_factory=dict)
     # Holds, restrictions and freezes in force: by their own id, and by subject.
     marks: dict[str, Decision] = field(default_factory=dict)
     _marks_by_subject: dict[str, tuple[Decision, ...]] = field(default_factory=dict)
@@ -94,19 +95,24 @@ class Standing:
             case "forget":
                 self.forgets.setdefault(details["store"], []).append(decision)
             case "hold.place" | "restriction.place" | "freeze.place":
-                self.marks[details["mark"]] = decision
-                self._marks_by_subject[details["subject"]] = (
-                    *self._marks_by_subject.get(details["subject"], ()),
-                    decision,
-                )
+                self._set_mark(details["mark"], details["subject"], decision)
             case "hold.lift" | "restriction.lift" | "freeze.lift":
-                placed = self.marks.pop(details["mark"])
-                others = self._marks_by_subject[placed.details["subject"]]
-                self._marks_by_subject[placed.details["subject"]] = tuple(mark for mark in others if mark is not placed)
+                self._set_mark(details["mark"], self.marks[details["mark"]].details["subject"], None)
             case _:
                 raise NewerFormat("The ledger holds a kind of decision that this version does not know.")
         if "receipt" in details:
             self.receipts[details["receipt"]["id"]] = decision
+            if details["case"]:
+                self.receipts_by_case.setdefault(details["case"], []).append(decision)
+
+    def _set_mark(self, mark_id: str, subject: str, placed: Decision | None) -> None:
+        """In one step, since other threads read."""
+        others = [mark for mark in self._marks_by_subject.get(subject, ()) if mark.details["mark"] != mark_id]
+        self._marks_by_subject[subject] = (*others, placed) if placed else (*others,)
+        if placed:
+            self.marks[mark_id] = placed
+        else:
+            del self.marks[mark_id]
 
     @property
     def living(self) -> list[Tenant]:
@@ -117,6 +123,7 @@ class Standing:
             mark
             for mark in self._marks_by_subject.get(subject, ())
             if mark.kind.partition(".")[0] in kinds and mark.details["purpose"] in (None, purpose)
+            if purpose in (mark.details["only"] or [purpose])
         ]
 
     def is_key_condemned(self, store_id: str, generation: int) -> bool:

@@ -29,7 +29,7 @@ from secure_memory.privacy.checkpointing import kept_checkpoint
 from secure_memory.records import Progress
 from secure_memory.store import file as store_file
 
-_STAGING = "restoring"
+_STAGING, _OLDER = "restoring", "older"
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,19 +122,20 @@ def rehearsal(plan: Plan, directory: Path, ledger: RehearsedLedger, home: Path |
     (directory / backup_file.LEDGER).unlink()
     with closing(Gate(Authority(directory, sqlite.SqliteControl(directory), plan.keyring, ledger), 8)) as gate:
         authority = gate.authority
-        if not plan.accept_abandoned:
-            _refuse_abandoned(ledger, manifest["begun_at"])
+        oldest = backup_file.unpack(plan.backup, plan.keyring, directory / _OLDER) if plan.keys_from else manifest
+        for begun_at in () if plan.accept_abandoned else {manifest["begun_at"], oldest["begun_at"]}:
+            _refuse_abandoned(ledger, begun_at)
         # A ledger that lost the record of a restore must not give out that restore's generation again.
-        ledger.begin_instance(home, manifest["begun_at"])
+        ledger.begin_instance(home, oldest["begun_at"])
         while _is_generation_used(authority):
-            ledger.begin_instance(home, manifest["begun_at"])
+            ledger.begin_instance(home, oldest["begun_at"])
         replayed = authority.control.commit(lambda sql: _begin_generation(authority, sql))
         authority.commit(lambda sql: remember_backup(authority, sql, newest, manifest, is_proven=False))
         for tenant in ledger.standing.tenants.values():
             if tenant.is_removed:
                 tenants.purge(authority, tenant.id)
         store_ids = _match_files_to_catalog(authority)
-        abandoned, lost = revert_stores(authority, plan.backup, directory / "older") if plan.keys_from else ([], [])
+        abandoned, lost = revert_stores(authority, directory / _OLDER) if plan.keys_from else ([], [])
         unreadable = [store_id for store_id in store_ids if not _opens(gate, store_id) or store_id in lost]
         generations = {tenant.name: tenant.log_generation for tenant in ledger.standing.tenants.values()}
         counts = (len(store_ids), replayed, len(abandoned), sum(abandoned))

@@ -12,14 +12,15 @@ from secure_memory.errors import BackupForeign, StoreDamaged
 from secure_memory.gate.authority import Authority, Transaction
 from secure_memory.gate.catalog import HAS_FILE, StoreRow
 from secure_memory.gate.roles import LOCAL, Request
-from secure_memory.lifecycle import backup_file
 from secure_memory.store import file as store_file
 from secure_memory.store.folder import StoreFolder, StoreName
 
 
-def revert_stores(authority: Authority, older_backup: Path, directory: Path) -> tuple[list[int], list[str]]:
-    """Return how many writes each store that went back gave up, and the stores whose older copy cannot be read."""
-    backup_file.unpack(older_backup, authority.keyring, directory)
+def revert_stores(authority: Authority, directory: Path) -> tuple[list[int], list[str]]:
+    """Use up the older backup that is unpacked in `directory`.
+
+    Return how many writes each store that went back gave up, and the stores whose older copy cannot be read.
+    """
     abandoned: list[int] = []
     unreadable: list[str] = []
     with closing(SqliteControl(directory)) as control, control.read() as older:

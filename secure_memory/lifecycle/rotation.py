@@ -27,6 +27,7 @@ from secure_memory.records import Progress
 
 # Writers wait for one batch at most.
 _BATCH = 500
+_EXISTS = "SELECT 1 FROM stores WHERE id = ?"
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,6 +84,7 @@ class Keys:
         """Seal every store's key to a new epoch. Until the switch, which is one transaction, nothing has changed."""
         tenant_id = self._authority.permit(self._caller, tenant, "keys.rotate").id
         with self._authority.control.lock(f"rotation-{tenant_id}"):
+            self._clear_the_way(tenant_id)
             epoch = self._authority.keyring.add_epoch(tenant_id)
             crashpoints.reach("epoch added")
             retrying(_Rotation(self._gate, Request(self._caller, tenant, "keys.rotate"), epoch, progress).attempt)
@@ -121,6 +123,16 @@ class Keys:
         self._authority.run(self._caller, tenant, "keys.retire", destroy)
         return self.status(tenant)
 
+    def _clear_the_way(self, tenant_id: str) -> None:
+        """Meet any damage before an epoch is made, or each of the schedule's tries would leave one behind."""
+        authority = self._authority
+        with authority.control.glance() as sql:
+            ids = [found for (found,) in sql.execute("SELECT id FROM stores WHERE tenant = ?", (tenant_id,))]
+        for start in range(0, len(ids), _BATCH):
+            with authority.control.read() as sql:
+                rows = _rows(authority, sql, ids[start : start + _BATCH])
+            _replace_condemned_keys(self._gate, rows)
+
     def _drop_old_envelopes(self, tenant_id: str) -> None:
         def drop_some(sql: Sql) -> bool:
             current = self._authority.catalog.epoch(sql, tenant_id).number
@@ -156,6 +168,31 @@ def _status(transaction: Transaction) -> KeyStatus:
     )
 
 
+def _rows(authority: Authority, sql: Sql, store_ids: list[str]) -> list[StoreRow]:
+    """Those that have not been erased meanwhile."""
+    rows = []
+    for store_id in store_ids:
+        if row := authority.catalog.get(sql, store_id):
+            rows.append(row)
+        elif store_id not in authority.standing.erased and sql.execute(_EXISTS, (store_id,)).fetchone():
+            raise ControlDamaged(f"Store {store_id} has lost its envelope.")
+    return rows
+
+
+def _is_condemned(authority: Authority, row: StoreRow) -> bool:
+    """A receipt names the last epoch that holds such a key, so it must be replaced before it is sealed again."""
+    return authority.standing.is_key_condemned(row.id, row.generation)
+
+
+def _replace_condemned_keys(gate: Gate, rows: list[StoreRow]) -> None:
+    for row in rows:
+        try:
+            if _is_condemned(gate.authority, row):
+                gate.visit(row.id, lambda _: None)
+        except StoreDamaged as damage:
+            raise type(damage)(f"Store {row.id} must get a new key first. {damage}") from None
+
+
 class _Rotation:
     """Envelopes for the new epoch are put beside the old ones in batches, so that the switch has little left to do."""
 
@@ -169,12 +206,8 @@ class _Rotation:
             waiting = self._waiting(sql)
         for start in range(0, len(waiting), _BATCH):
             with self._authority.control.read() as sql:
-                rows = self._rows(sql, waiting[start : start + _BATCH])
-            for row in filter(self._is_condemned, rows):
-                try:
-                    self._gate.visit(row.id, lambda _: None)
-                except StoreDamaged as damage:
-                    raise type(damage)(f"Store {row.id} must get a new key first. {damage}") from None
+                rows = _rows(self._authority, sql, waiting[start : start + _BATCH])
+            _replace_condemned_keys(self._gate, rows)
             self._authority.transact(self._request, partial(self._stage, rows=[self._resealed(row) for row in rows]))
             if self._progress:
                 self._progress(start + len(rows), len(waiting))
@@ -183,7 +216,7 @@ class _Rotation:
     def _stage(self, transaction: Transaction, rows: list[StoreRow]) -> None:
         for row in rows:
             found = transaction.sql.execute("SELECT generation FROM stores WHERE id = ?", (row.id,)).fetchone()
-            if found == (row.generation,) and not self._is_condemned(row):
+            if found == (row.generation,) and not _is_condemned(self._authority, row):
                 self._catalog.add_envelope(transaction.sql, row)
 
     def _switch(self, transaction: Transaction) -> None:
@@ -191,11 +224,10 @@ class _Rotation:
         if transaction.epoch.number > self._epoch.number:
             raise Busy("A later rotation has finished meanwhile.")
         waiting = self._waiting(transaction.sql)
-        if len(waiting) > _BATCH or any(map(self._is_condemned, rows := self._rows(transaction.sql, waiting))):
+        rows = _rows(self._authority, transaction.sql, waiting[:_BATCH])
+        if len(waiting) > _BATCH or any(_is_condemned(self._authority, row) for row in rows):
             raise Stale
         self._stage(transaction, [self._resealed(row) for row in rows])
-        for store_id in self._waiting(transaction.sql):
-            raise ControlDamaged(f"Store {store_id} has lost its envelope.")
         self._catalog.set_epoch(transaction.sql, self._tenant_id, self._epoch, clock.to_text(clock.now()))
         transaction.log("keys.switch", {"epoch": self._epoch.number})
 
@@ -205,12 +237,5 @@ class _Rotation:
         rows = sql.execute(query, (self._tenant_id, self._epoch.number))
         return [store_id for (store_id,) in rows if store_id not in self._authority.standing.erased]
 
-    def _rows(self, sql: Sql, store_ids: list[str]) -> list[StoreRow]:
-        return [row for store_id in store_ids if (row := self._catalog.get(sql, store_id))]
-
     def _resealed(self, row: StoreRow) -> StoreRow:
         return self._catalog.sealed(row, self._catalog.open(row), self._epoch)
-
-    def _is_condemned(self, row: StoreRow) -> bool:
-        """A receipt names the last epoch that holds such a key, so it must be replaced before it is sealed again."""
-        return self._authority.standing.is_key_condemned(row.id, row.generation)

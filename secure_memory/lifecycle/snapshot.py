@@ -14,7 +14,7 @@ from secure_memory import clock, crashpoints, files
 from secure_memory.control import snapshots, sqlite
 from secure_memory.control.database import Sql
 from secure_memory.crypto.sealing import new_id
-from secure_memory.errors import AlreadyExists, Damaged
+from secure_memory.errors import AlreadyExists, Damaged, StorageFailed
 from secure_memory.gate.authority import Authority
 from secure_memory.gate.catalog import HAS_FILE
 from secure_memory.gate.gate import Gate
@@ -132,7 +132,7 @@ class _Snapshot:
 
         try:
             copied = self._gate.visit(name.id, copy)
-        except Damaged:
+        except (Damaged, StorageFailed):
             # One damaged store must not cost everyone else their backup.
             self._unreadable.append(name.id)
             copied = None

@@ -1,14 +1,18 @@
 """The deep check: with the keys, compare the log with its tree, and every store with the log's commitments."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
 from secure_memory.audit import events, merkle
 from secure_memory.control.log import Log, parse_event
-from secure_memory.errors import ControlDamaged, Damaged
-from secure_memory.gate.authority import Authority
+from secure_memory.errors import ControlDamaged, Damaged, StorageFailed
+from secure_memory.gate.authority import Authority, Transaction
+from secure_memory.gate.catalog import DOSSIER, HAS_FILE
+from secure_memory.gate.dossiers import Dossiers
 from secure_memory.gate.gate import Gate
 from secure_memory.gate.opened import OpenedStore
+from secure_memory.gate.roles import LOCAL, Request
 from secure_memory.privacy.checkpointing import kept_checkpoint, read_lines
 from secure_memory.records import Progress
 from secure_memory.store import schema
@@ -17,7 +21,7 @@ from secure_memory.store.work import commitment
 
 @dataclass(frozen=True, slots=True)
 class Finding:
-    """`store` is the random id in the file's name, or None where the log itself is at fault."""
+    """`store` is the random id in the file's name or a record's, or None where the log itself is at fault."""
 
     store: str | None
     problem: str
@@ -51,13 +55,29 @@ def deep_check(gate: Gate, tenant_id: str, progress: Progress | None = None) -> 
             if store_id not in with_keys:
                 raise ControlDamaged("The store has lost its envelope.")
             count, problems = gate.visit(store_id, partial(_check_store, authority)) or (0, [])
-        except Damaged as damage:
+        except (Damaged, StorageFailed) as damage:
             count, problems = 0, [str(damage)]
         items += count
         findings += [Finding(store_id, problem) for problem in problems]
         if progress:
             progress(done, len(store_ids))
+    findings += _damaged_records(authority, tenant_id)
     return DeepCheck(not findings, size, len(store_ids), items, findings)
+
+
+def _damaged_records(authority: Authority, tenant_id: str) -> Iterator[Finding]:
+    tenant = authority.standing.tenants[tenant_id]
+    with authority.control.glance() as sql:
+        rows = sql.execute(
+            f"SELECT id, purpose FROM stores WHERE tenant = ? AND NOT {HAS_FILE}", (tenant_id,)
+        ).fetchall()
+    for record_id, purpose in rows:
+        with authority.control.read() as sql:
+            transaction = Transaction(authority, sql, Request(LOCAL, tenant.name, "audit.deep_check"), tenant)
+            try:
+                Dossiers(transaction, purpose.removeprefix(DOSSIER)).get(record_id)
+            except Damaged:
+                yield Finding(record_id, "The record of a case, hold or tombstone cannot be read.")
 
 
 def _check_log(authority: Authority, tenant_id: str, size: int, roots: list[tuple[int, bytes]], accounted: int) -> None:

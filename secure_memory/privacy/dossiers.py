@@ -9,16 +9,16 @@ from secure_memory.gate.dossiers import Dossier
 from secure_memory.keys.decisions import Decision
 
 MAX_NOTE_CHARS = 4000
+REBUILT = "Rebuilt from the ledger after a restore, which lost the original record."
 
 
 def check_note(value: object, what: str) -> str:
     return inputs.check_text(value, what, most=MAX_NOTE_CHARS).encode(errors="replace").decode()
 
 
-def check_purpose(transaction: Transaction, user: str, purpose: str | None) -> str | None:
-    """A purpose that the policy has dropped still counts while the person has data for it."""
-    held = transaction.authority.catalog.of_user(transaction.sql, transaction.tenant.id, user)
-    if purpose not in (None, *transaction.tenant.policy.purposes, *(row.purpose for row in held)):
+def check_purpose(transaction: Transaction, purpose: str | None) -> str | None:
+    """A purpose that the policy has dropped still counts, since there may be data for it."""
+    if purpose not in (None, *transaction.tenant.purposes_ever):
         raise UnknownPurpose
     return purpose
 
@@ -28,10 +28,14 @@ def marks_in_force(transaction: Transaction, kind: str) -> dict[str, Decision]:
     return {key: mark for key, mark in marks if (mark.tenant, mark.kind) == (transaction.tenant.id, f"{kind}.place")}
 
 
-def place_mark(transaction: Transaction, kind: str, dossier: Dossier) -> None:
-    if dossier.row.id not in transaction.authority.standing.marks:
+def place_mark(
+    transaction: Transaction, kind: str, dossier: Dossier, outline: dict[str, Any], only: list[str] | None = None
+) -> None:
+    """`only` narrows the mark to these purposes."""
+    placed = transaction.authority.standing.marks.get(dossier.row.id)
+    if not placed or placed.details["only"] != only:
         details = {"mark": dossier.row.id, "subject": dossier.row.subject, "purpose": dossier.fields["purpose"]}
-        transaction.decide(f"{kind}.place", details)
+        transaction.decide(f"{kind}.place", details | {"only": only, "dossier": outline})
 
 
 def lift_mark(transaction: Transaction, mark_id: str) -> None:

@@ -10,8 +10,8 @@ from secure_memory.audit.receipts import Receipt
 from secure_memory.errors import ApprovalRequired, Damaged, MustRetain, StorageFailed, UnknownPurpose, VaultError
 from secure_memory.gate import marks
 from secure_memory.gate.authority import Transaction
-from secure_memory.gate.catalog import StoreRow
-from secure_memory.gate.dossiers import Dossiers
+from secure_memory.gate.catalog import DOSSIER, StoreRow
+from secure_memory.gate.dossiers import Dossier, Dossiers
 from secure_memory.gate.gate import Gate
 from secure_memory.gate.opened import Overtaken, Stale
 from secure_memory.gate.receipts import receipt_facts
@@ -57,7 +57,7 @@ def destroy_stores(
     def attempt() -> Decision:
         tenant = authority.precheck(request)
         rows = in_scope(gate.stores_of(tenant, user))
-        if not rows and request.purpose not in (None, *tenant.policy.purposes):
+        if not rows and request.purpose not in (None, *tenant.purposes_ever):
             raise UnknownPurpose
         with gate.locked(rows[0].subject) if rows else nullcontext():
             counted = [_count(gate, tenant, row) for row in rows]
@@ -80,15 +80,15 @@ def destroy_stores(
                 raise Overtaken
             totals.update(found and found.counts)
         tombstone = _lay_tombstone(transaction, user)
-        remains = [*kept, *_records_kept(transaction, user)]
+        known = authority.catalog.everything_of(transaction.sql, tenant.id, user)
+        remains = [*kept, *_records_kept(transaction, known)]
         if tombstone:
-            remains.append(
-                f"A tombstone with the user id, which blocks new writes, until {tombstone['keep_until'][:10]}."
-            )
+            until = tombstone.fields["keep_until"][:10]
+            remains.append(f"A tombstone with the user id, which blocks new writes, until {until}.")
         scope, uncounted = "person" if request.purpose is None else "purpose", counted.count(None)
         facts = receipt_facts(transaction, scope, dict(totals), stores=len(rows), uncounted=uncounted, kept=remains)
-        details = {"subject": rows[0].subject if rows else None, "purpose": request.purpose, "tombstone": tombstone}
-        return transaction.decide("erase", details | {"stores": store_ids, "receipt": facts})
+        details = {"subject": known[0].subject if known else None, "purpose": request.purpose, "stores": store_ids}
+        return transaction.decide("erase", details | {"receipt": facts, "dossier": tombstone and tombstone.outline()})
 
     return retrying(attempt)
 
@@ -106,18 +106,15 @@ def _count(gate: Gate, tenant: Tenant, row: StoreRow) -> _Counted | None:
         return None
 
 
-def _records_kept(transaction: Transaction, user: str) -> list[str]:
-    count = sum(len(Dossiers(transaction, kind).of_user(user)) for kind in ("case", "hold"))
+def _records_kept(transaction: Transaction, known: list[StoreRow]) -> list[str]:
+    count = sum(row.purpose in (f"{DOSSIER}case", f"{DOSSIER}hold") for row in known)
     period = transaction.tenant.policy.requests.keep_cases_for
-    return [f"Records of requests and holds ({count}), with the user id, for {period} after each has ended."] * bool(
-        count
-    )
+    kept = f"Records of requests and holds ({count}), with the user id, for {period} after each has ended."
+    return [kept] if count else []
 
 
-def _lay_tombstone(transaction: Transaction, user: str) -> dict[str, str] | None:
-    """Return what the ledger needs to lay it again after a crash or a restore."""
+def _lay_tombstone(transaction: Transaction, user: str) -> Dossier | None:
     if not (period := transaction.tenant.policy.erasure.tombstone):
         return None
-    keep_until = clock.to_text(period.after(clock.now()))
-    fields = {"purpose": transaction.request.purpose, "keep_until": keep_until}
-    return {"id": Dossiers(transaction, "tombstone").create(user, fields).row.id, "keep_until": keep_until}
+    fields = {"purpose": transaction.request.purpose, "keep_until": clock.to_text(period.after(clock.now()))}
+    return Dossiers(transaction, "tombstone").create(user, fields)

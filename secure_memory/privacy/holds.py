@@ -9,7 +9,9 @@ from secure_memory.gate.authority import Authority, Transaction
 from secure_memory.gate.dossiers import Dossier, Dossiers
 from secure_memory.gate.roles import Caller
 from secure_memory.keys.decisions import Decision
+from secure_memory.privacy.cases.model import UNFINISHED
 from secure_memory.privacy.dossiers import (
+    REBUILT,
     add_history,
     check_note,
     check_purpose,
@@ -22,7 +24,7 @@ from secure_memory.privacy.dossiers import (
 
 @dataclass(frozen=True, slots=True)
 class Hold:
-    """`user` and `reason` are None where a restore brought back a hold whose record is newer than the backup."""
+    """`user` and `reason` are None after a restore from a backup that knows nothing of the person."""
 
     id: str
     user: str | None
@@ -53,11 +55,11 @@ class Holds:
         inputs.check_id(user, "user id")
 
         def record(transaction: Transaction) -> Dossier:
-            check_purpose(transaction, user, purpose)
+            check_purpose(transaction, purpose)
             return Dossiers(transaction, "hold").create(user, fields | {"keep_until": end_of_keeping(transaction)})
 
         def enforce(transaction: Transaction) -> Hold:
-            place_mark(transaction, "hold", dossier)
+            place_mark(transaction, "hold", dossier, dossier.outline(reason=REBUILT))
             return _describe(transaction, marks_in_force(transaction, "hold")[dossier.row.id])
 
         # The dossier is committed first, so that the ledger never names a subject that a crash could lose.
@@ -69,7 +71,7 @@ class Holds:
         inputs.check_id(hold_id, "hold id")
 
         def lift(transaction: Transaction) -> Hold:
-            if not (mark := marks_in_force(transaction, "hold").get(hold_id)):
+            if not (mark := marks_in_force(transaction, "hold").if_sound(hold_id)):
                 raise NotFound("The tenant has no hold in force with this id.")
             requests, me = transaction.rows("lift"), self._caller.identity
             asked_by = (requests.get(hold_id) or {}).get("by")
@@ -79,7 +81,7 @@ class Holds:
                 requests.put(hold_id, {"by": me})
                 transaction.log("hold.ask_to_lift")
                 return _describe(transaction, mark)
-            if dossier := (dossiers := Dossiers(transaction, "hold")).get(hold_id):
+            if dossier := (dossiers := Dossiers(transaction, "hold")).if_sound(hold_id):
                 dossier.fields["keep_until"] = end_of_keeping(transaction)
                 dossiers.save(dossier)
             # An erasure that waited for this is then tried at the schedule's next turn.
@@ -95,7 +97,7 @@ class Holds:
             return [
                 Restriction(
                     mark_id,
-                    case.secrets.user if (case := Dossiers(transaction, "case").get(mark_id)) else None,
+                    case.secrets.user if (case := Dossiers(transaction, "case").if_sound(mark_id)) else None,
                     mark.details["purpose"],
                     datetime.fromisoformat(mark.time),
                 )
@@ -112,8 +114,8 @@ class Holds:
         def lift(transaction: Transaction) -> None:
             if restriction_id not in marks_in_force(transaction, "restriction"):
                 raise NotFound("The tenant has no restriction in force with this id.")
-            if case := (cases := Dossiers(transaction, "case")).get(restriction_id):
-                if case.fields["kind"] == "erasure":
+            if case := (cases := Dossiers(transaction, "case")).if_sound(restriction_id):
+                if case.fields["kind"] == "erasure" and case.fields["state"] in UNFINISHED:
                     raise IllegalState("This restriction ends with the erasure that it waits for.")
                 add_history(transaction, case.fields, "restriction lifted", notice)
                 case.fields["keep_until"] = end_of_keeping(transaction)

@@ -34,10 +34,17 @@ class Receipts:
 
     def list(self, tenant: str) -> list[Receipt]:
         """Every receipt of the tenant, oldest first."""
-        tenant_id = self._authority.permit(self._caller, tenant, "receipt.list").id
-        decisions = [found for found in tuple(self._authority.standing.receipts.values()) if found.tenant == tenant_id]
-        self._authority.refresh()
-        return [*map(issuer(self._authority, tenant_id), decisions)]
+        decisions, issue = unsigned(self, tenant)
+        return [*map(issue, decisions)]
+
+
+def unsigned(view: Receipts, tenant: str) -> tuple[list[Decision], Callable[[Decision], Receipt]]:
+    """For a page that shows a few of many. Not a method, which would make decisions public."""
+    authority = view._authority
+    tenant_id = authority.permit(view._caller, tenant, "receipt.list").id
+    decisions = [found for found in tuple(authority.standing.receipts.values()) if found.tenant == tenant_id]
+    authority.refresh()
+    return decisions, issuer(authority, tenant_id)
 
 
 def issuer(authority: Authority, tenant_id: str) -> Callable[[Decision], Receipt]:

@@ -50,12 +50,13 @@ class Cases:
             acknowledge_by = periods.acknowledge_within.after(received) if periods.acknowledge_within else None
             fields = {
                 "kind": kind,
-                "purpose": check_purpose(transaction, user, purpose),
+                "purpose": check_purpose(transaction, purpose),
                 "received_at": received.isoformat(),
                 "acknowledge_by": acknowledge_by and acknowledge_by.isoformat(),
                 "due_at": periods.answer_within.after(received).isoformat(),
-                **{"is_extended": False, "outcome": None, "stores_searched": 0, "mentions": {}},
-                **{name: [] for name in ("history", "kept", "receipts", "terms", "withheld", "corrections")},
+                "is_extended": False,
+                "purposes_left": None,
+                **model.unbegun(),
             }
             case = Dossiers(transaction, "case").create(user, fields)
             model.advance(transaction, case, "opened", note, "received")
@@ -124,7 +125,7 @@ class Cases:
         search = mentions.Search(self._gate, self._request(tenant, "case.search"), case.row.subject, Terms(checked))
         unreadable = search.scan_all(progress)
         # Another case's redaction moves items, and can tell this case of that only once the matches are saved.
-        with self._authority.control.lock("cases"):
+        with execution.turn(self._gate, case.row.tenant, is_patient=True):
             found, searched = search.current_matches(), search.stores_searched
             changes = {"terms": checked, "mentions": found, "stores_searched": searched}
             note = f"{counted(len(found), 'match')} in {counted(searched, 'store')}; {unreadable:,} could not be read."

@@ -1,12 +1,13 @@
 """Carrying out an approved case. Each step can be repeated, so a case resumes after a crash or a lifted hold."""
 
-from collections.abc import Callable
-from contextlib import suppress
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import TypeVar
 
-from secure_memory.errors import IllegalState, NotFound, OnHold, VaultError
+from secure_memory.errors import Damaged, IllegalState, NotFound, OnHold, VaultError
 from secure_memory.gate.authority import Transaction
 from secure_memory.gate.catalog import StoreRow
 from secure_memory.gate.dossiers import Dossier, Dossiers, survey
@@ -17,9 +18,11 @@ from secure_memory.memory import ages, entries, forgetting
 from secure_memory.privacy import erasure
 from secure_memory.privacy.cases import mentions, model
 from secure_memory.privacy.cases.model import Case, CaseState, PlannedStore
-from secure_memory.privacy.dossiers import place_mark
+from secure_memory.privacy.dossiers import lift_mark
 from secure_memory.privacy.passages import Terms
 from secure_memory.store.work import Work
+
+_PAUSE_SECONDS = 0.1
 
 T = TypeVar("T")
 
@@ -46,9 +49,20 @@ def plan_store(gate: Gate, row: StoreRow) -> PlannedStore | None:
     return gate.peek(row.id, plan)
 
 
+@contextmanager
+def turn(gate: Gate, tenant_id: str, *, is_patient: bool = False) -> Iterator[None]:
+    """A tenant's cases are carried out one at a time. A cluster gives up waiting soon, unless `is_patient`."""
+    while True:
+        with gate.authority.control.lock(f"cases-{tenant_id}", wait=not is_patient) as is_ours:
+            if is_ours:
+                yield
+                return
+        time.sleep(_PAUSE_SECONDS)
+
+
 def execute(gate: Gate, request: Request, case_id: str) -> Case:
     """A failure is recorded in the case, which the schedule then tries again."""
-    with gate.authority.control.lock("cases"):
+    with turn(gate, gate.authority.precheck(request).id):
         execution = _Execution(gate, request, case_id)
         try:
             return execution.run()
@@ -88,7 +102,7 @@ class _Execution:
         if kind == "rectification":
             self._rectify(rows)
         else:
-            self._transact(lambda transaction: place_mark(transaction, "restriction", self._case))
+            self._transact(partial(model.mark, kind="restriction", case=self._case, state="completed"))
         return self.record("carried out", state="completed")
 
     def record(self, step: str, note: str | None = None, state: CaseState | None = None) -> Case:
@@ -116,25 +130,38 @@ class _Execution:
                         correct = partial(entries.correct, entry_id=correction["entry_id"], text=correction["text"])
                         self._gate.on_store(self._request, row.id, correct)
 
-    def _erase(self, rows: list[StoreRow]) -> Case:
+    def _erase(self, in_scope: list[StoreRow]) -> Case:
+        """After the first pass it concerns only what had to stay, so the person can start afresh for the rest."""
         # First, so that whatever must stay, or a failure leaves, is out of use at once.
-        self._transact(lambda transaction: place_mark(transaction, "restriction", self._case))
-        fields, about_search = self._fields, self._about_search()
+        self._transact(self._restrict)
+        fields, about_search, left = self._fields, self._about_search(), self._fields["purposes_left"]
+        rows = [row for row in in_scope if left is None or row.purpose in left]
         kept = self._redact_mentions(about_search)
-        is_whole = bool(rows) or not any(decision.kind == "erase" for decision in self._decisions())
         blocked = {row.purpose: plan for row in rows if (plan := self._blocking_plan(row))}
         kept += map(_why_kept, blocked.values())
-        scopes = {row.purpose for row in rows} - blocked.keys() if blocked else [fields["purpose"]] * is_whole
+        is_whole = not blocked and rows == in_scope
+        if is_whole and (rows or not any(decision.kind == "erase" for decision in self._decisions())):
+            scopes = {fields["purpose"]}
+        else:
+            scopes = {row.purpose for row in rows} - blocked.keys()
         for purpose in scopes:
             request = replace(self._request, user=self._case.secrets.user, purpose=purpose)
             erasure.destroy_stores(self._gate, request, kept=[*kept, *about_search])
         for row in rows:
             if row.purpose in blocked and blocked[row.purpose].erase:
                 self._erase_unprotected(row, kept)
-        fields["kept"] = kept
-        if kept:
-            return self.record("erased in part", " ".join(kept), "partly_completed")
-        return self.record("erased", state="completed")
+        fields |= {"kept": kept, "purposes_left": sorted(blocked)}
+        if not kept:
+            return self.record("erased", state="completed")
+        waiting = self.record("erased in part", " ".join(kept), "partly_completed")
+        self._transact(self._restrict)
+        return waiting
+
+    def _restrict(self, transaction: Transaction) -> None:
+        if self._fields["purposes_left"] == []:
+            lift_mark(transaction, self._case.row.id)
+        else:
+            model.mark(transaction, "restriction", self._case, "approved")
 
     def _blocking_plan(self, row: StoreRow) -> PlannedStore | None:
         standing = self._gate.authority.standing
@@ -156,19 +183,20 @@ class _Execution:
         confirmed = {key: found for key, found in self._fields["mentions"].items() if found["verdict"] == "confirmed"}
         terms, blocked = Terms(self._fields["terms"]), 0
         # Only a search adds mentions to a case, and it waits for this execution.
-        others = mentions.other_cases_by_store(self._gate, self._request) if confirmed else {}
+        others = cache(partial(mentions.other_cases_by_store, self._gate, self._request))
         for store_id, here in mentions.by_store(confirmed).items():
             try:
-                mentions.redact(
-                    self._gate, self._request, store_id, here, terms, about_search, others.get(store_id, [])
-                )
-            except OnHold:
+                mentions.require_redactable(self._gate, store_id, here)
+                affected = others().get(store_id, [])
+                mentions.redact(self._gate, self._request, store_id, here, terms, about_search, affected)
+            except (OnHold, Damaged):
                 blocked += len(here)
                 continue
             for mention in here.values():
                 mention["verdict"] = "redacted"
             self.record("mentions redacted")
-        return [f"Mentions in other people's stores ({blocked}), under a hold or a legal minimum."] * bool(blocked)
+        why = f"Mentions in other people's stores ({blocked}) that are held, under a legal minimum or damaged."
+        return [why] if blocked else []
 
     def _about_search(self) -> list[str]:
         terms, stores = len(self._fields["terms"]), self._fields["stores_searched"]
@@ -179,8 +207,7 @@ class _Execution:
         ]
 
     def _decisions(self) -> list[Decision]:
-        every = list(self._gate.authority.standing.receipts.values())
-        return [decision for decision in every if decision.details["case"] == self._case.row.id]
+        return self._gate.authority.standing.receipts_by_case.get(self._case.row.id, [])
 
     def _transact(self, job: Callable[[Transaction], T]) -> T:
         return self._gate.authority.transact(self._request, job)

@@ -97,6 +97,17 @@ def other_cases_by_store(gate: Gate, request: Request) -> dict[str, list[str]]:
     return found
 
 
+def require_redactable(gate: Gate, store_id: str, here: Found) -> None:
+    """Raise OnHold without the gate, which would log a refusal each time that a waiting case is tried."""
+
+    def check(opened: OpenedStore) -> None:
+        marks.check_deletion(gate.authority.standing, opened.row)
+        with opened.work() as work:
+            ages.require_unprotected(work, work.with_derived([mention["item"] for mention in here.values()]))
+
+    gate.visit(store_id, check)
+
+
 def redact(
     gate: Gate, request: Request, store_id: str, here: Found, terms: Terms, kept: list[str], other_cases: list[str]
 ) -> None:

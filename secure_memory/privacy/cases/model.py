@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Literal
+from typing import Any, Literal
 
+from secure_memory import clock
 from secure_memory.errors import IllegalState, NotFound
 from secure_memory.gate.authority import Transaction
 from secure_memory.gate.dossiers import Dossier, Dossiers
-from secure_memory.privacy.dossiers import add_history, end_of_keeping, lift_mark
+from secure_memory.privacy.dossiers import REBUILT, add_history, end_of_keeping, lift_mark, place_mark
 
 CaseKind = Literal["access", "portability", "rectification", "restriction", "objection", "erasure"]
 CaseState = Literal[
@@ -112,6 +113,20 @@ def load(transaction: Transaction, case_id: str, *states: str) -> Dossier:
     if states and case.fields["state"] not in states:
         raise IllegalState(f"The case is {case.fields['state']}; this needs: {', '.join(states)}.")
     return case
+
+
+def unbegun() -> dict[str, Any]:
+    """The fields of a case that hold what officers have written or found."""
+    lists = ("history", "kept", "receipts", "terms", "withheld", "corrections")
+    return {"outcome": None, "stores_searched": 0, "mentions": {}} | {name: [] for name in lists}
+
+
+def mark(transaction: Transaction, kind: str, case: Dossier, state: CaseState) -> None:
+    """Place a case's freeze or restriction. A restore that loses the case rebuilds it, bare, in `state`."""
+    opened = {"at": clock.to_text(clock.now()), "by": transaction.request.caller.id, "step": "opened", "note": REBUILT}
+    bare = unbegun() | {"state": state, "history": [opened]}
+    bare |= {"keep_until": end_of_keeping(transaction)} if state in _CLOSED else {}
+    place_mark(transaction, kind, case, case.outline(**bare), case.fields["purposes_left"])
 
 
 def advance(

@@ -67,7 +67,7 @@ def collect(gate: Gate, request: Request, newest_messages: int | None = None) ->
     names, user = gate.authority.transact(request, begin), request.user or ""
     tenant = gate.authority.precheck(request)
     rows = [row for row in gate.stores_of(tenant, user) if request.purpose in (None, row.purpose)]
-    if not rows and request.purpose not in (None, *tenant.policy.purposes):
+    if not rows and request.purpose not in (None, *tenant.purposes_ever):
         raise UnknownPurpose
     read = partial(_read, gate=gate, request=request, names=names, newest_messages=newest_messages)
     stores = [gate.visit(row.id, read) for row in sorted(rows, key=lambda row: (row.purpose, row.expires_at))]

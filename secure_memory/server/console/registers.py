@@ -4,12 +4,14 @@ import csv
 import io
 import json
 import re
+from dataclasses import replace
 
 from fastapi import Response
 
 from secure_memory.errors import InvalidInput
 from secure_memory.privacy.breach import BreachScope
 from secure_memory.privacy.policies import policy_in_force
+from secure_memory.privacy.receipts import unsigned
 from secure_memory.server.console.rendering import Slice, render
 from secure_memory.server.console.visit import Routes, Visit, download
 
@@ -55,8 +57,9 @@ def lift_restriction(visit: Visit) -> Response:
 
 @routes.get("/receipts")
 def receipt_list(visit: Visit) -> Response:
-    newest_first = visit.vault.receipts.list(visit.tenant)[::-1]
-    return visit.page("receipts.html", listed=Slice.of(newest_first, visit.form.number("page")))
+    decisions, issue = unsigned(visit.vault.receipts, visit.tenant)
+    listed = Slice.of(decisions[::-1], visit.form.number("page"))
+    return visit.page("receipts.html", listed=replace(listed, rows=[*map(issue, listed.rows)]))
 
 
 @routes.get("/receipts/{receipt_id}")
