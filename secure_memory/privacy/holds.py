@@ -71,7 +71,7 @@ class Holds:
         inputs.check_id(hold_id, "hold id")
 
         def lift(transaction: Transaction) -> Hold:
-            if not (mark := marks_in_force(transaction, "hold").if_sound(hold_id)):
+            if not (mark := marks_in_force(transaction, "hold").get(hold_id)):
                 raise NotFound("The tenant has no hold in force with this id.")
             requests, me = transaction.rows("lift"), self._caller.identity
             asked_by = (requests.get(hold_id) or {}).get("by")
@@ -136,7 +136,7 @@ class Holds:
 
 def _describe(transaction: Transaction, mark: Decision) -> Hold:
     hold_id = mark.details["mark"]
-    dossier, asked = Dossiers(transaction, "hold").get(hold_id), transaction.rows("lift").get(hold_id)
+    dossier, asked = Dossiers(transaction, "hold").if_sound(hold_id), transaction.rows("lift").get(hold_id)
     return Hold(
         id=hold_id,
         user=dossier.secrets.user if dossier else None,

@@ -1,4 +1,4 @@
-"""Verifying a log and rotating keys. Run: python tests/bench/lifecycle.py [NAME...]"""
+"""Verifying a log, rotating keys and reading a ledger. Run: python tests/bench/lifecycle.py [NAME...]"""
 
 import subprocess
 import sys
@@ -21,6 +21,13 @@ size, took, floor = int(sys.argv[3]), seconds(verify_export, *sys.argv[1:3]), se
 print(f"verify {size:,} events: {size / took:,.0f} a second, {took / floor:.1f} times hashing the lines alone;",
       f"peak {peak_megabytes():.0f} MB")
 """
+OPEN = """
+import sys
+from harness import peak_megabytes, seconds
+from secure_memory import Vault
+took = seconds(lambda: Vault.open(sys.argv[1], keyring=sys.argv[2]))
+print(f"open with {sys.argv[3]} decisions: {took:.2f} s, peak {peak_megabytes():.0f} MB")
+"""
 
 
 def verify():
@@ -33,7 +40,7 @@ def verify():
 
         def write(transaction):
             for _ in range(10_000):
-                transaction.log_for_store(store_id, key, 1, private)
+                transaction.log_for_store(store_id, key, 1, 0, private)
 
         for size in (100_000, 1_000_000):
             while written < size:
@@ -72,5 +79,21 @@ def rotate():
     print(f"a writer meanwhile: {spread(waits)}, longest {max(waits) * 1e3:.0f} ms")
 
 
+def ledger():
+    """The decisions are forgets of single items, made by the ledger's own code but 1,000 to a commit."""
+    with fresh_vault() as vault:
+
+        def decide(transaction):
+            for item in range(1000):
+                details = {"store": sealing.new_id(), "generation": 1, "items": [[item, item]], "unmined": []}
+                transaction.decide("forget", details)
+
+        for commits in (0, 100):
+            for _ in range(commits):
+                vault._authority.run(LOCAL, "acme", "forget", decide)
+            arguments = [vault.path, vault._authority.keyring.home.directory, f"{1000 * commits:,}"]
+            subprocess.run([sys.executable, "-c", OPEN, *arguments], cwd=sys.path[0], check=True)
+
+
 if __name__ == "__main__":
-    main(verify, rotate)
+    main(verify, rotate, ledger)
