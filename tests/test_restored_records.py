@@ -88,8 +88,10 @@ def test_an_access_case_is_open_again_and_keeps_its_data_until_it_ends(vault, me
     memory.remember("Away today.", ttl=timedelta(days=1))
     vault.backups.create(tmp_path / "old")
     case = vault.cases.open("acme", "alice", "access")
+    vault.cases.open("acme", "newcomer", "access")
     travel(days=2)
     with restored(vault, "old")[0] as again:
+        assert list(again._authority.standing.marks) == [case.id]
         [rebuilt] = again.cases.list("acme", include_closed=False)
         assert (rebuilt.id, rebuilt.due_at, again.apply_retention("acme").deleted) == (case.id, case.due_at, {})
         again.cases.withdraw("acme", case.id, note="By letter.")

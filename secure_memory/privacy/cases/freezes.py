@@ -28,6 +28,9 @@ def _is_needed(case: Dossier) -> bool:
 
 
 def _lift_needless(transaction: Transaction) -> None:
-    for case in Dossiers(transaction, "case").each(marks_in_force(transaction, "freeze")):
-        if not _is_needed(case):
-            lift_mark(transaction, case.row.id)
+    """A case that a restore could not rebuild was about someone of whom nothing is held."""
+    for case_id, placed in marks_in_force(transaction, "freeze").items():
+        case = Dossiers(transaction, "case").if_sound(case_id)
+        is_known = transaction.authority.catalog.newest_envelope_about(transaction.sql, placed.details["subject"])
+        if not is_known or (case and not _is_needed(case)):
+            lift_mark(transaction, case_id)
