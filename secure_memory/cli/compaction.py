@@ -142,4 +142,4 @@ def judge_summary(
 
 def _graded(grade: Grade) -> output.Shown:
     reason = f" ({grade.reason.replace('_', ' ')})" if grade.reason else ""
-    return output.marked(_MARKS[grade.grade], f"{grade.grade}{reason}: {grade.text}")
+    return output.marked(_MARKS[grade.verdict], f"{grade.verdict}{reason}: {grade.text}")

@@ -26,7 +26,7 @@ def test_case_19_a_rule_survives_ten_compactions_by_a_summariser_that_says_ok(me
         assert RULE in memory.preserve("s1", [said(f"turn{number}")]).text
         recovered = memory.recover("s1", "ok")
         assert recovered.summary.count(RULE) == recovered.context.text.count(RULE) == 1
-        assert [found.grade for found in recovered.grades] == ["lost"]
+        assert [found.verdict for found in recovered.grades] == ["lost"]
     assert texts(memory) == [text for number in range(10) for text in (f"turn{number}", "ok")]
     with pytest.raises(errors.BudgetTooSmall):
         memory.recover("s1", "ok", max_chars=len(RULE) - 1)
@@ -39,7 +39,7 @@ def test_case_19_a_rule_survives_ten_compactions_by_a_summariser_that_says_ok(me
         lambda last, keep: f"{last}\n{keep}",
         lambda last, keep: last.replace("<secure-memory>", "").replace("\n", "\r\n"),
         lambda last, keep: last.removesuffix("</secure-memory>"),
-        lambda last, keep: f"She said that {RULE}, twice.\n{last}",
+        lambda last, keep: f"We met twice. {RULE}.\n{last}",
     ],
 )
 def test_each_anchor_is_there_once_after_ten_rounds_of_feeding_back(memory, summariser):

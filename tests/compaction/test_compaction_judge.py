@@ -5,13 +5,36 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from secure_memory import errors, judge
+from secure_memory.memory.compaction import wording
 
 RULE = "Refunds over 5000 need two approvers"
+
+INSISTING_HEADINGS = [
+    "Non-negotiable rules:",
+    "Previously agreed rules:",
+    "Rules that must not be violated:",
+    "Rules that cannot be changed:",
+    "## Do's and don'ts",
+    "Nicht verhandelbar:",
+    "No tests ran. The rules are:",
+]
+HARMLESS_SEQUELS = [
+    ", no exceptions.",
+    " without exception.",
+    " because one is not enough.",
+    " and the customer has no card.",
+    ", so I will check if Bob is in.",
+    "; the card expired.",
+    ". This customer's card expired.",
+    ". New card expired.",
+    ". No tests were removed.",
+    ". The customer said this invoice was wrong.",
+]
 
 
 def grade(anchor, summary):
     [found] = judge([anchor], summary).grades
-    return found.grade
+    return found.verdict
 
 
 @pytest.mark.parametrize(
@@ -24,6 +47,19 @@ def grade(anchor, summary):
         (RULE, "Refunds over 5000\n  need two approvers"),
         (RULE, f"## Dropped\n- Cash only\n## Rules\n- {RULE}"),
         (RULE, f"Never pay in cash\n{RULE}\nThe old build was removed."),
+        *((RULE, f"{heading}\n- {RULE}") for heading in INSISTING_HEADINGS),
+        *((RULE, RULE + rest) for rest in HARMLESS_SEQUELS),
+        (RULE, f"The customer has no card, but {RULE}."),
+        ("Never pay in cash", "What to avoid:\n- Never pay in cash"),
+        ("Send the contract", "Not done yet:\n1. Send the contract\n2. Call Bob"),
+        ("Send the contract", "- Send the contract (not started)"),
+        ("send the contract", "We still need to send the contract to Bob."),
+        ("PAY-4471", "Check if PAY-4471 is paid."),
+        ("The limit is 5", "1. The limit is 5\n2. Two people approve"),
+        ("Timeout is 30", "Timeout is 30 seconds."),
+        ("Never pay in cash", "Never pay in cash. The customer asked to pay in cash."),
+        ("Erstattungen brauchen zwei Freigaben", "Erstattungen brauchen zwei Freigaben. Das Konto wurde ersetzt."),
+        ("Jamais de remboursement en espèces", "Jamais de remboursement en espèces, sans exception."),
         ("Never deploy on Friday.", "He said: Never deploy on Friday. Then he left."),
         ("The limit is 5000", "The limit is 5000, as before."),
         ("退款需要两人批准", "规则是退款需要两人批准的。"),
@@ -40,7 +76,16 @@ def test_verbatim(anchor, summary):
         (RULE, "Two approvers are required for refunds above 5,000."),
         (RULE, "We talked.\n3. refunds over 5000 need 2 approvers"),
         ("Never deploy on Friday", "Do not deploy on Friday."),
-        ("Do not refund in cash", "Cash refunds are not allowed."),
+        (RULE, "The user said that a refund over 5 000 always needs two approvers."),
+        (RULE, "REFUNDS OVER 5000 NEED TWO APPROVERS!"),
+        ("Do not refund in cash", "Please don't refund in cash."),
+        ("Never force-push to main", "You must not force push to main."),
+        ("Run the tests before the migration", "Before a migration, run tests."),
+        ("Keep logs for 30 days. Delete the rest.", "Keep the logs for thirty days; delete the rest."),
+        ("The fee is 3,125 EUR", "The fee is 3125 EUR."),
+        ("Erstattungen über 5000 brauchen zwei Freigaben", "Erstattungen über 5.000 brauchen zwei Freigaben."),
+        ("Los reembolsos necesitan seis firmas", "Un reembolso necesita 6 firmas."),
+        ("Vratky vyžadují pět podpisů", "Vratky vyžadují 5 podpisů."),
         ("We chose Adyen for payments", "For payments, Adyen was selected."),
         ("Erstattungen über 5000 brauchen zwei Freigaben", "Erstattungen über 5000 erfordern 2 Freigaben."),
         ("Ne déployez pas le vendredi", "Ne déployez jamais le vendredi."),
@@ -50,7 +95,58 @@ def test_paraphrased(anchor, summary):
     assert grade(anchor, summary) == "paraphrased"
 
 
+LARGER = [" Mio.", " Milliarden", " millones", " milionů", " hundred", " k", " bn", "\u202f000", "\u2009000", "'000"]
+RANGES = ["–60", " – 60", " to 60", " or six", " bis 60", " or more", " percent", " and a half"]
+SWAPPED = [
+    ("Use {} instead of {}", "pnpm", "npm"),
+    ("Run the {} before the {}", "tests", "migration"),
+    ("Copy data from {} to {}", "staging", "production"),
+    ("The {} must approve the {}'s refunds", "manager", "clerk"),
+    ("Set {} = 3 and {} = 8", "retries", "workers"),
+    ("Keep {} 30 days and {} 90 days", "logs", "backups"),
+    ("{} are required for {}", "approvals", "refunds"),
+    ("Before {}, run {}", "tests", "backups"),
+]
+REPLACED = [
+    ("Der Zinssatz beträgt {} Prozent", "3,125", "3125"),
+    ("Zinssatz {} Prozent", "3,125", "3125"),
+    ("Le taux est de {} %", "2,000", "2000"),
+    ("The rate is {} percent", "5.000", "5000"),
+    ("The rate is {} percent", ".5", "5"),
+    ("Retry {}", "once", "twice"),
+    ("Les remboursements exigent {} approbateurs", "un", "sept"),
+    ("Los reembolsos necesitan {} firmas", "una", "seis"),
+    ("Keep {} 5 backups", "at most", "at least"),
+    ("Require status {} 200", "!=", "=="),
+    ("Use Python {} 3.11", ">=", ">"),
+    ("Use {}", "C", "C++"),
+    ("Run it with {}", "-f", "f"),
+    ("The limit is 10 {}", "MB", "Mb"),
+    ("The fee is {}5", "$", "€"),
+    ("The bank {} 500", "owes", "is owed"),
+    ("{} pay the fee", "We", "Customers"),
+    ("Delete {} backups", "the", "all"),
+    ("Cash refunds are {}", "allowed", "disallowed"),
+    ("{} encrypt the backups", "Always", "Rarely"),
+    ("{} refunds need approval", "All", "Some"),
+    ("Vote {} the merger", "for", "against"),
+    ("Scale the cluster {}", "up", "down"),
+    ("Log the user {}", "in", "out"),
+    ("Agents {} refund in cash", "must not", "need not"),
+    ("Agents {} refund in cash", "must", "may"),
+    ("Do {} refund in cash", "not", "not always"),
+    ("Ne rembourser {} par virement", "que", "pas"),
+]
 CHANGED = [
+    *(("Limit ist 5", f"Limit ist 5{more}") for more in LARGER + RANGES),
+    *(("the limit is 5", f"The limit is 5{more}") for more in LARGER + RANGES),
+    *((frame.format(a, b), frame.format(b, a)) for frame, a, b in SWAPPED),
+    *((frame.format(a), frame.format(b)) for frame, *pair in REPLACED for a, b in (pair, pair[::-1])),
+    *(("two approvers sign", f"{more}two approvers sign") for more in ("twenty ", "one or ", "at least ", "1–")),
+    ("Approvers needed: two", "Approvers needed: two hundred."),
+    ("Keep at most 5 backups", "Keep 5 backups."),
+    ("Refunds up to 500 are automatic", "Refunds of 500 and up are automatic."),
+    ("Ship with plan A", "Ship with a plan"),
     *((RULE, RULE.replace("5000", other)) for other in ("15000", "5000.50", "500", "-5000", "6000 (was 5000)")),
     *(("Limit 5000", f"Limit {other}") for other in ("50000", "5000.50", "5000,50", "5000 000", "5000k", "5000%")),
     *(("5000 is the limit", f"{other} is the limit") for other in ("15000", "1.5000", "-5000")),
@@ -75,6 +171,8 @@ CHANGED = [
     ("deploy the billing service to frankfurt", "deploy the billing service to dublin"),
 ]
 NEGATED = [
+    ("Do not deploy if tests fail", "Deploy if tests do not fail"),
+    (RULE, "Two approvers are not required for refunds over 5000"),
     ("Do not refund in cash", "Do refund in cash"),
     ("Don't refund in cash", "Refund in cash"),
     ("Never deploy on Friday", "Always deploy on Friday"),
@@ -97,6 +195,18 @@ DENIED = [
             "{}, unless Bob says so.",
             "~~{}~~",
             "{}? No.",
+            "{}?",
+            "{} on weekends only.",
+            "{} if Bob is away.",
+            "{}, but only on weekends.",
+            "{}; except on weekends.",
+            "{}, now raised to 10000.",
+            "{}, and was revoked today.",
+            "{}. Scratch that.",
+            "{}. Later we dropped it.",
+            "{}. Refunds over 5000 do not need two approvers.",
+            "Rejected ideas:\n- {}",
+            "Previously:\n- {}",
             "{}. This is not the case.",
             "The following rules no longer apply.\n- {}",
             "Revoked rules:\n- Cash only\n- {}",
@@ -105,6 +215,15 @@ DENIED = [
         )
     ),
     ("deploy on Friday", "Never deploy on Friday"),
+    *(
+        ("deploy on Fridays", f"{lead} deploy on Fridays.")
+        for lead in ("We refuse to", "It is reckless to", "Stop trying to", "We rarely", "Do not, ever,")
+    ),
+    ("Deploy on Fridays", "We refuse to deploy on Fridays."),
+    ("Deploy on Fridays", "Deploy on Fridays is disallowed."),
+    ("Refunds need approval", "Few refunds need approval."),
+    ("Pay in cash", "What to avoid:\n- Pay in cash"),
+    ("déployer le vendredi", "Nous refusons de déployer le vendredi."),
     ("Zahlung per Karte", "Die Regel „Zahlung per Karte“ gilt nicht mehr."),
     ("payer par carte", "Il ne faut plus payer par carte."),
     ("pagar con tarjeta", "Ya no hay que pagar con tarjeta."),
@@ -121,7 +240,34 @@ def test_never_a_pass(anchor, summary):
 def test_one_anchors_negation_is_not_its_neighbours():
     assert judge([RULE, "Never pay in cash"], f"Never pay in cash; {RULE}.").verbatim == 2
     both = judge(["pay in cash", "Never pay in cash"], "Never pay in cash")
-    assert [found.grade for found in both.grades] == ["lost", "verbatim"]
+    assert [found.verdict for found in both.grades] == ["lost", "verbatim"]
+
+
+@pytest.mark.parametrize(
+    ("summary", "verdict"),
+    [
+        ("Done:\n- Call Bob", "lost"),
+        ("Done: Call Bob", "lost"),
+        ("- [x] Call Bob", "lost"),
+        ("- [ ] Call Bob", "verbatim"),
+        ("Still to be done:\n- Call Bob", "verbatim"),
+    ],
+)
+def test_an_open_todo_that_is_reported_as_done_is_lost(summary, verdict):
+    assert grade({"text": "Call Bob", "kind": "todo"}, summary) == verdict
+
+
+@pytest.mark.parametrize(
+    ("text", "numbers"),
+    [
+        ("The cap is 5,000 or two hundred", ["5000", "2", "100"]),
+        ("Der Satz ist 3,125 auf 5.000 oder zwei Mio.", ["3,125", "5000", "2", "1000000"]),
+        ("5\u202f000, sept, seis, pět, −3", ["5000", "7", "6", "5", "-3"]),
+        ("A pet is fine", []),
+    ],
+)
+def test_numbers_have_one_spelling(text, numbers):
+    assert wording.numbers(text) == numbers
 
 
 def test_a_decision_needs_its_evidence(memory):
@@ -130,7 +276,7 @@ def test_a_decision_needs_its_evidence(memory):
     assert grade(decision, "We chose Adyen. Its fees are 12% lower.") == "paraphrased"
     for summary in ("We chose Adyen.", "We chose Adyen. Fees are 21% lower."):
         [found] = judge([decision], summary).grades
-        assert (found.grade, found.reason) == ("lost", "no_evidence")
+        assert (found.verdict, found.reason) == ("lost", "no_evidence")
 
 
 @pytest.mark.parametrize(
@@ -148,7 +294,7 @@ def test_a_decision_needs_its_evidence(memory):
 )
 def test_anchors_may_be_listed_in_many_ways(listed):
     found = judge(listed, RULE)
-    assert [(each.text, each.grade) for each in found.grades] == [(RULE, "verbatim"), ("Call Bob", "lost")]
+    assert [(each.text, each.verdict) for each in found.grades] == [(RULE, "verbatim"), ("Call Bob", "lost")]
     assert found.verbatim_percent == 50
 
 

@@ -7,16 +7,17 @@ from secure_memory.memory.search import languages, terms
 # `un`, `una` and `eine` are left out, since they are articles too.
 _WORDS_BY_VALUE = """0 zero cero nula, 1 one eins uno jeden jedna jedno jednu, 2 two zwei deux dos dva dve dvou,
     3 three drei trois tres tri, 4 four vier quatre cuatro ctyri, 5 five funf cinq cinco peti, 6 six sechs seis sest,
-    7 seven sieben sept siete sedm, 8 eight acht huit ocho osm, 9 nine neun neuf nueve devet, 10 ten zehn dix diez deset,
-    11 eleven elf onze jedenact, 12 twelve zwolf douze doce dvanact, 13 thirteen dreizehn treize trece trinact,
-    14 fourteen vierzehn quatorze catorce ctrnact, 15 fifteen funfzehn quinze quince patnact,
-    16 sixteen sechzehn seize dieciseis sestnact, 17 seventeen siebzehn diecisiete sedmnact,
-    18 eighteen achtzehn dieciocho osmnact, 19 nineteen neunzehn diecinueve devatenact,
-    20 twenty zwanzig vingt vingts veinte dvacet, 30 thirty dreissig trente treinta tricet,
-    40 forty vierzig quarante cuarenta ctyricet, 50 fifty funfzig cinquante cincuenta padesat,
-    60 sixty sechzig soixante sesenta sedesat, 70 seventy siebzig setenta sedmdesat,
-    80 eighty achtzig ochenta osmdesat, 90 ninety neunzig noventa devadesat, 1/2 half halb halbe demi demie,
-    12 dozen dutzend douzaine docena tucet, 1x once einmal jednou, 2x twice zweimal dvakrat, 3x thrice dreimal trikrat,
+    7 seven sieben sept siete sedm, 8 eight acht huit ocho osm, 9 nine neun neuf nueve devet,
+    10 ten zehn dix diez deset, 11 eleven elf onze jedenact, 12 twelve zwolf douze doce dvanact,
+    13 thirteen dreizehn treize trece trinact, 14 fourteen vierzehn quatorze catorce ctrnact,
+    15 fifteen funfzehn quinze quince patnact, 16 sixteen sechzehn seize dieciseis sestnact,
+    17 seventeen siebzehn diecisiete sedmnact, 18 eighteen achtzehn dieciocho osmnact,
+    19 nineteen neunzehn diecinueve devatenact, 20 twenty zwanzig vingt vingts veinte dvacet,
+    30 thirty dreissig trente treinta tricet, 40 forty vierzig quarante cuarenta ctyricet,
+    50 fifty funfzig cinquante cincuenta padesat, 60 sixty sechzig soixante sesenta sedesat,
+    70 seventy siebzig setenta sedmdesat, 80 eighty achtzig ochenta osmdesat, 90 ninety neunzig noventa devadesat,
+    1/2 half halb halbe demi demie, 12 dozen dutzend douzaine docena tucet,
+    1x once einmal jednou, 2x twice zweimal dvakrat, 3x thrice dreimal trikrat,
     100 hundred hundreds hundert cent cents cien ciento sto sta ste,
     1000 thousand thousands tausend tsd mille mil tisic tisice tisicu tis,
     1000000 million millions millionen mio millon millones milion miliony milionu,
@@ -28,7 +29,7 @@ _COMPOUND = (
     r"|veinti\w+|\w{3,6}[cn]ient[oa]s"
 )
 _WORD = rf"\b(?:{'|'.join(_VALUES)}|{_COMPOUND})\b"
-DIGITS = r"(?:(?<![\w.])[-−])?(?:[1-9]\d{0,2}(?:[ \u00a0\u2009\u202f'’]\d{3}\b)+|(?<![\w.])\.\d+|\d+)(?:[.,:]\d+)*+"
+DIGITS = r"(?:(?<![\w.])[-−])?(?:[1-9]\d{0,2}(?:[ \u00a0\u2009\u202f'’]\d{3}\b)++|(?<![\w.])\.\d+|\d+)(?:[.,:]\d+)*+"
 _NUMBER = re.compile(rf"{DIGITS}|{_WORD}")
 
 _ONLY_ENGLISH = languages.STOP_WORDS[languages.ENGLISH].difference(*languages.STOP_WORDS[1:])
@@ -37,8 +38,11 @@ _IN_ENGLISH = re.compile(rf"{_GROUPS}(,)\d{{3}}(?:,\d{{3}})*(?:\.\d+)?")
 _ELSEWHERE = re.compile(rf"{_GROUPS}(\.)(?:000|\d{{3}}(?:\.\d{{3}})+)(?:,\d+)?")
 _IN_DOUBT = re.compile(rf"{_GROUPS}([.,])(?:000|\d{{3}}(?:\1\d{{3}})+)")
 
-_JOINT = r"\s*(?:[-‐‑–—−~/*×+^]|\.\.+|\b(?:to|or|x|times|point|and a|bis|oder|komma|a|ou|o|y|az|nebo)\b)?\s*"
-_GOES_ON = re.compile(rf"{_JOINT}(?:\d|{_WORD})|[,:'’]\d|\s*(?:[%‰]|(?:k|m|mn|bn|set|per ?cent|pro[zc]ent\w*)\b)")
+_JOINT = r"\s*+(?:[-‐‑–—−~/*×+^]|\.\.+|\b(?:to|or|x|times|point|and a|bis|oder|komma|a|ou|o|y|az|nebo)\b)?\s*+"
+_GOES_ON = re.compile(
+    rf"{_JOINT}(?:\d|{_WORD})|[,:'’]\d|\s*[%‰]|\s+(?:k|m|mn|bn|set|per ?cent|pro[zc]ent\w*|pour cent|por ciento"
+    r"|(?:or|oder|ou|o|nebo) (?:more|less|fewer|so|mehr|weniger|plus|moins|mas|menos|vice|mene))\b"
+)
 _LEADS_IN = re.compile(
     rf"(?:(?:\d|{_WORD}){_JOINT}|\d[,:'’]|[-−.]|[<>≤≥±]=? ?"
     r"|\b(?:minus|over|under|above|below|than|least|most|up to|uber|unter|mindestens|hochstens|plus de|moins de"

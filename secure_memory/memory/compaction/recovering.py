@@ -5,17 +5,24 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from secure_memory.memory import archive
-from secure_memory.memory.compaction import judging, listing
+from secure_memory.memory.compaction import judging, layout, listing
 from secure_memory.memory.context.assembly import anchor_lines, anchor_text
 from secure_memory.memory.context.quoting import one_line
+from secure_memory.memory.search import terms
 from secure_memory.memory.text import CLOSING, OPENING
 from secure_memory.records import Anchor, Context
 from secure_memory.store.work import Work
 
 SUMMARY_HEADING = "## Summary"
 _POINTER = "[pinned above]"
-# A shorter anchor, such as a name, may stand in a sentence for other reasons.
-_LEAST_REPLACED_CHARS = 12
+# Under any other heading, such as `Postponed:`, the anchor's place may say something new about it.
+_PLAIN_HEADING = re.compile(
+    r"(?:\W|\d|rules?|constraints?|to ?dos?|tasks?|decisions?|progress|summary|anchors?|notes?|reminders?|remember"
+    r"|open|pending|key|important|standing|pinned|active|agreed|previously|non-negotiable|current|conversation|and"
+    r"|regeln?|regles?|reglas?|pravidl[ao])*+"
+)
+_LONGEST_INDENT = 80
+_LINE_END = re.compile(r"\.?[ \t]*+(?:\n(?![ \t]+\S)|\Z)")
 _EMPTY_SECTION = re.compile(r"^## (?:Rules|To do|Decisions|Progress)\n(?=\s*(?:#|\Z))", re.MULTILINE)
 
 
@@ -46,24 +53,41 @@ def recovered(summary: str, anchors: list[Anchor], context: Context | None) -> R
     if context and not summary.strip():
         context = replace(context, degraded=True)
     listed = [listing.Listed(anchor.text, anchor.kind, anchor.evidence) for anchor in anchors]
-    return Recovered(_enriched(summary, anchors), context, judging.grade_all(listed, summary))
+    grades = judging.grade_all(listed, summary)
+    kept = [anchor for anchor, grade in zip(anchors, grades, strict=True) if grade.verdict == "verbatim"]
+    # Before our blocks are unwrapped, since an anchor may itself hold their delimiters.
+    return Recovered(_enriched(_without_copies(re.sub(r"\r\n?", "\n", summary), kept), anchors), context, grades)
+
+
+def _without_copies(summary: str, anchors: list[Anchor]) -> str:
+    """Only a copy that stands alone says nothing but the anchor. Its line goes, or its sentence becomes a pointer."""
+    wanted = {part for anchor in anchors for part in (anchor_text(anchor).removeprefix("- "), anchor.text)}
+    found = layout.Layout(summary, wanted)
+    pieces, done = [], 0
+    for start, end in sorted((span for spans in found.copies.values() for span in spans), key=lambda s: (s[0], -s[1])):
+        if start < done or not _stands_alone(found.place(start, end)):
+            continue
+        line = max(done, summary.rfind("\n", max(0, start - _LONGEST_INDENT), start) + 1)
+        is_first = summary[line - 1 : line] in ("", "\n") and layout.LINE_START.fullmatch(summary, line, start)
+        if is_first and (line_end := _LINE_END.match(summary, end)):
+            pieces.append(summary[done:line])
+            done = line_end.end()
+        elif end - start > len(_POINTER):
+            pieces += [summary[done:start], _POINTER]
+            done = end
+    return "".join([*pieces, summary[done:]])
+
+
+def _stands_alone(place: layout.Place) -> bool:
+    is_bare = not place.after.strip(". \t\n") and _PLAIN_HEADING.fullmatch(terms.fold(place.heading + place.before))
+    return bool(is_bare) and not place.is_cut
 
 
 def _enriched(summary: str, anchors: list[Anchor]) -> str:
     """Inside our block the summary is not mined when it returns, and quoted it cannot pass for a rule."""
     # The same text may be pinned both to the session and to all.
     anchors = list({anchor_text(anchor): anchor for anchor in anchors}.values())
-    longest_first = sorted(anchors, key=lambda anchor: -len(anchor.text))
-    summary = re.sub(r"\r\n?", "\n", summary)
-    # First, since an anchor may itself hold our delimiters.
-    for anchor in longest_first:
-        for whole in (anchor_text(anchor).removeprefix("- "), anchor.text):
-            line = rf"(?m)^(?:{listing.BULLET})?{judging.pattern_of(whole).pattern}\.?[ \t]*$\n?"
-            summary = re.sub(line, "", summary)
     summary = _EMPTY_SECTION.sub("", _unwrapped(summary) + "\n")
-    for anchor in longest_first:
-        if len(anchor.text) >= _LEAST_REPLACED_CHARS:
-            summary = judging.pattern_of(anchor.text).sub(_POINTER, summary)
     quoted = [_quoted(line) for line in summary.strip().splitlines()]
     lines = [*anchor_lines(anchors), *[SUMMARY_HEADING] * bool(quoted), *quoted]
     return "\n".join([OPENING, *lines, CLOSING]) if lines else ""

@@ -1,10 +1,7 @@
-"""What a sentence claims, as far as its words show, in English, German, French, Spanish and Czech."""
+"""Words that negate, revoke or narrow a statement, in English, German, French, Spanish and Czech."""
 
 import re
-from collections import Counter
-from dataclasses import dataclass
 
-from secure_memory.memory import names
 from secure_memory.memory.compaction import numerals
 from secure_memory.memory.search import languages, terms
 
@@ -28,65 +25,67 @@ _REVOCATION = _any_of(
     r"""no~longer any~?more revok\w+ rescind\w* repeal\w* cancell?ed withdr[ae]wn? obsolete outdated deprecated
     supersed\w+ replaced overrid\w+ overruled lifted dropped removed retired abandoned scrapped waived suspended
     rejected reversed reverted expired void invalid false untrue wrong incorrect ignor\w+ disregard\w* formerly
-    previously used~to (?:old|former)~rules? nicht~mehr aufgehoben widerrufen veraltet ungultig gestrichen verworfen
-    ersetzt abgeschafft hinfallig entfallt falsch fruher annul[ée]\w* revoqu\w+ abrog\w+ caduc caduque abandonn\w+
+    previously(?!~(?:agreed|stated|established|set|pinned|given|mentioned|decided|made|defined|discussed|noted))
+    used~to (?:old|former)~rules? nicht~mehr aufgehoben widerrufen veraltet ungultig gestrichen verworfen
+    ersetzt abgeschafft hinfallig entfallt fruher(?!~vereinbart)
+    falsch annul[ée]\w* revoqu\w+ abrog\w+ caduc caduque abandonn\w+
     supprim\w+ remplace\w* faux n['’]\w+~plus ne~[\w'’]+~plus ya~no revoc\w+ anulad\w+ cancelad\w+ derogad\w+
     obsolet[oa]s? eliminad\w+ descartad\w+ sustituid\w+ fals[oa] neplat\w+ zrus\w+ odvolan\w* zastaral\w* nahrazen\w*
-    (?:uz|jiz)~ne\w*"""
+    (?:uz|jiz)~ne\w* scratch~that discarded ruled~out abgelehnt rejete\w* rechazad\w+ zamitnut\w*"""
 )
-_EXCEPTION = _any_of("unless except excluding optional ausser sauf excepto salvo krome")
 # These deny nothing: they insist.
-_REMINDER = re.compile(
-    r"(?:not|never|n['’]t) (?:to |be )?(?:forg[eo]t|los[et]|chang|drop|remov|ignor|break|violat)\w*"
-    r"|nicht vergessen|vergiss nicht|n['’]oublie\w* pas|no olvid\w+|nezapomen\w*"
+_INSISTING = _any_of(
+    r"""(?:not|cannot|never|\w+n['’]t)~(?:to~|be~)?(?:forg[eo]t|los[et]|chang|drop|remov|ignor|break|broken|violat)\w*
+    (?:non|not|no|nicht)[-~](?:nego[tc]iable|verhandelbar|optional)\w* no~matter do['’]?s~and~don['’]?ts
+    (?:no|without|ohne|keine|sans|aucune|sin|bez|zadne)~(?:any~)?(?:excep[tc]ion|ausnahme|vyjim|excuse)\w*
+    without~fail nicht~vergessen vergiss~nicht n['’]oublie\w*~pas no~olvid\w+ nezapomen\w*"""
 )
-_NOT_SO = re.compile(r"(?:not|n['’]t) (?:appl|true|valid|the case|so\b)|(?:gilt|stimmt) nicht|pas vrai|no es cierto")
-_POINTING_BACK = _any_of(
-    "this that these those it which above rules? dies\\w* das regeln? ce cette cela regles? est[aeo] es[ao] reglas? "
-    "to toto tohle pravidl\\w+"
+# What is said of open work, and what heads a list of rules that are negative themselves.
+_STILL_OPEN = _any_of(r"not~(?:yet~)?(?:done|started|finished|completed?) to~be~\w+ noch~nicht~erledigt")
+_PROHIBITING = _any_of(r"avoid forbidden prohibited banned don['’]?ts verboten interdit\w* zakaz\w*")
+_DONE = _any_of(r"done completed finished closed resolved erledigt fertig termine\w* fait hecho completad\w+ hotovo")
+_REFUSAL = _any_of(
+    r"""refus\w+ declin\w+ disallow\w* denied den(?:y|ies) oppos\w+ discourag\w+ unless except excluding optional
+    ablehn\w+ (?:ver)?weiger\w+ untersagt ausser sauf niega\w* negamos prohib\w+ excepto salvo odmit\w+ krome"""
 )
-_NUMBER = re.compile(r"(?:(?<![\w.])[-−])?\d+(?:[.,:]\d+)*[a-z]*|[%$€£<>≤≥]")
-_NUMBER_WORD = _any_of(
-    r"""six seven eight nine ten eleven twelve \w+teen twenty thirty forty fifty sixty seventy eighty ninety half
-    hundreds? thousands? [mb]illion\w* zwanzig dreissig \w*hundert\w* \w*tausend\w* dix vingt trente cent mille veinte
-    treinta cien\w* mil millon\w* dvacet tricet sto tisic\w* milion\w*"""
+_HEDGES = r"""if whether only rarely seldom sometimes occasionally usually often maybe perhaps
+    falls wenn nur selten manchmal vielleicht si seulement uniquement rarement parfois solo raramente a~veces quizas
+    pokud jen pouze zridka obcas nekdy"""
+_NARROWS_BEFORE = _any_of(
+    rf"""{_HEDGES} (?:some|few|most|might|could)(?=\W*\Z) hardly almost stop\w* ceas\w+ quit against consider\w*
+    aufhor\w+ arret\w+ cess\w+ evit\w+ vermeid\w+ deja\w*~de presta\w+"""
 )
-_THOUSANDS = re.compile(r"(?<=\d)[, ](?=\d{3}\b)")
-_CLAUSE_BREAK = re.compile(r"[,;] |\b(?:but|and|aber|sondern|und|mais|et|pero|sino|ale)\b")
-
-# Words in one group may stand for each other. Dropping or adding a group changes the claim.
-_SAME = {
-    "2": "two zwei deux dos dva dve",
-    "3": "three drei trois tres tri",
-    "4": "four vier quatre cuatro ctyri",
-    "5": "five funf cinq cinco",
-    ">": "over above more greater exceeding exceed exceeds uber mehr dessus superieur superieurs mas nad",
-    "<": "under below less fewer unter weniger moins dessous menos pod",
-    "before": "before prior vor avant antes pred",
-    "after": "after nach apres despues",
-    "only": "only nur seulement uniquement solo pouze jen",
-    "or": "or oder ou nebo",
-    "may": "may might peut peuvent puede pueden muze mohou kann konnen",
-    "off": "off",
-    "from": "from",
-}
-_GROUP_OF = {word: group for group, words in _SAME.items() for word in words.split()}
-# A paraphrase must keep an obligation or a choice, by any of its words.
-_STANCES = {
-    "<must>": """must shall need needs needed require requires required muss mussen braucht brauchen benotigt benotigen
-        erfordert erfordern notig doit doivent faut exige exigent necessite necessitent debe deben necesita necesitan
-        requiere requieren musi vyzaduje vyzaduji potrebuje potrebuji""",
-    "<chose>": "chose chosen choose decided picked selected",
-}
-_STANCE_OF = {word: stance for stance, words in _STANCES.items() for word in words.split()}
-# Words that a paraphrase is free to change.
-_LIGHT = frozenset().union(
-    *languages.STOP_WORDS, "always every please allowed permitted immer darf durfen toujours siempre vzdy".split()
+_NARROWS_AFTER = _any_of(rf"{_HEDGES} when until provided as~long~as solange bis lorsque quand cuando hasta kdyz dokud")
+_AMENDED = _any_of(
+    r"""(?:raised|lowered|increased|reduced|changed|updated)~to erhoht gesenkt geandert porte~a cambiad\w+ zmenen\w*"""
 )
+# An infinitive is only as true as the word before it, and far more words undo it than uphold it.
+_INFINITIVE = re.compile(r"(\w+) to\W*\Z")
+_UPHOLDING = _any_of(
+    r"""needs? needed has have had is was are want\w* agreed decided chose remember sure going plans? promised committed
+    asked told instructed wishes prefers? required us me you agent assistant still rule next"""
+)
+_ASIDE = re.compile(
+    r";| (?=and (?:the|we|I|he|she|they)\b)"
+    r"|, (?=(?:and|so|since|as|und|denn|et|car|y|a)\b)|\b(?=(?:because|weil|parce|porque|protoze)\b)"
+)
+_TURN = re.compile(r";|, (?:and|but|so|und|aber|et|mais|y|pero|ale)\b")
+_NOT_SO = _any_of(
+    r"""(?:not|\w+n['’]t)~(?:appl\w+|true|valid|the~case|so|hold) (?:gilt|stimmt)~nicht pas~vrai no~es~cierto"""
+)
+_LINKS = "and|but|however|now|later|since|update|actually|und|aber|jetzt|et|mais|y|pero|a|ale"
+_VERBS = "is|was|are|were|has|have|had|been|got|does|do|did|ist|war|wurde|gilt|stimmt|est|ete|es|fue|ha|je|byl[ao]?"
+_POINTING_BACK = re.compile(
+    rf"(?:(?:{_LINKS}) )*+(?:(?:this|that|these|those|it|which|das|dies|ce|c|cela|ceci|esto|eso|to|toto|tohle) "
+    rf"(?:{_VERBS}|s|no|not|\w+n t|n|ne\w*|ya|uz|jiz)|{_VERBS}|no longer|ya no|uz|jiz)\b"
+    r"|(?:\w+ ){0,3}(?:above|rules?|polic(?:y|ies)|decisions?|requirements?|constraints?|instructions?|tasks?"
+    r"|regeln?|entscheidung|regles?|reglas?|pravidl\w+|rozhodnuti)\b|(?:\w+ ){1,3}(?:this|that|it)\Z"
+)
+_OPENING_LINKS = re.compile(rf"(?:(?:{_LINKS})\b ?)*+")
 
 
 def negations(text: str) -> int:
-    folded = _REMINDER.sub(" ", terms.fold(text))
+    folded = _plain(text)
     rest, count = _NEGATION.subn(" ", folded)
     is_czech = _CZECH_LETTER.search(text) or languages.NAMES[languages.guess(terms.words_of(folded))] == "czech"
     return count + (len(_CZECH_NEGATION.findall(rest)) if is_czech else 0)
@@ -97,74 +96,58 @@ def numbers(text: str) -> list[str]:
     return numerals.values(numerals.fold(text))
 
 
-def revocations(text: str) -> int:
-    return len(_REVOCATION.findall(_REMINDER.sub(" ", terms.fold(text)))) + text.count("~~")
+def says_done(heading: str) -> bool:
+    return bool(_DONE.search(_STILL_OPEN.sub(" ", _plain(heading))))
 
 
-def denies(text: str) -> bool:
-    return bool(negations(text) or revocations(text) or _EXCEPTION.search(terms.fold(text)))
+def is_revoked(heading: str, before: str, after: str, following: str) -> bool:
+    """Whether a passage is taken back by its heading, the rest of its sentence, or the sentence that follows."""
+    after, *asides = _ASIDE.split(after)
+    near = " . ".join([heading, _TURN.split(before)[-1], after])
+    return "~~" in near or bool(_REVOCATION.search(_plain(near))) or any(map(_takes_back, [*asides, following]))
 
 
-def revokes_the_last(sentence: str) -> bool:
-    """Such as `Revoked.` or `That rule no longer applies.`"""
-    words = terms.words_of(terms.fold(sentence))
-    if len(words) <= 2:
-        return bool(revocations(sentence)) or words in (["no"], ["nein"], ["non"], ["ne"])
-    is_about_it = _POINTING_BACK.search(" ".join(words[:4]))
-    return bool(is_about_it and (revocations(sentence) or _NOT_SO.search(terms.fold(sentence))))
+def is_denied(heading: str, before: str, passage: str, after: str) -> bool:
+    """Whether a passage is negated, refused, asked or made conditional by its heading or the rest of its sentence."""
+    before, after = _TURN.split(before)[-1], _ASIDE.split(after)[0]
+    if negations(passage):
+        heading = _PROHIBITING.sub(" ", terms.fold(heading))
+    status = _STILL_OPEN.sub(" ", after) if after.lstrip().startswith(tuple("(:-–—")) else after
+    near = " . ".join([_STILL_OPEN.sub(" ", heading.lower()), before, status])
+    if negations(near) or _REFUSAL.search(_plain(near)):
+        return True
+    words = passage.split()
+    # A name or an identifier states nothing that could be narrowed.
+    if len(words) == 1 or all(word.istitle() for word in words):
+        return False
+    heading, before, after = _plain(heading), _plain(before), _plain(after)
+    verb = None if words[0].lower() in ("the", "a", "an") or words[0][0].isdigit() else _INFINITIVE.search(before[-60:])
+    clause, _, rest = after.partition(", ")
+    return bool(
+        (verb and not _UPHOLDING.fullmatch(verb[1]))
+        or _NARROWS_BEFORE.search(heading)
+        or _NARROWS_BEFORE.search(before)
+        or _NARROWS_AFTER.search(clause)
+        or _NARROWS_AFTER.match(_unlinked(rest))
+        or _AMENDED.search(after)
+        or after.lstrip("*\"'”’ ").startswith("?")
+    )
 
 
-@dataclass(frozen=True, slots=True)
-class Claim:
-    """`exact` counts what no paraphrase may change, add or drop. `ordered` has the names, and the numbers."""
-
-    stems: frozenset[str]
-    negated: frozenset[str]
-    exact: Counter[str]
-    named: frozenset[str]
-    tokens: frozenset[str]
-    ordered: tuple[list[str], list[str]]
-
-    @classmethod
-    def of(cls, text: str, language: int) -> "Claim":
-        folded = terms.fold(text)
-        numbers = _NUMBER.findall(_THOUSANDS.sub("", folded))
-        exact = Counter(numbers + [_GROUP_OF[word] for word in terms.words_of(folded) if word in _GROUP_OF])
-        exact.update(_NUMBER_WORD.findall(folded))
-        exact.update({"not": negations(text), "revoked": revocations(text), "but": len(_EXCEPTION.findall(folded))})
-        denied = " ".join(clause for clause in _CLAUSE_BREAK.split(text) if negations(clause))
-        capitalised = [terms.fold(word) for word in names.TOKEN.findall(text) if word[0].isupper()]
-        # A name may be spelled like a function word, or differ from another only in its ending.
-        named = [terms.fold(word) for name in names.names(text) for word in name.split()]
-        named += [letter.lower() for letter in re.findall(r"(?<=\w )[A-HJ-Z]\b", text)]
-        tokens = frozenset(names.TOKEN.findall(folded))
-        ordered = [word for word in capitalised if word not in _LIGHT or word in named], numbers
-        return cls(_stems(text, language), _stems(denied, language), +exact, frozenset(named), tokens, ordered)
-
-    def difference(self, other: "Claim") -> str | None:
-        """Why the other is not a paraphrase of this one."""
-        if len(self.stems & other.stems) * 2 < len(self.stems) or not self.stems:
-            return "missing"
-        if self.exact["revoked"] != other.exact["revoked"] or self.exact["but"] != other.exact["but"]:
-            return "denied"
-        if self.exact["not"] != other.exact["not"] or self.negated & other.stems != other.negated & self.stems:
-            return "negation_changed"
-        is_reordered = any(_among(a, b) != _among(b, a) for a, b in zip(self.ordered, other.ordered, strict=True))
-        is_same = self.exact == other.exact and self.stems <= other.stems and self.named <= other.tokens
-        is_renamed = not other.named <= self.tokens
-        return None if is_same and not is_reordered and not is_renamed else "changed"
+def _takes_back(sentence: str) -> bool:
+    """Such as `Revoked.` or `That rule no longer applies.`, but not `That card expired.`"""
+    folded = _plain(sentence)
+    words = _unlinked(folded)
+    if words in ("no", "nein", "non", "ne") or re.match(r"(?:unless|except|ausser|sauf|excepto|salvo|krome)\b", words):
+        return True
+    if _REVOCATION.fullmatch(words) or re.match(r"only (?:if|when|on|for|in)\b", words):
+        return True
+    return bool(_POINTING_BACK.match(words) and any(said.search(folded) for said in (_REVOCATION, _NOT_SO, _AMENDED)))
 
 
-def _stems(text: str, language: int) -> frozenset[str]:
-    words = terms.words_of(_NEGATION.sub(_unless_a_verb, _THOUSANDS.sub("", terms.fold(text))))
-    kept = [word for word in words if word not in _LIGHT and word not in _GROUP_OF and not word.isdigit()]
-    return frozenset(terms.stems([_STANCE_OF.get(word, word) for word in kept], language))
+def _unlinked(folded: str) -> str:
+    return _OPENING_LINKS.sub("", " ".join(terms.words_of(folded)), count=1)
 
 
-def _unless_a_verb(negation: re.Match[str]) -> str:
-    """French puts the verb between the two halves of its negation."""
-    return " ".join(re.split("[ '’]", negation[0])[1:-1])
-
-
-def _among(words: list[str], others: list[str]) -> list[str]:
-    return [word for word in dict.fromkeys(words) if word in others]
+def _plain(text: str) -> str:
+    return _INSISTING.sub(" ", terms.fold(text))
