@@ -31,6 +31,13 @@ def accuracy():
             pair for weights, rest in fitted for pair in classified(weights, padded(rest, count, lookalikes=lookalikes))
         ]
         report(f"Cross-validation, each among {count} low messages{', lookalikes too' * lookalikes}", pairs)
+    pairs = [
+        pair
+        for weights, rest in fitted
+        for pair in classified(weights, padded([e for e in rest if e.importance != "low"], 2, level="medium"))
+    ]
+    report("Cross-validation, each medium or high message among 2 medium ones", pairs)
+    report("Development", classified(shipped_weights(), read("development")))
     report("Held out", classified(shipped_weights(), read("unseen")))
     report("Blind", classified(shipped_weights(), blind_examples()))
     if SHARED.exists():

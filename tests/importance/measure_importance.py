@@ -23,13 +23,13 @@ def blind_examples():
     return [Example(r["text"], r["role"], r["language"], r["importance"], None, r["special"]) for r in rows]
 
 
-def padded(examples, count, *, lookalikes=False):
-    """Each example among `count` low messages of the same set, language and role, which change none of its labels."""
+def padded(examples, count, *, lookalikes=False, level="low"):
+    """Each example among `count` messages of that level and of the same set, language and role."""
     fillers = [e for e in examples if not e.special and (lookalikes or not e.lookalike)]
     random = np.random.default_rng(SEED)
     result = []
     for example in examples:
-        idle = [e.text for e in fillers if e[1:4] == (example.role, example.language, "low")]
+        idle = [e.text for e in fillers if e[1:4] == (example.role, example.language, level)]
         if idle:
             parts = [example.text, *(idle[number] for number in random.integers(len(idle), size=count))]
             random.shuffle(parts)
@@ -55,6 +55,7 @@ def outcomes(pairs):
         "importance right": [found.importance == true.importance for true, found in pairs],
         "kind right": [found.kind == true.kind for true, found in pairs if true.kind],
         "high called low": [found.importance == "low" for true, found in pairs if true.importance == "high"],
+        "high called high": [found.importance == "high" for true, found in pairs if true.importance == "high"],
         "low called low": [found.importance == "low" for true, found in pairs if true.importance == "low"],
         "special found": [found.special_category for true, found in pairs if true.special],
         "false alarms": [found.special_category for true, found in pairs if not true.special],

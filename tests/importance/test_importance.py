@@ -45,7 +45,7 @@ def test_targets_on_the_shared_set(name):
 
 
 def test_no_measured_message_is_trained_on():
-    measured = HELD_OUT + blind_examples() + (shared_examples() if SHARED.exists() else [])
+    measured = read("development") + HELD_OUT + blind_examples() + (shared_examples() if SHARED.exists() else [])
     assert not {example.text for example in measured} & {example.text for example in TRAINING}
 
 
@@ -115,6 +115,22 @@ def test_a_decision_is_found_among_small_talk():
     assert classify(FILLER * 50).importance == "low"
 
 
+@pytest.mark.parametrize(("note", "kind"), [("Likes green tea", "preference"), ("Lives in Rome", "fact")])
+def test_a_note_without_a_subject_is_not_idle(note, kind):
+    assert classify(note).kind == kind
+
+
+def test_a_rule_is_found_beside_a_plain_fact():
+    found = classify("I live in Turku and work as a surveyor. Never send anything without my approval.")
+    assert (found.importance, found.kind) == ("high", "rule")
+
+
+def test_talk_about_a_subject_is_special_only_with_a_disclosure():
+    lecture = "Asthma is common in children. It is usually treated with an inhaler. Smoke can cause symptoms. " * 3
+    assert not classify(lecture).special_category
+    assert classify(lecture + DIAGNOSIS).special_category
+
+
 def test_both_ends_of_a_long_text_are_classified():
     assert classify(DECISION + FILLER * 1000).kind == "decision"
     assert classify(FILLER * 1000 + DECISION).kind == "decision"
@@ -157,6 +173,11 @@ def test_special_data_is_found_wherever_an_unpunctuated_text_is_cut():
         "Our design is platform agnostic.",
         "My blind spot is the health check.",
         "The heart",
+        "I get paid in April.",
+        "Wir warten nun auf meine Karte.",
+        "Mon jeune collègue a trouvé un compromis.",
+        "Soy yo, sin la factura emitida.",
+        "Mám moc práce a jedu pro syna.",
     ],
 )
 def test_no_weights_raise_an_alarm_without_evidence(text):

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
@@ -30,18 +30,18 @@ CLASSES: list[tuple[Importance, Kind]] = [
     ("medium", "lesson"),
     ("low", "none"),
 ]
-_LEVELS = [("low", "medium", "high").index(importance) for importance, _ in CLASSES]
-_EVERY_CLASS = range(len(CLASSES))
-# A tool reports. It cannot order, decide, promise or want anything, nor claim a place among the high.
-_TOOL_CLASSES = [number for number, (level, kind) in enumerate(CLASSES) if level != "high" and kind != "preference"]
+_LOW, _MEDIUM, _HIGH = slice(7, 8), slice(4, 7), slice(0, 4)
+_PREFERENCE = CLASSES.index(("medium", "preference"))
 _SPEAKERS = {"user": "user", "system": "user", "developer": "user", "assistant": "assistant"}
 # Losing an important message costs more than keeping an idle one, so low must win by a margin.
-_LOW_DISCOUNT = 0.6
-# Likewise a missed special category costs more than a false alarm. Given evidence, this is a probability of about 0.38.
-_SPECIAL_LOGIT = -0.5
+_LOW_DISCOUNT = 0.5
+# Likewise a missed special category costs more than a false alarm. Given evidence, this is a probability of about 0.27.
+_SPECIAL_LOGIT = -1.0
 # Every further sentence is another chance of a false alarm, so a longer text needs stronger evidence, up to a point.
-_DOUBT_FROM_CHARS, _DOUBT_UNTIL_CHARS = 80, 1000
-_LOW_DOUBT, _SPECIAL_DOUBT = 0.8, 0.6
+_MOST_DOUBTED = 12
+# The sentence least likely to be idle is doubted a little. Any other must be far surer before it overrules that one.
+_LEAD_DOUBT, _OTHERS_DOUBT = 0.4, 4
+_SPECIAL_DOUBT = 0.5
 _SHORTEST_WINDOW, _LONGEST_WINDOW, _OVERLAP = 12, 320, 120
 _END_CHARS = 2000
 # The full stop of an ordinal (9. Mai) or of a short title (Dr. Shah) ends no sentence.
@@ -81,7 +81,7 @@ def special_category_of(text: str) -> bool:
     """Whether any part of the text seems to hold GDPR Art. 9 data about a person. Time grows with the length."""
     if not isinstance(text, str):
         raise InvalidInput("The text must be a string.")
-    return _is_special(_windows(shipped_weights(), text, "user"), _doubt(text))
+    return _is_special(_windows(shipped_weights(), text, "user"))
 
 
 @cache
@@ -100,53 +100,69 @@ def classify_with(weights: Weights, text: str, role: str) -> Classification:
     """A message is as important as its most important sentence."""
     if len(text) > 2 * _END_CHARS:
         text = f"{text[:_END_CHARS]}\n{text[-_END_CHARS:]}"
-    speaker, doubt = speaker_of(role), _doubt(text)
+    speaker = speaker_of(role)
     windows = list(_windows(weights, text, speaker))
     if not windows:
         return Classification("low", 0.0, "none", False, ("no_words",))
-    allowed = _TOOL_CLASSES if speaker == "tool" else _EVERY_CLASS
-    score, chosen, named = max([(*_rate(logits, allowed, doubt), named) for logits, named, _ in windows])
+    count = min(len(windows), _MOST_DOUBTED)
+    lead, *others = sorted([(*_shares(logits, speaker), named) for logits, named, _ in windows])
+    score, chosen, named = max(
+        [_rate(*lead[1:], count**_LEAD_DOUBT), *[_rate(*other[1:], count * _OTHERS_DOUBT) for other in others]]
+    )
     importance, kind = CLASSES[chosen]
     support = sorted([(weights.item(row, chosen), row) for row in named if row >= FIRST_REASON], reverse=True)
     reasons = tuple([named_features().names[row] for weight, row in support[:3] if weight > 0]) or ("wording",)
-    return Classification(importance, score, kind, _is_special(windows, doubt), reasons)
+    return Classification(importance, score, kind, _is_special(windows), reasons)
 
 
-def _pieces(text: str) -> Iterator[str]:
-    """Sentences and lines. Tiny ones join the next, and long ones are cut with an overlap."""
+def sentences_of(text: str) -> Iterator[str]:
+    """Sentences and lines that have words. Tiny ones join the next, and long ones are cut with an overlap."""
     start = 0
     while start < len(text):
         end = start + _LONGEST_WINDOW
         if found := _BREAK.search(text, start + _SHORTEST_WINDOW, end):
             end = found.end()
-        yield text[start:end]
+        if _LETTER.search(text, start, end):
+            yield text[start:end]
         start = end if found or end >= len(text) else end - _OVERLAP
 
 
 def _windows(weights: Weights, text: str, speaker: str) -> Iterator[_Window]:
-    for piece in _pieces(text):
-        if _LETTER.search(piece):
-            rows, values, named, has_evidence = features_of(piece, speaker)
-            yield _Window(values.dot(weights.take(rows, 0)).tolist(), named, has_evidence)
+    for sentence in sentences_of(text):
+        rows, values, named, has_evidence = features_of(sentence, speaker)
+        yield _Window(values.dot(weights.take(rows, 0)).tolist(), named, has_evidence)
 
 
-def _doubt(text: str) -> float:
-    return math.log(max(min(len(text), _DOUBT_UNTIL_CHARS) / _DOUBT_FROM_CHARS, 1))
+def _is_special(windows: Iterable[_Window]) -> bool:
+    count, logits = 0, []
+    for window in windows:
+        count += 1
+        if window.has_evidence:
+            logits.append(window.logits[-1])
+    if not logits:
+        return False
+    # Where sentence after sentence treats such matters as a subject, one that seems personal is more likely a mistake.
+    impersonal = sum(logit < _SPECIAL_LOGIT for logit in logits)
+    doubt = min(count, _MOST_DOUBTED) ** _SPECIAL_DOUBT * min(1 + impersonal, _MOST_DOUBTED)
+    return max(logits) > _SPECIAL_LOGIT + math.log(doubt)
 
 
-def _is_special(windows: Iterable[_Window], doubt: float) -> bool:
-    least = _SPECIAL_LOGIT + _SPECIAL_DOUBT * doubt
-    return any(window.has_evidence and window.logits[-1] > least for window in windows)
+def _shares(logits: list[float], speaker: str) -> tuple[float, list[float]]:
+    """How likely a sentence is to be idle, and the odds of each class."""
+    top = max(logits[:-1])
+    odds = [math.exp(logit - top) for logit in logits[:-1]]
+    if speaker == "tool":
+        # A tool reports. It cannot order, decide, promise or want anything, nor claim a place among the high.
+        odds[_HIGH] = [0.0] * _HIGH.stop
+        odds[_PREFERENCE] = 0.0
+    return odds[_LOW.start] / sum(odds), odds
 
 
-def _rate(logits: list[float], allowed: Sequence[int], doubt: float) -> tuple[float, int]:
-    """A window's score and class."""
-    top = max(map(logits.__getitem__, allowed))
-    shares = [0.0, 0.0, 0.0]
-    for number in allowed:
-        shares[_LEVELS[number]] += math.exp(logits[number] - top)
-    shares[0] *= _LOW_DISCOUNT * math.exp(_LOW_DOUBT * doubt)
+def _rate(odds: list[float], named: list[int], doubt: float) -> tuple[float, int, list[int]]:
+    """A sentence's score and class, with its named features."""
+    shares = [odds[_LOW.start] * _LOW_DISCOUNT * doubt, sum(odds[_MEDIUM]), sum(odds[_HIGH])]
     level = shares.index(max(shares))
-    chosen = max([number for number in allowed if _LEVELS[number] == level], key=logits.__getitem__)
+    classes = (_LOW, _MEDIUM, _HIGH)[level]
+    chosen = odds.index(max(odds[classes]), classes.start)
     # Each level has a third of the scale, so sorting by score never contradicts the level.
-    return round((level + (shares[1] / 2 + shares[2]) / sum(shares)) / 3, 4), chosen
+    return round((level + (shares[1] / 2 + shares[2]) / sum(shares)) / 3, 4), chosen, named

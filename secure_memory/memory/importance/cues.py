@@ -10,18 +10,17 @@ In the files of `lexicon`, `[name]` opens a class and spaces separate its cues. 
 import re
 from functools import cache
 from importlib.resources import files
-from itertools import chain
-from operator import itemgetter
 
 from secure_memory.memory.search.terms import fold
 
 # Stems and endings are filed under this many letters, so a cue needs one word that is whole or no shorter.
 _KEY = 4
-_STEM, _ENDING = itemgetter(slice(_KEY)), itemgetter(slice(-_KEY, None))
 # Text that the line must hold, whether the cue's pattern must match too, the number of its class, and the cue.
 _Entry = tuple[str, bool, int, str]
 # Cues, each after the number of its class.
 Found = list[tuple[int, str]]
+_COMMON = {"the", "and", "for", "you", "have", "has", "with", "was", "a", "i", "my", "on", "in", "to", "is", "no", "me"}
+_COMMON |= {"der", "die", "das", "den", "ist", "ich", "nicht", "je", "est", "les", "des", "pas", "que", "de", "la"}
 _NEEDS_PATTERN = re.compile(r"[/~]|\*_|_\*")
 
 
@@ -43,9 +42,9 @@ class Cues:
                         self._file(cue, number)
 
     def _file(self, cue: str, number: int) -> None:
-        """A phrase goes under its longest word, which is likely to be its rarest."""
+        """A phrase goes under the word that is likely to be its rarest."""
         is_open = _NEEDS_PATTERN.search(cue) is not None
-        for word in (max(cue.split("_"), key=_shortest) if "_" in cue else cue).split("/"):
+        for word in (max(cue.split("_"), key=_rarity) if "_" in cue else cue).split("/"):
             bare = word.strip("*")
             if bare == word:
                 table, key = self._by_word, word
@@ -60,11 +59,16 @@ class Cues:
 
     def find(self, words: list[str], line: str) -> Found:
         """The cues that are filed under these words and stand in `line`, which is a text's words between spaces."""
-        candidates = chain(
-            *filter(None, map(self._by_word.get, words)),
-            *filter(None, map(self._by_stem.get, map(_STEM, words))),
-            *filter(None, map(self._by_ending.get, map(_ENDING, words))),
-        )
+        by_word, by_stem, by_ending = self._by_word, self._by_stem, self._by_ending
+        candidates: list[_Entry] = []
+        for word in words:
+            if word in by_word:
+                candidates += by_word[word]
+            if len(word) >= _KEY:
+                if (stem := word[:_KEY]) in by_stem:
+                    candidates += by_stem[stem]
+                if (ending := word[-_KEY:]) in by_ending:
+                    candidates += by_ending[ending]
         return [
             (number, cue)
             for text, is_open, number, cue in candidates
@@ -72,8 +76,12 @@ class Cues:
         ]
 
 
-def _shortest(slot: str) -> int:
-    return min(0 if word == "~" or ("*" in word and len(word) <= _KEY) else len(word) for word in slot.split("/"))
+def _rarity(slot: str) -> int:
+    """Longer words are rarer. A gap or a short stem cannot be filed at all."""
+    return min(
+        0 if word == "~" or ("*" in word and len(word) <= _KEY) else 1 if word in _COMMON else 1 + len(word)
+        for word in slot.split("/")
+    )
 
 
 @cache

@@ -41,9 +41,9 @@ SHAPES = [
 # The features before this one hold for nearly every text, and so explain nothing.
 FIRST_REASON = SHAPES.index("from_assistant")
 _LENGTHS = ["very_short"] * 4 + ["short"] * 4 + ["medium_length"] * 20 + ["long"]
-_DIGIT = re.compile(r"\d")
+_DIGIT = re.compile(r"[0-9]")
 _MACHINE = re.compile(r"[{}=\[\]|\\_<>]")
-_NAME = re.compile(r" (?<=[a-z,] )[A-Z][a-z]")
+_NAME = re.compile(r" [A-Z](?<=[a-z,] .)[a-z]")
 
 
 class Named:
@@ -82,10 +82,10 @@ class Named:
         return [(row, cue) for row, cue in found if row in self._signs]
 
     def _evidence(self, signs: Found, others: set[int], line: str) -> list[str]:
-        """Nothing, unless there is a term, or a hint together with a person or with a hint of another class."""
+        """Nothing, unless there is a term, or a hint together with a person, "we" or a hint of another class."""
         classes = {row for row, _ in signs}
         has_term, has_person = not classes.isdisjoint(self._terms), not others.isdisjoint(self._personal)
-        if not has_term and len(classes) + has_person < 2:
+        if not has_term and len(classes) + (has_person or self._row["we"] in others) < 2:
             return []
         # "My asthma" and "an article about asthma" differ in the words that lead up to the term.
         lead: list[str] = []
