@@ -15,7 +15,7 @@ from secure_memory.store.work import Work
 
 # A rule that was only said, and not pinned, is that speaker's wish.
 _ENTRY_KINDS = {"rule": "preference", "none": None}
-_FEWEST_WORDS, _LEAST_SCORE, _QUOTED_CHARS, _LONGEST_ENTRY = 4, 0.5, 200, 600
+_FEWEST_WORDS, _LEAST_SCORE, _QUOTED_CHARS, _LONGEST_ENTRY = 4, 0.45, 200, 600
 # A line in the shape of an error. Source code and prose merely mention such words.
 _FAILURE = re.compile(
     r"""(?imx)^(?:[^\w\s]{0,4}\ ?(?:[\w.]*(?:error|exception)[\]"']?(?::|\[|$)|(?:error|fatal|failed|panic)\b|npm\ err)
