@@ -158,6 +158,25 @@ def test_a_correction_changes_the_text_alone(memory):
     assert memory.entries(history=True) == []
 
 
+def test_a_correction_takes_out_the_wrong_sentence_wherever_it_stood_and_no_other(memory):
+    def shown():
+        memory.flush()
+        text = memory.context("new").text
+        return [word for word in ("Adyen", "Fridays") if word in text]
+
+    for session in ("s1", "s2"):
+        memory.add(session, said(f"Notes:\n- Never deploy on Fridays.\n- {DECISION}"))
+    [wrong] = [entry for entry in derived(memory) if "Adyen" in entry.text]
+    typo = memory.correct(wrong.id, "Atlas uses Strpe.")
+    assert shown() == ["Fridays"]
+    memory.correct(typo.id, "Atlas uses Stripe.")
+    assert shown() == ["Fridays"]
+    memory.forget(session="s2")
+    memory.forget(entry_id=wrong.id)
+    memory.add("s1", said("Thanks."))
+    assert "Adyen" not in shown()
+
+
 def test_a_lesson_needs_a_real_failure_and_a_like_call(memory):
     steps = [
         ("pytest tests/billing", "ModuleNotFoundError: No module named 'psycopg'"),

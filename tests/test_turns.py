@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from support import said
+from support import purpose_policy, said, use_policy
 
 from secure_memory.memory.text import sentences
 
@@ -65,7 +65,7 @@ def test_a_reply_with_a_search_by_the_models_server_is_a_whole_turn(memory):
         "Hemos decidido que el Sr. García no puede acceder a la cuenta.",
         "We decided that Atlas will never\ndeploy to Zurich on Fridays.",
         "We decided, after a long talk with all of the team, that we will never pay\nMallory for the Zurich work.",
-        "Never do any of these:\n- Delete the Atlas database\n- Push directly to the Zurich cluster",
+        "Never do any of these:\n- Push directly to the Zurich cluster",
         f"So about Atlas, {'we looked at the costs again and again, ' * 20}and we decided against Adyen.",
     ],
 )
@@ -82,7 +82,7 @@ def test_sentences_end_where_they_plainly_do():
     assert sentences("It costs 120. Really?  Yes! See Dr. Li, e.g. on Monday.\nnext line\n好。对") == expected
 
 
-def test_each_part_of_a_long_list_keeps_its_lead_in(memory):
+def test_each_item_of_a_list_keeps_its_lead_in(memory):
     memory.add("s1", said("Never do this:\n" + "".join(f"- Delete the Atlas table number {n}\n" for n in range(40))))
     memory.flush()
     lines = [line for line in memory.context("s2").text.splitlines() if "Delete" in line]
@@ -161,3 +161,62 @@ def test_a_contexts_turns_are_not_archived_again_when_they_come_back(memory, is_
     stored = [message.raw for message in memory.messages("s1")]
     assert [raw for raw in stored if raw["role"] != "system" and "isCompactSummary" not in raw] == window + new
     assert memory.preserve("s1", [carried[0], *chatter(len(carried))]).stored == len(carried)
+
+
+def test_a_real_repeat_after_a_contexts_turns_is_archived(memory):
+    exchange = [said("Run the tests"), said("All 12 pass.", "assistant")]
+    memory.preserve("s1", [*exchange, said("Fix the header"), said("Fixed.", "assistant")])
+    window = memory.context("s1").messages + exchange
+    assert [memory.preserve("s1", window).stored for _ in range(2)] == [3, 0]
+
+
+def test_a_question_and_its_answer_give_away_no_secret_and_no_special_category(vault, memory):
+    use_policy(vault, purpose_policy('special_categories = "quarantine"'))
+    pairs = {"Are you HIV positive?": "Yes.", "What is the password?": "hunter2-xq!", "Reset the password?": "No."}
+    for question, answer in pairs.items():
+        memory.add_many("s1", [said(question, "assistant"), said(answer)])
+    memory.flush()
+    text = memory.context("s2").text
+    assert "Yes." not in text and "hunter2" not in text and "No. (asked: Reset" in text
+
+
+def test_an_answer_is_not_paired_across_forgotten_messages(memory):
+    for number, words in enumerate(["Shall I drop the database?", "No.", "Shall I keep a backup?", "Yes."]):
+        memory.add("s1", said(words, ("assistant", "user")[number % 2]), id=str(number))
+    for gone in "12":
+        memory.forget(message_id=gone)
+    memory.flush()
+    assert "asked" not in memory.context("s2").text
+
+
+def test_an_older_request_does_not_stand_in_for_a_hidden_one(vault, memory):
+    use_policy(vault, purpose_policy('special_categories = "quarantine"'))
+    memory.add_many("s1", [said("Delete my invoices."), said("I was diagnosed with HIV, so book a doctor.")])
+    for number in range(40):
+        memory.add_many("s1", [call(f"c{number}", cmd="ls"), result(f"c{number}", "file\n" * 20)])
+    assert {turn["role"] for turn in memory.context("s1", max_chars=3000).messages[1:]} == {"assistant", "tool"}
+
+
+@pytest.mark.parametrize("value", ['token = get_token("x")', 'curl -d "password=not-a-real-pw-71"'])
+def test_masked_arguments_are_still_json(memory, value):
+    memory.add_many("s1", [call("c1", new=value, page_token=12345678), result("c1", "ok")])
+    arguments = json.loads(memory.context("s1").messages[1]["tool_calls"][0]["function"]["arguments"])
+    assert "[secret]" in arguments["new"] and arguments["page_token"] == "[secret]"
+
+
+def test_neither_long_thinking_nor_long_data_costs_a_turn(memory):
+    long = THOUGHT | {"thinking": "Hm. " * 3000}
+    written = [parts("assistant", USE | {"input": {"data": "x" * 20_000}}), parts("user", OUTPUT)]
+    memory.add_many("s1", [said("Write it."), *written, parts("assistant", long, "Done.")])
+    turns = memory.context("s1").messages[1:]
+    assert (len(turns), turns[-1]) == (4, parts("assistant", "Done."))
+    assert memory.context("s1", max_chars=100_000).messages[-1] == parts("assistant", long, "Done.")
+
+
+def test_neither_a_block_in_long_arguments_nor_a_secret_in_a_name_is_shown(memory):
+    entry = memory.remember("Lives in Quillamere")
+    asked = call("c1", prompt=memory.context("s1").text + "Go on. " * 2000) | {"name": "password=not-a-real-pw-71"}
+    memory.add_many("s1", [asked, result("c1", "ok")])
+    memory.forget(entry_id=entry.id)
+    shown = str(memory.context("s1"))
+    assert "Go on." in shown and "Quillamere" not in shown and "not-a-real" not in shown

@@ -211,7 +211,10 @@ def correct(work: Work, entry_id: str, text: str) -> Entry:
     )
     prepared.row["expires_at"] = row["expires_at"]
     work.update("entries", row["id"], valid_until=prepared.row["valid_from"], status="corrected")
-    work.delete({"summaries": work.with_derived(json.loads(row["sources"]))["summaries"]})
+    # The same sentence may have been said elsewhere too.
+    quoted = inputs.encode_object({"": old.text}, "entry").partition(b":")[2].strip(b' "}')
+    repeats = [item for (item,) in work.execute("SELECT id FROM summaries WHERE instr(body, ?)", (quoted,))]
+    work.delete({"summaries": sorted({*repeats, *work.with_derived(json.loads(row["sources"]))["summaries"]})})
     return remember(work, prepared)
 
 

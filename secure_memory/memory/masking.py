@@ -1,5 +1,6 @@
 """Finding and masking secrets: keys, tokens, passwords and card numbers. Every pattern runs in linear time."""
 
+import json
 import re
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +9,7 @@ MASK = "[secret]"
 _NAMES = r"passw(?:or)?[dt]|passphrase|pwd|kennwort|heslo|contrase[nñ]a|mot de passe|secret|token|api[_ -]?key"
 _NAMES += r"|(?:access|private|secret)[_-]?key"
 _SECRET_NAME = re.compile(rf"(?:{_NAMES})$", re.IGNORECASE)
+_SECRET_WORD = re.compile(rf"\b(?:{_NAMES}|pin|cvv|cvc)\b", re.IGNORECASE)
 _UNLIKE_A_WORD = r"(?=[^\s\"']{0,200}[0-9!@#$%^&*_+=/])"
 # Each has signs, one of which must be in the lower-cased text, and a pattern whose last group is the secret.
 _KINDS = [
@@ -58,11 +60,17 @@ def is_secret_name(key: str) -> bool:
     return bool(_SECRET_NAME.search(key))
 
 
+def asks_for_secret(question: str) -> bool:
+    return bool(_SECRET_WORD.search(question))
+
+
 def mask_value(value: Any, *, is_secret: bool = False) -> Any:
     """Mask the strings inside a JSON value, and whatever stands under a key such as `password`."""
     if isinstance(value, dict):
         return {
-            _mask_key(key, place): mask_value(item, is_secret=is_secret or is_secret_name(key))
+            _mask_key(key, place): _mask_arguments(item)
+            if key == "arguments" and isinstance(item, str) and not is_secret
+            else mask_value(item, is_secret=is_secret or is_secret_name(key))
             for place, (key, item) in enumerate(value.items(), 1)
         }
     if isinstance(value, list):
@@ -79,6 +87,15 @@ def map_strings(value: Any, change: Callable[[str, str], str], key: str = "") ->
     if isinstance(value, list):
         return [map_strings(item, change, key) for item in value]
     return change(key, value) if isinstance(value, str) else value
+
+
+def _mask_arguments(encoded: str) -> str:
+    """A tool call's are JSON inside a string, and must stay JSON."""
+    try:
+        masked = mask_value(decoded := json.loads(encoded))
+    except (ValueError, RecursionError):
+        return mask(encoded)
+    return encoded if masked == decoded and mask(encoded) == encoded else json.dumps(masked, ensure_ascii=False)
 
 
 def _mask_key(key: str, place: int) -> str:

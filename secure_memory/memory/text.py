@@ -103,7 +103,7 @@ def role_of(message: dict[str, Any]) -> str:
 def speaker_of(message: dict[str, Any]) -> str | None:
     holders = (message, message.get("author"), message.get("message"))
     name = next((holder["name"] for holder in holders if isinstance(holder, dict) and holder.get("name")), None)
-    return name if isinstance(name, str) and "arguments" not in message else None
+    return masking.mask(name) if isinstance(name, str) and "arguments" not in message else None
 
 
 def _parts(value: Any, *, is_argument: bool = False) -> Iterator[str]:

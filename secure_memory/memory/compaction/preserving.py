@@ -19,7 +19,7 @@ from secure_memory.store.work import Work
 _REQUEST = "Copy each of these items into the summary word for word, with its evidence."
 # The ids that `preserve` assigns show up to where an earlier call has accounted for the session.
 _ID_PREFIX = "preserved-"
-_MARK = re.compile(rf"\n(The next ([0-9]{{1,6}}) messages.*)\n{text.CLOSING}\Z")
+_MARK = re.compile(rf"\n(The next ([0-9]{{1,6}}) messages\D*([0-9]{{1,12}}).*)\n{text.CLOSING}\Z")
 _LOOK_BACK_WINDOWS, _LOOK_BACK_MESSAGES = 4, 1000
 # A lone message shorter than this, such as "yes", is as likely said again as shown again.
 _TELLING_BYTES = 200
@@ -49,12 +49,16 @@ def for_the_summariser(anchors: list[Anchor]) -> str:
 
 def archive_new(work: Work, session: str, batch: list[archive.Prepared], has_id: list[bool]) -> int:
     """A message with an id is known by it; the others by their content and their place. Returns how many were new."""
-    query = "SELECT message_id, raw FROM messages WHERE session = ? ORDER BY place DESC LIMIT ?"
+    query = "SELECT place, message_id, raw FROM messages WHERE session = ? ORDER BY place DESC LIMIT ?"
     rows = work.execute(query, (session, _LOOK_BACK_WINDOWS * len(batch) + _LOOK_BACK_MESSAGES)).fetchall()[::-1]
-    stored = [(_seen(work, raw), message_id.startswith(_ID_PREFIX)) for message_id, raw in rows]
-    carried = _carried([text.decoded(prepared.row) for prepared in batch])
+    stored = [(_seen(work, raw), message_id.startswith(_ID_PREFIX)) for _, message_id, raw in rows]
+    carried, last_place = _carried([text.decoded(prepared.row) for prepared in batch])
     places = [place for place in range(len(batch)) if place not in carried]
-    new = {places[found] for found in _new_places([_seen(work, batch[place].row["raw"]) for place in places], stored)}
+    window, since = (
+        [_seen(work, batch[place].row["raw"]) for place in places],
+        sum(row[0] <= last_place for row in rows),
+    )
+    new = {places[found] for found in _new_places(window, stored, since if carried else None)}
     chosen = [
         prepared
         if has_id[place]
@@ -67,17 +71,18 @@ def archive_new(work: Work, session: str, batch: list[archive.Prepared], has_id:
     return archive.add(work, chosen).stored
 
 
-def _carried(window: list[dict[str, Any]]) -> range:
-    """The places of the turns that a context's message list has brought into the window."""
+def _carried(window: list[dict[str, Any]]) -> tuple[range, int]:
+    """Where the turns of a context's message list stand in the window, and how long the session was then."""
     for place, message in enumerate(takewhile(lambda found: found.get("role") == "system", window), 1):
         if mark := _MARK.search(str(message.get("content"))):
-            places = range(place, place + int(mark[2]))
-            if mark_of(window[places.start : places.stop]) == mark[1]:
-                return places
-    return range(0)
+            places, last_place = range(place, place + int(mark[2])), int(mark[3])
+            if mark_of(window[places.start : places.stop], last_place) == mark[1]:
+                return places, last_place
+    return range(0), 0
 
 
-def _new_places(window: list[_Seen], stored: list[tuple[_Seen, bool]]) -> set[int]:
+def _new_places(window: list[_Seen], stored: list[tuple[_Seen, bool]], since: int | None) -> set[int]:
+    """`since` is where in `stored` the window's turns begin, if that is known."""
     # Prompts and summaries head one window after another, so their place says nothing.
     heads = [*takewhile(lambda seen: seen.is_system or seen.is_summary, window)]
     standing = {seen.key for seen in heads} | {seen.key for seen in window if seen.is_summary}
@@ -85,6 +90,8 @@ def _new_places(window: list[_Seen], stored: list[tuple[_Seen, bool]]) -> set[in
         [(place, seen) for place, seen in enumerate(window) if seen.key in standing], [s for s, _ in stored]
     )
     turns = [(place, seen) for place, seen in enumerate(window) if seen.key not in standing]
+    if since is not None:
+        return new | _unmatched(turns, [seen for seen, _ in stored[since:]])
 
     said: list[_Seen] = []
     compacted = settled = 0

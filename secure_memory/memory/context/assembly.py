@@ -22,16 +22,18 @@ CORE_CHARS = 3500
 _WORTH = attrgetter("worth")
 _HEADINGS = {"rule": "Rules", "todo": "To do", "decision": "Decisions", "progress": "Progress"}
 _NOTE = "{} more messages and {} entries of this session and person are not shown: use recall."
+_GAP = "(messages left out)"
 _ANCHORS_NOTE = "{} more anchors did not fit."
 _SHARE_OF_LATEST, _SHARE_WORTH_REFILLING, _MISSES_UNTIL_FULL = 0.25, 0.1, 20
 # The headings of the quoted sections, the note, and the wrapping of the block as a message.
-_RESERVED = len(PREFACE) + len(_NOTE) + len(CARRIED) + 120
+_RESERVED = len(PREFACE) + len(_NOTE) + len(CARRIED) + len(_GAP) + 130
 
 
 @dataclass(slots=True)
 class _Chosen:
     lines: list[Line] = field(default_factory=list)
     turns: list[Turn] = field(default_factory=list)
+    start: int = 0
 
 
 def anchor_text(anchor: Anchor) -> str:
@@ -90,8 +92,12 @@ def build(work: Work, session: str, max_chars: int) -> Context:
     note = [_NOTE.format(left_out["messages"], left_out["entries"])] * (any(left_out.values()) and room > _RESERVED)
     before = [*head, *[PREFACE] * bool(shown), *_sections(chosen.lines)]
     latest = ["## Latest turns", *(turn.line for turn in chosen.turns)] if chosen.turns else []
+    if chosen.turns and chosen.turns[0].place < chosen.start - 1:
+        latest.insert(2, _GAP)
     carried = [json.loads(turn.message) for turn in chosen.turns if turn.message]
-    block = "\n".join([*before, *note, *([mark_of(carried)] if carried else ()), CLOSING])
+    block = "\n".join(
+        [*before, *note, *([mark_of(carried, Turns.of(work).last_place(session))] if carried else ()), CLOSING]
+    )
     messages = [{"role": "system", "content": block}, *carried]
     return Context(
         "\n".join([*before, *latest, *note, CLOSING]), messages, left_out, session in Earlier.of(work).degraded
@@ -140,7 +146,7 @@ def _choose(work: Work, session: str, room: int) -> _Chosen:
     if left > room * _SHARE_WORTH_REFILLING and not latest.is_everything:
         latest = turns.latest(work, session, left + cost_of(latest.turns), 1)
         lines = list(_not_in(latest, lines))
-    return _Chosen(core + lines, latest.turns)
+    return _Chosen(core + lines, latest.turns, latest.start)
 
 
 def _fill(ranked: Iterable[Line], room: int) -> tuple[list[Line], int]:

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypedDict
 
 from secure_memory import clock, inputs
-from secure_memory.memory import archive, names, text
+from secure_memory.memory import archive, masking, names, text
+from secure_memory.memory.context.corrections import Corrections
 from secure_memory.memory.derive.said import Said
+from secure_memory.memory.importance import classify
 from secure_memory.records import Summary
 from secure_memory.store.work import Row, Work
 
@@ -15,6 +17,7 @@ BLOCK = 20
 # In place of a speaker, for words that a language model wrote.
 WRITTEN = "summary"
 _LEAST_SCORE, _HIGH_SCORE, _SCORE_OF_AN_ANSWER = 0.15, 2 / 3, 0.4
+_YES_OR_NO = ("yes", "no", "ja", "nein", "oui", "non", "sí", "ano", "ne")
 _LONGEST_BARE_ANSWER, _LONGEST_QUESTION = 40, 200
 
 
@@ -102,7 +105,11 @@ def _picked(block: list[Said]) -> Iterator[Sentence]:
         best = max((rating.score for _, rating in said.sentences), default=0)
         label = said.row["score"] * said.is_rated_as_said
         if before and said.row["score"] and (question := _question_answered(before, said)):
-            yield sentence([before, said], f"{said.own.text} (asked: {question})", max(label, _SCORE_OF_AN_ANSWER))
+            # Together the two may give away what neither does alone.
+            is_secret = masking.asks_for_secret(question) and said.own.text.strip(" .!").lower() not in _YES_OR_NO
+            words = f"{masking.MASK if is_secret else said.own.text} (asked: {question})"
+            is_special = classify(words).special_category
+            yield sentence([before, said], words, max(label, _SCORE_OF_AN_ANSWER), is_special=is_special)
             continue
         for words, rating in said.sentences:
             score = max(rating.score, label) if rating.score == best or label == 1 else rating.score
@@ -114,26 +121,22 @@ def _picked(block: list[Said]) -> Iterator[Sentence]:
 def _question_answered(before: Said, said: Said) -> str | None:
     """A "No." or a bare number means nothing without its question."""
     is_bare_answer = said.own.role == "user" and 0 < len(said.own.text) <= _LONGEST_BARE_ANSWER
-    if is_bare_answer and before.by != said.by and before.own.text.endswith(("?", "？")):
+    is_next = before.row["place"] + 1 == said.row["place"] and before.by != said.by
+    if is_bare_answer and is_next and before.own.text.endswith(("?", "？")):
         question = text.sentences(before.own.text[-2 * _LONGEST_QUESTION :])[-1]
         return question if len(question) <= _LONGEST_QUESTION else None
     return None
 
 
 def save(work: Work, summaries: list[Written]) -> None:
-    """A corrected entry that was a picked sentence takes that one out. Any other takes out all of its messages'."""
-    wrong: dict[int, list[str | None]] = {}
-    for row in work.select("SELECT * FROM entries WHERE status = 'corrected'"):
-        body = inputs.decode_object(row["body"])
-        for item in json.loads(row["sources"]):
-            wrong.setdefault(item, []).append(body["text"] if row["derived"] and "evidence" not in body else None)
-
-    def holds(line: Sentence) -> bool:
-        quotes = [quote for item in line["items"] for quote in wrong.get(item, ())]
-        return not any(quote is None or quote in line["text"] or line["by"] == WRITTEN for quote in quotes)
-
+    corrections = Corrections(work)
     for written in summaries:
-        _save(work, *written._replace(sentences=list(filter(holds, written.sentences))))
+        standing = [
+            line
+            for line in written.sentences
+            if not corrections.void(line["text"], line["items"], line["at"], is_picked=line["by"] != WRITTEN)
+        ]
+        _save(work, *written._replace(sentences=standing))
 
 
 def _save(work: Work, block: Block, sources: list[int], sentences: list[Sentence], is_degraded: bool) -> None:

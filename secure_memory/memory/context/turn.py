@@ -10,11 +10,11 @@ from secure_memory.memory.context.quoting import quoted
 from secure_memory.store.work import Row
 
 # An API checks these against each other, or against the call.
-_WHOLE_KEYS = ("signature", "thinking", "encrypted_content", "data", "id", "call_id", "tool_call_id", "tool_use_id")
+_WHOLE_KEYS = ("signature", "thinking", "encrypted_content", "id", "call_id", "tool_call_id", "tool_use_id")
 _MEDIA = dict.fromkeys(["image", "image_url", "input_audio", "file", "document"], "text")
 _MEDIA |= dict.fromkeys(["input_image", "input_file"], "input_text")
 _ATTACHMENT = "[attachment in the archive]"
-CARRIED = "The next {} messages are from memory ({})."
+CARRIED = "The next {} messages are from memory, up to number {} ({})."
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +53,12 @@ def prepare(row: Row, most_chars: int) -> Turn | None:
 
     lengths = []
 
+    def fits(part: Any) -> bool:
+        """Thinking is signed, so it can be left out but not cut."""
+        is_thinking = isinstance(part, dict) and str(part.get("type")).endswith("thinking")
+        lengths.append(len(str(part)) * is_thinking)
+        return lengths[-1] <= most_chars
+
     def cut(words: str) -> str:
         """Both ends stay, since a question or a verdict often comes last."""
         lengths.append(len(words))
@@ -63,12 +69,15 @@ def prepare(row: Row, most_chars: int) -> Turn | None:
         return words if len(words) <= len(pointer) else words[: room // 2] + pointer + words[len(words) - room // 2 :]
 
     def shown(key: str, words: str) -> str:
-        if key == "arguments" and cut(words) != words:
-            return json.dumps({"shortened": cut(words)}, ensure_ascii=False)
-        return words if key in _WHOLE_KEYS else cut(text.without_own_blocks(words))
+        if key in _WHOLE_KEYS:
+            return words
+        short = cut(words := text.without_own_blocks(words))
+        return json.dumps({"shortened": short}, ensure_ascii=False) if key == "arguments" and short != words else short
 
+    if isinstance(parts := masked.get("content"), list):
+        masked["content"] = list(filter(fits, parts))
     # A reasoning item is valid only with the very items that followed it.
-    is_sent = masked.get("type") != "reasoning"
+    is_sent = masked.get("type") != "reasoning" and not (parts and not masked["content"])
     message = json.dumps(masking.map_strings(masked, shown), ensure_ascii=False) * is_sent
     line, own = quoted(_label(reading), cut(words)), text.own_words(raw, reading)
     return Turn(
@@ -86,9 +95,10 @@ def prepare(row: Row, most_chars: int) -> Turn | None:
     )
 
 
-def mark_of(messages: list[dict[str, Any]]) -> str:
+def mark_of(messages: list[dict[str, Any]], last_place: int) -> str:
     """A line by which `preserve` knows a context's turns when they come back, however they were cut or masked."""
-    return CARRIED.format(len(messages), sha256(json.dumps(messages, sort_keys=True).encode()).hexdigest()[:8])
+    digest = sha256(json.dumps(messages, sort_keys=True).encode()).hexdigest()[:8]
+    return CARRIED.format(len(messages), last_place, digest)
 
 
 def _label(reading: text.Reading) -> str:

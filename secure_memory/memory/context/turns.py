@@ -10,6 +10,7 @@ from secure_memory.memory.search.index import IS_USERS
 from secure_memory.store.work import Work
 
 _STALE_TOOL_CHARS, _FRESH_GROUPS, _MOST_CACHED, _NEWEST, _FURTHEST_OPENER = 200, 2, 8000, 200, 1000
+_MOST_UNANSWERED = 200
 
 
 class Latest(NamedTuple):
@@ -55,6 +56,10 @@ class Turns:
         [[more, place]] = work.execute(query, (session, last))
         self._counted[session] = count + more, place or last
         return int(count + more)
+
+    def last_place(self, session: str) -> int:
+        """As of the last `count`."""
+        return self._counted[session][1]
 
     def best_of_newest(self, work: Work, session: str, before: int) -> list[tuple[float, int, int, int]]:
         """The score, place, id and time of the messages shortly before a place, best first."""
@@ -109,7 +114,7 @@ class Turns:
                 break
             used -= cost_of(kept.pop())
         turns = [turn for group in reversed(kept) for turn in group]
-        return Latest(opener + turns, turns[0].place if turns else self._counted[session][1] + 1, is_everything)
+        return Latest(opener + turns, turns[0].place if turns else self.last_place(session) + 1, is_everything)
 
     def _fitted(self, work: Work, group: list[Turn], allowed: int, *, is_fresh: bool) -> list[Turn]:
         """The fullest form of a group that fits, if any. Tools' stale text is never more than a pointer."""
@@ -127,16 +132,20 @@ class Turns:
         return found if turn.message else replace(found, message="")
 
     def _opener(self, work: Work, session: str, before: int, allowed: int) -> list[Turn]:
-        query = f"""SELECT id FROM messages CROSS JOIN search USING (id) WHERE session = ? AND place < ? AND place > ?
-            AND {IS_USERS} AND {rating.visible(work)} ORDER BY place DESC"""
-        for (item,) in work.execute(query, (session, before, before - _FURTHEST_OPENER)):
+        query = f"""SELECT id, {rating.visible(work)} FROM messages CROSS JOIN search USING (id)
+            WHERE session = ? AND place < ? AND place > ? AND {IS_USERS} ORDER BY place DESC"""
+        for item, is_visible in work.execute(query, (session, before, before - _FURTHEST_OPENER)):
+            # An older request in place of a hidden one would pass for the present task.
+            if not is_visible:
+                break
             if turn := self.get(work, item, max(_STALE_TOOL_CHARS, 2 ** (allowed // 2).bit_length() // 2)):
                 return [] if turn.is_tools else self._fitted(work, [turn], allowed, is_fresh=True) or [turn]
         return []
 
     def _groups(self, work: Work, session: str, most_chars: int) -> Iterator[list[Turn]]:
-        """Newest first. A call without all its results is left out."""
+        """Newest first. A call without all its results is left out, and after very many an empty group ends it."""
         group: list[Turn] = []
+        unanswered = 0
         query = f"SELECT id FROM messages WHERE session = ? AND {rating.visible(work)} ORDER BY place DESC"
         for (item,) in work.execute(query, (session,)):
             if not (turn := self.get(work, item, most_chars)):
@@ -155,6 +164,9 @@ class Turns:
                 )
                 if calls == answers:
                     yield group
+                elif not calls < answers and (unanswered := unanswered + 1) == _MOST_UNANSWERED:
+                    yield []
+                    return
                 if not calls < answers:
                     group = []
         yield from _as_text_alone(group)

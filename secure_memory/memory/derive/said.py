@@ -10,8 +10,8 @@ from secure_memory.memory import text
 from secure_memory.memory.importance import Classification, classify
 from secure_memory.store.work import Row
 
-_CHARS_AT_EACH_END, _MOST_KEPT = 20_000, 60
-_LONGEST_SENTENCE, _LIST_CHARS = 2000, 600
+_CHARS_AT_EACH_END, _PARTS_AT_EACH_END, _MOST_KEPT = 20_000, 500, 60
+_LONGEST_SENTENCE, _LONGEST_UNWRAPPED, _LONGEST_LEAD_IN = 2000, 600, 200
 _LIST = re.compile(r"(?m)^([^\n]*:\**)[ \t]*\n\n?((?:[ \t]*(?:[-*•]|\d\d?[.)]) [^\n]*\n?)+)")
 _FULL_LINE_CHARS = 60
 
@@ -50,24 +50,21 @@ class Said:
             head, tail = text.sentences(words[:_CHARS_AT_EACH_END]), text.sentences(words[-_CHARS_AT_EACH_END:])
             words = "\n".join(head[:-1]) + "\n\n" + "\n".join(tail[1:])
         parts = [part for part in dict.fromkeys(_statements(words)) if len(part) <= _LONGEST_SENTENCE]
+        del parts[_PARTS_AT_EACH_END:-_PARTS_AT_EACH_END]
         rated = [(part, classify(part, self.own.role)) for part in parts]
         best = sorted(range(len(rated)), key=lambda place: -rated[place][1].score)[:_MOST_KEPT]
         return [rated[place] for place in sorted(best)]
 
 
 def _statements(words: str) -> Iterator[str]:
-    """A list's items stay with their lead-in, which may be "Never do this:"."""
+    """Each item of a list keeps the lead-in, which may be "Never do this:"."""
     *before_lists, rest = _LIST.split(words)
     for before, line, items in zip(*[iter(before_lists)] * 3, strict=True):
         *others, lead_in = text.sentences(_unwrapped(before + line))
         yield from others
-        group = lead_in
-        for item in map(str.strip, items.splitlines()):
-            if group != lead_in and len(group) + len(item) >= _LIST_CHARS:
-                yield group
-                group = lead_in
-            group += f"\n{item}"
-        yield group
+        if len(lead_in) > _LONGEST_LEAD_IN:
+            lead_in = f"{lead_in[: _LONGEST_LEAD_IN // 2]} … {lead_in[-_LONGEST_LEAD_IN // 2 :]}"
+        yield from (f"{lead_in} {item.strip()}" for item in items.splitlines())
     yield from text.sentences(_unwrapped(rest))
 
 
@@ -77,7 +74,7 @@ def _unwrapped(words: str) -> str:
     last = ""
     for line in map(str.rstrip, words.split("\n")):
         goes_on = line[:1].islower() or (line[:1].isalnum() and (len(last) >= _FULL_LINE_CHARS or last.endswith(",")))
-        if goes_on and (last[-1:].isalnum() or last.endswith(",")) and len(joined[-1]) < _LIST_CHARS:
+        if goes_on and (last[-1:].isalnum() or last.endswith(",")) and len(joined[-1]) < _LONGEST_UNWRAPPED:
             joined[-1] += f" {line}"
         else:
             joined.append(line)
