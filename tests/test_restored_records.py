@@ -49,13 +49,16 @@ def test_holds_and_restrictions_are_rebuilt_or_named_and_the_ledger_has_none_of_
     erasure = in_review(vault, "alice", "erasure")
     vault.cases.search_mentions("acme", erasure, ["Zorvathine"])
     vault.cases.approve("acme", erasure)
-    assert readable_in(keyring_copy(vault), "Zorvathine", "Passport", *users) == []
+    assert readable_in(keyring_copy(vault), "objection", "received_at") == []
     again, report = restored(vault, "old")
     with again:
         assert (report.unmatched_holds, report.unmatched_restrictions) == (holds[1:], cases[1:])
         assert [hold.user for hold in again.holds.list("acme")] == ["alice", None]
         rebuilt = {(case.id, case.user, case.state) for case in again.cases.list("acme")}
-        assert rebuilt == {(cases[0], "alice", "completed"), (erasure, "alice", "approved")}
+        assert rebuilt == {(cases[0], "alice", "executing"), (erasure, "alice", "partly_completed")}
+        again.run_scheduled()
+        assert again.cases.get("acme", cases[0]).state == "completed"
+    assert not any(word in str(vault._authority.ledger.decisions) for word in ("Zorvathine", "Passport", *users))
 
 
 def test_a_hold_keeps_to_its_person_when_their_last_store_goes(vault, tmp_path):
@@ -91,21 +94,78 @@ def test_an_access_case_is_open_again_and_keeps_its_data_until_it_ends(vault, me
     vault.cases.open("acme", "newcomer", "access")
     travel(days=2)
     with restored(vault, "old")[0] as again:
-        assert list(again._authority.standing.marks) == [case.id]
         [rebuilt] = again.cases.list("acme", include_closed=False)
-        assert (rebuilt.id, rebuilt.due_at, again.apply_retention("acme").deleted) == (case.id, case.due_at, {})
+        assert (rebuilt.id, rebuilt.due_at.date()) == (case.id, case.due_at.date())
+        assert again.apply_retention("acme").deleted == {}
         again.cases.withdraw("acme", case.id, note="By letter.")
-        assert again.apply_retention("acme").deleted == {"entries": 1}
+        assert (again.apply_retention("acme").deleted, len(again._authority.standing.marks)) == ({"entries": 1}, 1)
+        travel(days=95)
+        again.apply_retention("acme")
+        assert again._authority.standing.marks == {}
 
 
-def test_a_freeze_follows_its_case_back_and_forth(vault, memory, tmp_path, travel):
-    memory.remember("Away today.", ttl=timedelta(days=1))
-    case = vault.cases.open("acme", "alice", "access")
-    vault.backups.create(tmp_path / "open")
-    vault.cases.withdraw("acme", case.id, note="By letter.")
-    vault.backups.create(tmp_path / "closed")
-    travel(days=2)
-    with restored(vault, "open")[0] as again:
-        assert again.apply_retention("acme").spared_stores == 1
-        with restored(again, "closed", "third")[0] as third:
-            assert unzipped(third.export("acme", "alice"))["about.json"]["stores"][0]["counts"]["entries"] == 0
+@pytest.fixture
+def reviewed(vault, tmp_path):
+    """An erasure that will have to wait for a hold on `sales`, and for one on a mention. Its backup is `reviewed`."""
+    use_policy(vault, TWO_PURPOSES)
+    for purpose in ("support", "sales"):
+        vault.memory("acme", "alice", purpose=purpose).add("s1", said("old"))
+    vault.memory("acme", "bob", purpose="sales").add("s1", said("Quill called."))
+    for user in ("alice", "bob"):
+        vault.holds.place("acme", user, reason="A suit.", purpose="sales")
+    case = in_review(vault, "alice", "erasure")
+    vault.backups.create(tmp_path / "reviewed")
+    vault.cases.search_mentions("acme", case, ["Quill"])
+    vault.cases.review_mentions(
+        "acme", case, [found.id for found in vault.cases.mentions("acme", case)], confirmed=True
+    )
+    return case
+
+
+def lift_holds(vault):
+    for hold in vault.holds.list("acme"):
+        vault.holds.lift("acme", hold.id)
+    vault.run_scheduled()
+
+
+def test_an_approval_after_the_backup_stands_and_lost_mentions_are_told(vault, reviewed):
+    vault.cases.approve("acme", reviewed)
+    with restored(vault, "reviewed")[0] as again:
+        assert [found.purpose for found in again.holds.restrictions("acme")] == ["sales"]
+        (afresh := again.memory("acme", "alice")).add("s1", said("new"))
+        lift_holds(again)
+        done = again.cases.get("acme", reviewed)
+        assert (done.state, "lost confirmed mentions" in done.outcome) == ("completed", True)
+        assert "ledger" in str(done.history)
+        assert (texts(afresh), texts(again.memory("acme", "alice", purpose="sales"))) == (["new"], [])
+
+
+def test_an_erasure_that_ended_after_the_backup_does_not_run_again(vault, reviewed, tmp_path):
+    vault.cases.approve("acme", reviewed)
+    vault.backups.create(tmp_path / "waiting")
+    lift_holds(vault)
+    done = vault.cases.get("acme", reviewed)
+    assert "ledger" not in str(done.history)
+    with restored(vault, "waiting")[0] as again:
+        (afresh := again.memory("acme", "alice", purpose="sales")).add("s1", said("new"))
+        again.run_scheduled()
+        found = again.cases.get("acme", reviewed)
+        assert (found.state, found.receipts, found.outcome, texts(afresh)) == (
+            "completed",
+            done.receipts,
+            None,
+            ["new"],
+        )
+
+
+def test_an_erasure_of_nothing_does_not_reach_a_held_store_in_another_backup(vault, tmp_path):
+    use_policy(vault, TWO_PURPOSES)
+    vault.memory("acme", "alice").add("s1", said("support"))
+    vault.backups.create(tmp_path / "old")
+    vault.memory("acme", "alice", purpose="sales").add("s1", said("held"))
+    vault.holds.place("acme", "alice", reason="A suit.", purpose="sales")
+    vault.backups.create(tmp_path / "newer")
+    with restored(vault, "old")[0] as again:
+        again.erase("acme", "alice")
+        with restored(again, "newer", "third", accept_abandoned=True)[0] as third:
+            assert texts(third.memory("acme", "alice", purpose="sales")) == ["held"]

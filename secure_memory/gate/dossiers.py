@@ -29,9 +29,13 @@ class Dossier:
     secrets: StoreSecrets
     fields: dict[str, Any] = field(repr=False)
 
-    def outline(self, **replaced: object) -> dict[str, Any]:
-        """For the ledger to rebuild it from. Every field that may say something of a person must be replaced."""
-        return {"id": self.row.id, "purpose": self.row.purpose, "fields": self.fields | replaced}
+    def outline(self, fields: dict[str, Any], progress: dict[str, Any] | None = None) -> dict[str, Any]:
+        """A decision's document: `fields` to rebuild the dossier from, and `progress` to bring an older copy on.
+
+        The ledger is for ever, so neither may hold anyone's words.
+        """
+        place = {"id": self.row.id, "subject": self.row.subject, "purpose": self.row.purpose}
+        return {"dossier": place | {"fields": fields, "progress": progress or {}}}
 
 
 class Dossiers:

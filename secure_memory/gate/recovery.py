@@ -68,9 +68,9 @@ def _carry_out(sql: Sql, decision: Decision, keyring: Keyring, ledger: Ledger, c
         catalog.set_epoch(
             sql, tenant.id, keyring.epoch(tenant.id, max(keyring.epoch_numbers(tenant.id), default=1)), decision.time
         )
-    if details.get("dossier") and (decision.kind == "erase" or ledger.standing.marks.get(details["mark"]) is decision):
+    if outline := (decision.document or {}).get("dossier"):
         with suppress(ControlDamaged, EpochRetired, TenantRemoved):
-            _rebuild_if_lost(sql, details["dossier"], details["subject"], catalog)
+            _catch_up_dossier(sql, outline, catalog)
     shown: dict[str, Any] = {name: details[name] for name in _PUBLIC_DETAILS if name in details}
     if decision.kind in ("erase", "destroy"):
         shown["events_unlinked"] = _erase(sql, details, log, catalog)
@@ -101,9 +101,18 @@ def _erase(sql: Sql, details: dict[str, Any], log: Log, catalog: Catalog) -> int
     return unlinked
 
 
-def _rebuild_if_lost(sql: Sql, outline: dict[str, Any], subject: str | None, catalog: Catalog) -> None:
-    """A crash or a restore may lose a decision's dossier. The ledger has no user id, but another envelope may."""
-    if not catalog.envelopes_of(sql, outline["id"]) and (known := catalog.newest_envelope_about(sql, subject)):
+def _catch_up_dossier(sql: Sql, outline: dict[str, Any], catalog: Catalog) -> None:
+    """A crash or a restore may have lost a decision's dossier, or its last steps.
+
+    The ledger has no user id, so a lost one is rebuilt only if another envelope of the person has survived.
+    """
+    dossier_id, bare, progress = outline["id"], outline["fields"], outline["progress"]
+    if sql.execute("SELECT 1 FROM stores WHERE id = ?", (dossier_id,)).fetchone():
+        if progress and (row := catalog.get(sql, dossier_id)):
+            rows = SealedRows(sql, catalog.open(row).store_key, row.tenant, "dossier")
+            if (fields := rows.get(dossier_id)) and any(fields.get(name) != progress[name] for name in progress):
+                rows.put(dossier_id, fields | progress | {"history": fields["history"] + bare["history"]})
+    elif known := catalog.newest_envelope_about(sql, outline["subject"]):
         secrets = StoreSecrets(sealing.new_key(), sealing.new_key(), catalog.open(known).user)
-        catalog.enrol(sql, known.tenant, outline["id"], outline["purpose"], secrets, subject=subject)
-        SealedRows(sql, secrets.store_key, known.tenant, "dossier").put(outline["id"], outline["fields"])
+        catalog.enrol(sql, known.tenant, dossier_id, outline["purpose"], secrets, subject=known.subject)
+        SealedRows(sql, secrets.store_key, known.tenant, "dossier").put(dossier_id, bare | progress)

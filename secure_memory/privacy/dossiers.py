@@ -9,7 +9,6 @@ from secure_memory.gate.dossiers import Dossier
 from secure_memory.keys.decisions import Decision
 
 MAX_NOTE_CHARS = 4000
-REBUILT = "Rebuilt from the ledger after a restore, which lost the original record."
 
 
 def check_note(value: object, what: str) -> str:
@@ -35,12 +34,13 @@ def place_mark(
     placed = transaction.authority.standing.marks.get(dossier.row.id)
     if not placed or placed.details["only"] != only:
         details = {"mark": dossier.row.id, "subject": dossier.row.subject, "purpose": dossier.fields["purpose"]}
-        transaction.decide(f"{kind}.place", details | {"only": only, "dossier": outline})
+        transaction.decide(f"{kind}.place", details | {"only": only}, outline)
 
 
-def lift_mark(transaction: Transaction, mark_id: str) -> None:
+def lift_mark(transaction: Transaction, mark_id: str, outline: dict[str, Any] | None = None) -> None:
     if mark := transaction.authority.standing.marks.get(mark_id):
-        transaction.decide(mark.kind.replace(".place", ".lift"), {"mark": mark_id, "purpose": mark.details["purpose"]})
+        details = {"mark": mark_id, "purpose": mark.details["purpose"]}
+        transaction.decide(mark.kind.replace(".place", ".lift"), details, outline)
 
 
 def add_history(transaction: Transaction, fields: dict[str, Any], step: str, note: str | None = None) -> None:

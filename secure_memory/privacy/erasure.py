@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from secure_memory import clock
 from secure_memory.audit.receipts import Receipt
@@ -87,8 +87,9 @@ def destroy_stores(
             remains.append(f"A tombstone with the user id, which blocks new writes, until {until}.")
         scope, uncounted = "person" if request.purpose is None else "purpose", counted.count(None)
         facts = receipt_facts(transaction, scope, dict(totals), stores=len(rows), uncounted=uncounted, kept=remains)
-        details = {"subject": known[0].subject if known else None, "purpose": request.purpose, "stores": store_ids}
-        return transaction.decide("erase", details | {"receipt": facts, "dossier": tombstone and tombstone.outline()})
+        details: dict[str, Any] = {"purpose": request.purpose, "stores": store_ids, "receipt": facts}
+        details["subject"] = _subject_unless_held(transaction, known)
+        return transaction.decide("erase", details, tombstone.outline(tombstone.fields) if tombstone else None)
 
     return retrying(attempt)
 
@@ -104,6 +105,13 @@ def _count(gate: Gate, tenant: Tenant, row: StoreRow) -> _Counted | None:
         if tenant.rules_for(row.purpose).has_minimum:
             raise
         return None
+
+
+def _subject_unless_held(transaction: Transaction, known: list[StoreRow]) -> str | None:
+    """By the subject a restore erases stores that only its backup has, which must not reach one under a hold."""
+    purposes = [transaction.request.purpose] if transaction.request.purpose else transaction.tenant.purposes_ever
+    is_held = known and any(transaction.authority.standing.marks_on(known[0].subject, one, "hold") for one in purposes)
+    return known[0].subject if known and not is_held else None
 
 
 def _records_kept(transaction: Transaction, known: list[StoreRow]) -> list[str]:

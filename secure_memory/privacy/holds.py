@@ -11,7 +11,6 @@ from secure_memory.gate.roles import Caller
 from secure_memory.keys.decisions import Decision
 from secure_memory.privacy.cases.model import UNFINISHED
 from secure_memory.privacy.dossiers import (
-    REBUILT,
     add_history,
     check_note,
     check_purpose,
@@ -24,7 +23,7 @@ from secure_memory.privacy.dossiers import (
 
 @dataclass(frozen=True, slots=True)
 class Hold:
-    """`user` and `reason` are None after a restore from a backup that knows nothing of the person."""
+    """A restore from before the hold loses `reason`, and `user` too if its backup knows nothing of the person."""
 
     id: str
     user: str | None
@@ -37,7 +36,7 @@ class Hold:
 
 @dataclass(frozen=True, slots=True)
 class Restriction:
-    """`id` is also that of the case that imposed it."""
+    """`id` is also that of the case that imposed it. An erasure that waits has one for each purpose that is left."""
 
     id: str
     user: str | None
@@ -59,7 +58,8 @@ class Holds:
             return Dossiers(transaction, "hold").create(user, fields | {"keep_until": end_of_keeping(transaction)})
 
         def enforce(transaction: Transaction) -> Hold:
-            place_mark(transaction, "hold", dossier, dossier.outline(reason=REBUILT))
+            bare = {"reason": None, "purpose": purpose, "keep_until": dossier.fields["keep_until"]}
+            place_mark(transaction, "hold", dossier, dossier.outline(bare))
             return _describe(transaction, marks_in_force(transaction, "hold")[dossier.row.id])
 
         # The dossier is committed first, so that the ledger never names a subject that a crash could lose.
@@ -98,10 +98,11 @@ class Holds:
                 Restriction(
                     mark_id,
                     case.secrets.user if (case := Dossiers(transaction, "case").if_sound(mark_id)) else None,
-                    mark.details["purpose"],
+                    purpose,
                     datetime.fromisoformat(mark.time),
                 )
                 for mark_id, mark in marks_in_force(transaction, "restriction").items()
+                for purpose in mark.details["only"] or [mark.details["purpose"]]
             ]
 
         return self._authority.run(self._caller, tenant, "restriction.list", describe)
@@ -114,7 +115,7 @@ class Holds:
         def lift(transaction: Transaction) -> None:
             if restriction_id not in marks_in_force(transaction, "restriction"):
                 raise NotFound("The tenant has no restriction in force with this id.")
-            if case := (cases := Dossiers(transaction, "case")).if_sound(restriction_id):
+            if case := (cases := Dossiers(transaction, "case")).get(restriction_id):
                 if case.fields["kind"] == "erasure" and case.fields["state"] in UNFINISHED:
                     raise IllegalState("This restriction ends with the erasure that it waits for.")
                 add_history(transaction, case.fields, "restriction lifted", notice)

@@ -55,7 +55,6 @@ class Cases:
                 "acknowledge_by": acknowledge_by and acknowledge_by.isoformat(),
                 "due_at": periods.answer_within.after(received).isoformat(),
                 "is_extended": False,
-                "purposes_left": None,
                 **model.unbegun(),
             }
             case = Dossiers(transaction, "case").create(user, fields)

@@ -18,7 +18,7 @@ from secure_memory.memory import ages, entries, forgetting
 from secure_memory.privacy import erasure
 from secure_memory.privacy.cases import mentions, model
 from secure_memory.privacy.cases.model import Case, CaseState, PlannedStore
-from secure_memory.privacy.dossiers import lift_mark
+from secure_memory.privacy.dossiers import lift_mark, place_mark
 from secure_memory.privacy.passages import Terms
 from secure_memory.store.work import Work
 
@@ -94,7 +94,7 @@ class _Execution:
             self.record("began", state="executing")
         kind, rows = self._fields["kind"], stores_in_scope(self._gate, self._case)
         if not rows and not any(decision.details["receipt"]["stores"] for decision in self._decisions()):
-            self._fields["outcome"] = "Nothing held."
+            self._fields["outcome"] = self._fields["outcome"] or "Nothing held."
         if kind in model.COPYING:
             return self.record("copy prepared", state="awaiting_release")
         if kind == "erasure":
@@ -102,24 +102,28 @@ class _Execution:
         if kind == "rectification":
             self._rectify(rows)
         else:
-            self._transact(partial(model.mark, kind="restriction", case=self._case, state="completed"))
+            self._transact(self._restrict)
         return self.record("carried out", state="completed")
 
     def record(self, step: str, note: str | None = None, state: CaseState | None = None) -> Case:
         """Save the case. A retry that got no further adds nothing to its history."""
 
         def save(transaction: Transaction) -> Case:
-            current = model.load(transaction, self._case.row.id, *model.UNFINISHED)
-            for name in ("history", "due_at", "is_extended"):
-                self._fields[name] = current.fields[name]
-            self._fields["receipts"] = [decision.details["receipt"]["id"] for decision in self._decisions()]
-            last = current.fields["history"][-1]
+            self._save(transaction)
+            last = self._fields["history"][-1]
             if (last["step"], last["note"]) == (step, note):
-                Dossiers(transaction, "case").save(self._case)
                 return model.describe(self._case)
             return model.advance(transaction, self._case, step, note, state)
 
         return self._transact(save)
+
+    def _save(self, transaction: Transaction) -> None:
+        """An officer may have extended the case meanwhile."""
+        current = model.load(transaction, self._case.row.id, *model.UNFINISHED)
+        for name in ("history", "due_at", "is_extended"):
+            self._fields[name] = current.fields[name]
+        self._fields["receipts"] = [decision.details["receipt"]["id"] for decision in self._decisions()]
+        Dossiers(transaction, "case").save(self._case)
 
     def _rectify(self, rows: list[StoreRow]) -> None:
         for correction in self._fields["corrections"]:
@@ -132,14 +136,16 @@ class _Execution:
 
     def _erase(self, in_scope: list[StoreRow]) -> Case:
         """After the first pass it concerns only what had to stay, so the person can start afresh for the rest."""
+        self._count_mentions()
         # First, so that whatever must stay, or a failure leaves, is out of use at once.
         self._transact(self._restrict)
         fields, about_search, left = self._fields, self._about_search(), self._fields["purposes_left"]
         rows = [row for row in in_scope if left is None or row.purpose in left]
         kept = self._redact_mentions(about_search)
+        self._count_mentions()
         blocked = {row.purpose: plan for row in rows if (plan := self._blocking_plan(row))}
         kept += map(_why_kept, blocked.values())
-        is_whole = not blocked and rows == in_scope
+        is_whole = left is None and not blocked
         if is_whole and (rows or not any(decision.kind == "erase" for decision in self._decisions())):
             scopes = {fields["purpose"]}
         else:
@@ -158,10 +164,19 @@ class _Execution:
         return waiting
 
     def _restrict(self, transaction: Transaction) -> None:
-        if self._fields["purposes_left"] == []:
-            lift_mark(transaction, self._case.row.id)
+        self._save(transaction)
+        if (left := self._fields["purposes_left"]) == []:
+            lift_mark(transaction, self._case.row.id, model.outline(self._case))
         else:
-            model.mark(transaction, "restriction", self._case, "approved")
+            place_mark(transaction, "restriction", self._case, model.outline(self._case), left)
+
+    def _count_mentions(self) -> None:
+        """The ledger keeps the count, by which a case knows that a restore has lost their places."""
+        confirmed = sum(found["verdict"] == "confirmed" for found in self._fields["mentions"].values())
+        redacted = sum(found["verdict"] == "redacted" for found in self._fields["mentions"].values())
+        if self._fields["mentions_left"] > confirmed + redacted:
+            self._fields["outcome"] = "A restore lost confirmed mentions. Open a new case, and search again."
+        self._fields["mentions_left"] = confirmed
 
     def _blocking_plan(self, row: StoreRow) -> PlannedStore | None:
         standing = self._gate.authority.standing

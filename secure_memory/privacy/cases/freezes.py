@@ -1,18 +1,20 @@
 """A freeze keeps what an open access request asks for from expiring."""
 
+from datetime import datetime
 from functools import partial
 
+from secure_memory import clock
 from secure_memory.gate.authority import Authority, Transaction
 from secure_memory.gate.dossiers import Dossier, Dossiers, survey
 from secure_memory.gate.roles import Request
-from secure_memory.privacy.cases.model import COPYING, OPEN, load, mark
-from secure_memory.privacy.dossiers import lift_mark, marks_in_force
+from secure_memory.privacy.cases.model import COPYING, OPEN, load, outline
+from secure_memory.privacy.dossiers import lift_mark, marks_in_force, place_mark
 
 
 def place(transaction: Transaction, case_id: str) -> None:
     # Someone else may have closed the case by now, and then nothing would ever lift this.
     if _is_needed(case := load(transaction, case_id)):
-        mark(transaction, "freeze", case, "received")
+        place_mark(transaction, "freeze", case, outline(case, with_progress=False))
 
 
 def reconcile(authority: Authority, request: Request) -> None:
@@ -28,9 +30,10 @@ def _is_needed(case: Dossier) -> bool:
 
 
 def _lift_needless(transaction: Transaction) -> None:
-    """A case that a restore could not rebuild was about someone of whom nothing is held."""
+    """A request whose record is lost or damaged still needs an answer, so its freeze lasts while that may take."""
+    periods = transaction.tenant.policy.requests
     for case_id, placed in marks_in_force(transaction, "freeze").items():
         case = Dossiers(transaction, "case").if_sound(case_id)
-        is_known = transaction.authority.catalog.newest_envelope_about(transaction.sql, placed.details["subject"])
-        if not is_known or (case and not _is_needed(case)):
+        latest_answer = periods.answer_within.then(periods.extension, datetime.fromisoformat(placed.time))
+        if not (_is_needed(case) if case else clock.now() < latest_answer):
             lift_mark(transaction, case_id)

@@ -8,7 +8,7 @@ from secure_memory import clock
 from secure_memory.errors import IllegalState, NotFound
 from secure_memory.gate.authority import Transaction
 from secure_memory.gate.dossiers import Dossier, Dossiers
-from secure_memory.privacy.dossiers import REBUILT, add_history, end_of_keeping, lift_mark, place_mark
+from secure_memory.privacy.dossiers import add_history, end_of_keeping, lift_mark
 
 CaseKind = Literal["access", "portability", "rectification", "restriction", "objection", "erasure"]
 CaseState = Literal[
@@ -30,6 +30,7 @@ BEFORE_APPROVAL = ("received", "identity_pending", "in_review")
 UNFINISHED = ("approved", "executing", "partly_completed")
 OPEN = (*BEFORE_APPROVAL, "approved", "executing", "awaiting_release")
 _CLOSED = ("completed", "refused", "withdrawn")
+_DATES = ("received_at", "acknowledge_by", "due_at")
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,17 +117,28 @@ def load(transaction: Transaction, case_id: str, *states: str) -> Dossier:
 
 
 def unbegun() -> dict[str, Any]:
-    """The fields of a case that hold what officers have written or found."""
+    """The fields of a case on which nobody has worked yet."""
     lists = ("history", "kept", "receipts", "terms", "withheld", "corrections")
-    return {"outcome": None, "stores_searched": 0, "mentions": {}} | {name: [] for name in lists}
+    others: dict[str, Any] = {
+        "outcome": None,
+        "stores_searched": 0,
+        "mentions": {},
+        "purposes_left": None,
+        "mentions_left": 0,
+    }
+    return others | {name: [] for name in lists}
 
 
-def mark(transaction: Transaction, kind: str, case: Dossier, state: CaseState) -> None:
-    """Place a case's freeze or restriction. A restore that loses the case rebuilds it, bare, in `state`."""
-    opened = {"at": clock.to_text(clock.now()), "by": transaction.request.caller.id, "step": "opened", "note": REBUILT}
-    bare = unbegun() | {"state": state, "history": [opened]}
-    bare |= {"keep_until": end_of_keeping(transaction)} if state in _CLOSED else {}
-    place_mark(transaction, kind, case, case.outline(**bare), case.fields["purposes_left"])
+def outline(case: Dossier, *, with_progress: bool = True) -> dict[str, Any]:
+    """What the ledger keeps of a case, so that a restore neither loses an approval nor repeats what has ended."""
+    fields = case.fields
+    days = {name: fields[name] and f"{fields[name][:10]}T00:00:00+00:00" for name in _DATES}
+    step = {"at": clock.to_text(clock.now()), "by": "local", "step": "taken from the ledger", "note": None}
+    bare = unbegun() | days | {name: fields[name] for name in ("kind", "purpose", "is_extended")}
+    progress = {
+        name: fields.get(name) for name in ("state", "purposes_left", "mentions_left", "receipts", "keep_until")
+    }
+    return case.outline(bare | {"state": "received", "history": [step]}, progress if with_progress else None)
 
 
 def advance(
@@ -141,7 +153,7 @@ def advance(
     Dossiers(transaction, "case").save(case)
     transaction.log(detail={"kind": fields["kind"], "state": fields["state"]})
     if state in _CLOSED and fields["kind"] not in ("restriction", "objection"):
-        lift_mark(transaction, case.row.id)
+        lift_mark(transaction, case.row.id, outline(case))
     return describe(case)
 
 
