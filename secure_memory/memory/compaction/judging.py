@@ -4,6 +4,8 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from heapq import nlargest
+from itertools import accumulate, groupby
 from typing import Literal
 
 from secure_memory import inputs
@@ -12,6 +14,7 @@ from secure_memory.records import Anchor
 
 Verdict = Literal["verbatim", "paraphrased", "lost"]
 MAX_SUMMARY_CHARS = 2**24
+_BEST_RUNS = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,13 +97,17 @@ class _Grader:
         return "lost", "changed" if any(is_negated_alike) else "negation_changed"
 
     def _passages_like(self, statement: paraphrases.Statement, length: int) -> Iterator[layout.Span]:
-        """Every run of that many sentences that has half of the statement's words."""
+        """Runs of that many sentences that have half of the statement's words."""
         if (reader := statement.reader) not in self._keys:
             read = (reader.words(self._summary.text[start:end]) for start, end in self._sentences)
             self._keys[reader] = [tuple(word.key for word in words) for words in read]
         wanted = set(statement.keys)
         shared = [wanted.intersection(keys) for keys in self._keys[reader]]
-        for first in range(len(shared)):
+        totals = [0, *accumulate(map(len, shared))]
+        scores = {at: totals[min(at + length, len(shared))] - totals[at] for at, keys in enumerate(shared) if keys}
+        # A long statement has as many overlapping runs as sentences, and to read them all takes quadratic time.
+        overlapping = (starts for _, starts in groupby(scores, lambda at: at // length))
+        for first in (at for starts in overlapping for at in nlargest(_BEST_RUNS, starts, scores.__getitem__)):
             run = shared[first : first + length]
-            if run[0] and len(set().union(*run)) * 2 >= len(wanted):
+            if len(set().union(*run)) * 2 >= len(wanted):
                 yield self._sentences[first][0], self._sentences[first + len(run) - 1][1]

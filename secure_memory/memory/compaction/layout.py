@@ -2,8 +2,9 @@
 
 import re
 from bisect import bisect_right
-from collections.abc import Iterable
-from itertools import pairwise
+from collections.abc import Iterable, Iterator
+from itertools import pairwise, zip_longest
+from operator import itemgetter
 from typing import NamedTuple
 
 from secure_memory.memory.compaction import listing, numerals, wording
@@ -15,13 +16,13 @@ LINE_START = re.compile(rf"(?:[ \t]*+>)*+(?:{listing.BULLET})?[ \t]*")
 _BREAK = re.compile(
     r"(?<!\b[A-Z])(?<!\b[DM]r)(?<!\bM[rs]s)[.!?][\"'”’)*]*\s+(?![a-z])|[。！？]|\n(?![ \t]*[a-zà-ž(])|\n\n"
 )
+_LINE = re.compile(rf"^(?P<indent>[ \t>]*+)(?P<bullet>{listing.BULLET})?(?P<words>\S.*)(?P<rule>\n[-=]{{3,}}$)?", re.M)
 _HEADING = re.compile(
-    r"^[ \t>]*+(?:#.*|\*\*.*\*\*|.*:\**+"
-    r"|.{0,200}\b(?i:following|folgenden?|suivante?s|siguientes|následující)\b.{0,200})[ \t]*+$",
-    re.MULTILINE,
+    r"#.*|\*\*[^*]*\*\*(?: \(.*\))?|.*:\**"
+    r"|.{0,200}\b(?i:the following|folgenden?|suivante?s|siguientes|následující)\b.{0,200}"
 )
-_PARAGRAPH = re.compile(rf"\n\n(?!\n|{listing.BULLET})")
-_BLANK = re.compile(r"\s*")
+_APART = re.compile(rf"{listing.BULLET}|[#>]|(?<=\n)\|")
+_NO_CELL = re.compile(r"\W*(?:no|nein|non|ne)\W*", re.IGNORECASE)
 _LAST_WORD = re.compile(r"(?:\b(that|dass|que|že|to|not|never|longer|is|was|the)|,)[ \t]*$")
 # What would make the first or last word of an anchor part of a longer word or identifier.
 _NOT_AFTER = r"(?<![^\W_])(?<![^\W_][-_./@])"
@@ -60,8 +61,7 @@ class Layout:
         self.copies = {part: [found.span() for found in _pattern_of(part).finditer(text)] for part in wanted}
         self._quoted = sorted(span for spans in self.copies.values() for span in spans)
         self._starts = [0, *(found.end() for found in _BREAK.finditer(text) if not self._runs_on(found)), len(text) + 1]
-        self._headings = [found.span() for found in _HEADING.finditer(text)]
-        self._paragraphs = [found.start() for found in _PARAGRAPH.finditer(text)]
+        self._lines = list(_outline(text))
 
     def sentences(self) -> list[Span]:
         """Without their bullets."""
@@ -72,13 +72,16 @@ class Layout:
         first, last = bisect_right(self._starts, start) - 1, bisect_right(self._starts, end - 1)
         opening, closing = max(self._starts[first], start - _REACH_CHARS), min(self._starts[last], end + _REACH_CHARS)
         following = self.unquoted(closing, min(self._starts[min(last + 1, len(self._starts) - 1)], end + _REACH_CHARS))
-        is_apart = re.match(rf"{listing.BULLET}|[#>]", following) or following.rstrip(" *\n").endswith(":")
+        is_apart = _APART.match(self.text, closing) or following.rstrip(" *\n").endswith(":")
         parts = [self.text[opening:start], self.text[start:end], self.text[end:closing]]
         # The passage's own full stop may be a decimal point here.
         is_decimal = re.match(r"\d[.,]\d", self.text[max(start, end - 2) : end + 1])
         is_cut = bool(is_decimal) or numerals.is_cut(*map(numerals.fold, parts))
         before, after = self.unquoted(opening, start), self.unquoted(end, closing)
-        return Place(self._heading_of(start), before, parts[1], after, "" if is_apart else following, is_cut)
+        line, heading, columns = self._lines[bisect_right(self._lines, start, key=itemgetter(0)) - 1]
+        if columns:
+            after = _with_columns(after, columns[self.text.count("|", line, end) :])
+        return Place(self._heading(*heading), before, parts[1], after, "" if is_apart else following, is_cut)
 
     def unquoted(self, start: int, end: int) -> str:
         """Without the anchors that stand there whole, since one rule's `never` says nothing about its neighbour."""
@@ -89,16 +92,9 @@ class Layout:
                 start = max(start, span[1])
         return " ".join([*pieces, self.text[start:end]])
 
-    def _heading_of(self, at: int) -> str:
-        if not (above := bisect_right(self._headings, at, key=lambda span: span[1])):
-            return ""
-        start, end = self._headings[above - 1]
-        # A heading's list ends where a paragraph begins.
-        content = _end_of(_BLANK, self.text, end, end + _REACH_CHARS)
-        if bisect_right(self._paragraphs, content) < bisect_right(self._paragraphs, at):
-            return ""
+    def _heading(self, start: int, end: int) -> str:
         # Only the last sentence of a line that ends in a colon introduces the list.
-        if self.text[end - 1] == ":":
+        if self.text.endswith(":", start, end):
             start = max(start, self._starts[bisect_right(self._starts, end - 1) - 1])
         return self.unquoted(max(start, end - _REACH_CHARS), end)
 
@@ -109,8 +105,41 @@ class Layout:
         return found[0] == "\n" and not is_before_an_item and bool(_LAST_WORD.search(before))
 
 
-def _end_of(pattern: re.Pattern[str], text: str, start: int, limit: int | None = None) -> int:
-    found = pattern.match(text, start, limit or len(text))
+def _outline(text: str) -> Iterator[tuple[int, Span, list[str]]]:
+    """Each line's start, its nearest heading, and the heads of its table's columns."""
+    yield 0, (0, 0), []
+    above: list[tuple[tuple[int, int], Span]] = []
+    columns: list[str] = []
+    previous_end, is_opening = 0, False
+    for line in _LINE.finditer(text):
+        words, bullet = line["words"].rstrip(), line["bullet"]
+        is_heading = bool(line["rule"] or _HEADING.fullmatch(words))
+        # Dashes may stand below a numbered item without an indent.
+        depth = len(line["indent"]), 0 if not bullet else 1 if bullet[0].isdigit() else 2
+        is_paragraph = not bullet and text.count("\n", previous_end, line.start()) > 1
+        # A heading's list ends where a paragraph begins, and an item heads only what is deeper.
+        if is_paragraph and not is_opening:
+            above.clear()
+        while above and (above[-1][0] > depth or (above[-1][0] == depth and (bullet or is_heading))):
+            above.pop()
+        columns = (columns or words.split("|")) if words.startswith("|") else []
+        yield line.start(), above[-1][1] if above else (0, 0), columns
+        if is_heading:
+            above.append((depth, (line.start("words"), line.start("words") + len(words))))
+        previous_end, is_opening = line.end(), is_heading
+
+
+def _with_columns(cells: str, columns: list[str]) -> str:
+    """A `No` means `not active` in one column, and `not violated` in another."""
+    pairs = zip_longest(cells.split("|"), columns[: cells.count("|") + 1], fillvalue="")
+    return "|".join(
+        f" not {head.lower().replace('still ', '').strip()}" if _NO_CELL.fullmatch(cell) else cell
+        for cell, head in pairs
+    )
+
+
+def _end_of(pattern: re.Pattern[str], text: str, start: int) -> int:
+    found = pattern.match(text, start)
     return found.end() if found else start
 
 
