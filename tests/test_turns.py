@@ -5,6 +5,7 @@ import json
 import pytest
 from support import purpose_policy, said, use_policy
 
+from secure_memory.memory.context import turns as latest
 from secure_memory.memory.text import sentences
 
 DECISION = "We decided to use Adyen for Atlas."
@@ -220,3 +221,10 @@ def test_neither_a_block_in_long_arguments_nor_a_secret_in_a_name_is_shown(memor
     memory.forget(entry_id=entry.id)
     shown = str(memory.context("s1"))
     assert "Go on." in shown and "Quillamere" not in shown and "not-a-real" not in shown
+
+
+def test_more_turns_than_are_kept_in_memory_still_make_a_context(memory, monkeypatch):
+    monkeypatch.setattr(latest, "_MOST_CACHED", 10)
+    monkeypatch.setattr(latest, "_MOST_GROUPS", 30)
+    memory.add_many("s1", said_all := chatter(40))
+    assert [memory.context("s1").messages[1:] for _ in range(2)] == [said_all[10:]] * 2

@@ -19,7 +19,7 @@ from secure_memory.store.work import Work
 _REQUEST = "Copy each of these items into the summary word for word, with its evidence."
 # The ids that `preserve` assigns show up to where an earlier call has accounted for the session.
 _ID_PREFIX = "preserved-"
-_MARK = re.compile(rf"\n(The next ([0-9]{{1,6}}) messages\D*([0-9]{{1,12}}).*)\n{text.CLOSING}\Z")
+_MARK = re.compile(rf"\n(([0-9]{{1,6}}) turns follow, of ([0-9]{{1,12}}).*)\n{text.CLOSING}\Z")
 _LOOK_BACK_WINDOWS, _LOOK_BACK_MESSAGES = 4, 1000
 # A lone message shorter than this, such as "yes", is as likely said again as shown again.
 _TELLING_BYTES = 200

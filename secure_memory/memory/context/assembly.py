@@ -3,7 +3,6 @@
 import heapq
 import json
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
 from operator import attrgetter
 
 from secure_memory import clock
@@ -12,7 +11,7 @@ from secure_memory.memory import anchors
 from secure_memory.memory.context.earlier import Earlier
 from secure_memory.memory.context.quoting import PREFACE, Line
 from secure_memory.memory.context.remembered import Remembered
-from secure_memory.memory.context.turn import CARRIED, Turn, mark_of
+from secure_memory.memory.context.turn import CARRIED, mark_of
 from secure_memory.memory.context.turns import Latest, Turns, cost_of
 from secure_memory.memory.text import CLOSING, OPENING
 from secure_memory.records import Anchor, Context
@@ -26,14 +25,7 @@ _GAP = "(messages left out)"
 _ANCHORS_NOTE = "{} more anchors did not fit."
 _SHARE_OF_LATEST, _SHARE_WORTH_REFILLING, _MISSES_UNTIL_FULL = 0.25, 0.1, 20
 # The headings of the quoted sections, the note, and the wrapping of the block as a message.
-_RESERVED = len(PREFACE) + len(_NOTE) + len(CARRIED) + len(_GAP) + 130
-
-
-@dataclass(slots=True)
-class _Chosen:
-    lines: list[Line] = field(default_factory=list)
-    turns: list[Turn] = field(default_factory=list)
-    start: int = 0
+_RESERVED = len(PREFACE) + len(_NOTE) + len(CARRIED) + 100
 
 
 def anchor_text(anchor: Anchor) -> str:
@@ -75,33 +67,27 @@ def within_tokens(work: Work, session: str, max_chars: int, max_tokens: int, cou
 
 def build(work: Work, session: str, max_chars: int) -> Context:
     pinned = anchors.listed(work, session)
-    total, known = Turns.of(work).count(work, session), Remembered.of(work)
+    turns, known = Turns.of(work), Remembered.of(work)
+    total, last_place = turns.extent(work, session)
     head = [OPENING, *anchor_lines(pinned)]
     room = max_chars - sum(len(line) + 1 for line in head) - len(CLOSING)
     if room < 0:
         return _anchors_alone(pinned, max_chars, total, known.count)
 
-    chosen = _choose(work, session, room - _RESERVED) if room > _RESERVED else _Chosen()
-    shown = {turn.item for turn in chosen.turns} | {item for line in chosen.lines for item in line.items}
+    lines, latest = _choose(work, turns, session, room - _RESERVED) if room > _RESERVED else ([], Latest([], 0, False))
+    shown = {turn.item for turn in latest.turns} | {item for line in lines for item in line.items}
     work.release(shown)
-    left_out = {
-        "anchors": 0,
-        "messages": total - len(chosen.turns),
-        "entries": known.count - len(known.items & shown),
-    }
+    left_out = {"anchors": 0, "messages": total - len(latest.turns), "entries": known.count - len(known.items & shown)}
     note = [_NOTE.format(left_out["messages"], left_out["entries"])] * (any(left_out.values()) and room > _RESERVED)
-    before = [*head, *[PREFACE] * bool(shown), *_sections(chosen.lines)]
-    latest = ["## Latest turns", *(turn.line for turn in chosen.turns)] if chosen.turns else []
-    if chosen.turns and chosen.turns[0].place < chosen.start - 1:
-        latest.insert(2, _GAP)
-    carried = [json.loads(turn.message) for turn in chosen.turns if turn.message]
-    block = "\n".join(
-        [*before, *note, *([mark_of(carried, Turns.of(work).last_place(session))] if carried else ()), CLOSING]
-    )
-    messages = [{"role": "system", "content": block}, *carried]
-    return Context(
-        "\n".join([*before, *latest, *note, CLOSING]), messages, left_out, session in Earlier.of(work).degraded
-    )
+    before = [*head, *[PREFACE] * bool(shown), *_sections(lines)]
+    quoted = ["## Latest turns", *(turn.line for turn in latest.turns)] if latest.turns else []
+    if latest.turns and latest.turns[0].place < latest.start - 1:
+        quoted.insert(2, _GAP)
+    carried = [json.loads(turn.message) for turn in latest.turns if turn.message]
+    mark = [mark_of(carried, last_place)] if carried else []
+    messages = [{"role": "system", "content": "\n".join([*before, *note, *mark, CLOSING])}, *carried]
+    is_degraded = session in Earlier.of(work).degraded
+    return Context("\n".join([*before, *quoted, *note, CLOSING]), messages, left_out, is_degraded)
 
 
 def _anchors_alone(pinned: list[Anchor], max_chars: int, messages: int, known: int) -> Context:
@@ -120,9 +106,9 @@ def _anchors_alone(pinned: list[Anchor], max_chars: int, messages: int, known: i
     return Context(text, [{"role": "system", "content": text}] if text else [], left_out, degraded=False)
 
 
-def _choose(work: Work, session: str, room: int) -> _Chosen:
+def _choose(work: Work, turns: Turns, session: str, room: int) -> tuple[list[Line], Latest]:
     core: list[Line] = []
-    turns, remembered = Turns.of(work), Remembered.of(work)
+    remembered = Remembered.of(work)
     core_room, overflow = min(CORE_CHARS, room), []
     for line in remembered.core:
         if (cost := len(line.text) + 1) <= core_room:
@@ -134,7 +120,7 @@ def _choose(work: Work, session: str, room: int) -> _Chosen:
 
     # A short session is shown whole; a long one leaves most of the room to what came earlier.
     spare = room - min(room // 2, sum(len(line.text) + 1 for line in others))
-    latest = turns.latest(work, session, spare, 1) if turns.count(work, session) * 40 < spare else None
+    latest = turns.latest(work, session, spare, 1) if turns.extent(work, session)[0] * 40 < spare else None
     if not (latest and latest.is_everything):
         latest = turns.latest(work, session, room, _SHARE_OF_LATEST)
     earlier = Earlier.of(work)
@@ -146,7 +132,7 @@ def _choose(work: Work, session: str, room: int) -> _Chosen:
     if left > room * _SHARE_WORTH_REFILLING and not latest.is_everything:
         latest = turns.latest(work, session, left + cost_of(latest.turns), 1)
         lines = list(_not_in(latest, lines))
-    return _Chosen(core + lines, latest.turns, latest.start)
+    return core + lines, latest
 
 
 def _fill(ranked: Iterable[Line], room: int) -> tuple[list[Line], int]:

@@ -14,7 +14,7 @@ _WHOLE_KEYS = ("signature", "thinking", "encrypted_content", "id", "call_id", "t
 _MEDIA = dict.fromkeys(["image", "image_url", "input_audio", "file", "document"], "text")
 _MEDIA |= dict.fromkeys(["input_image", "input_file"], "input_text")
 _ATTACHMENT = "[attachment in the archive]"
-CARRIED = "The next {} messages are from memory, up to number {} ({})."
+CARRIED = "{} turns follow, of {} ({})."
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,7 +10,7 @@ from secure_memory.memory.search.index import IS_USERS
 from secure_memory.store.work import Work
 
 _STALE_TOOL_CHARS, _FRESH_GROUPS, _MOST_CACHED, _NEWEST, _FURTHEST_OPENER = 200, 2, 8000, 200, 1000
-_MOST_UNANSWERED = 200
+_MOST_UNANSWERED, _MOST_GROUPS = 200, 2000
 
 
 class Latest(NamedTuple):
@@ -50,16 +50,13 @@ class Turns:
     def nbytes(self) -> int:
         return 2000 * len(self._prepared)
 
-    def count(self, work: Work, session: str) -> int:
+    def extent(self, work: Work, session: str) -> tuple[int, int]:
+        """How many messages a session has, and the last one's place."""
         count, last = self._counted.get(session, (0, 0))
         query = "SELECT count(*), max(place) FROM messages WHERE session = ? AND place > ?"
         [[more, place]] = work.execute(query, (session, last))
         self._counted[session] = count + more, place or last
-        return int(count + more)
-
-    def last_place(self, session: str) -> int:
-        """As of the last `count`."""
-        return self._counted[session][1]
+        return self._counted[session]
 
     def best_of_newest(self, work: Work, session: str, before: int) -> list[tuple[float, int, int, int]]:
         """The score, place, id and time of the messages shortly before a place, best first."""
@@ -93,11 +90,12 @@ class Turns:
         """
         kept: list[list[Turn]] = []
         used, is_everything = 0, True
-        # A power of two, so that one cut serves similar budgets.
-        most_chars = max(_STALE_TOOL_CHARS, 2 ** (int(room * max(share, 0.5)) // 2).bit_length() // 2)
+        most_chars = _cut_for(int(room * max(share, 0.5)))
         for number, group in enumerate(self._groups(work, session, most_chars)):
             allowed = int(room * (share if kept else max(share, 0.5))) - used
-            if fitted := self._fitted(work, group, allowed, is_fresh=number < _FRESH_GROUPS):
+            if number < _MOST_GROUPS and (
+                fitted := self._fitted(work, group, allowed, is_fresh=number < _FRESH_GROUPS)
+            ):
                 kept.append(fitted)
                 used += cost_of(fitted)
                 continue
@@ -114,7 +112,7 @@ class Turns:
                 break
             used -= cost_of(kept.pop())
         turns = [turn for group in reversed(kept) for turn in group]
-        return Latest(opener + turns, turns[0].place if turns else self.last_place(session) + 1, is_everything)
+        return Latest(opener + turns, turns[0].place if turns else self.extent(work, session)[1] + 1, is_everything)
 
     def _fitted(self, work: Work, group: list[Turn], allowed: int, *, is_fresh: bool) -> list[Turn]:
         """The fullest form of a group that fits, if any. Tools' stale text is never more than a pointer."""
@@ -138,7 +136,7 @@ class Turns:
             # An older request in place of a hidden one would pass for the present task.
             if not is_visible:
                 break
-            if turn := self.get(work, item, max(_STALE_TOOL_CHARS, 2 ** (allowed // 2).bit_length() // 2)):
+            if turn := self.get(work, item, _cut_for(allowed)):
                 return [] if turn.is_tools else self._fitted(work, [turn], allowed, is_fresh=True) or [turn]
         return []
 
@@ -170,6 +168,11 @@ class Turns:
                 if not calls < answers:
                     group = []
         yield from _as_text_alone(group)
+
+
+def _cut_for(room: int) -> int:
+    """At most half of the room, and a power of two, so that one cut serves similar budgets."""
+    return max(_STALE_TOOL_CHARS, 1 << (room // 4).bit_length())
 
 
 def _as_text_alone(group: list[Turn]) -> Iterator[list[Turn]]:
