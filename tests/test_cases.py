@@ -21,6 +21,7 @@ from support import (
 )
 
 from secure_memory import clock, errors
+from secure_memory.privacy import erasure
 from secure_memory.privacy.export import package
 
 
@@ -183,8 +184,6 @@ def test_a_legal_minimum_keeps_only_what_it_must_and_only_so_long(vault, travel)
 
 
 def test_a_failure_is_recorded_and_retried(vault, memory, monkeypatch):
-    from secure_memory.privacy import erasure
-
     def fail(*_, **__):
         raise errors.DiskFull
 
@@ -400,6 +399,22 @@ def test_a_waiting_erasure_leaves_alone_what_the_person_stores_afresh(vault, wai
     vault.holds.lift("acme", hold.id)
     assert (vault.cases.resume("acme", case).state, texts(afresh)) == ("completed", ["new"])
     assert (texts(vault.memory("acme", "alice", purpose="sales")), vault.holds.restrictions("acme")) == ([], [])
+
+
+def test_the_last_pass_of_an_erasure_spares_a_purpose_that_begins_during_it(vault, monkeypatch):
+    use_policy(vault, TWO_PURPOSES)
+    vault.memory("acme", "alice", purpose="sales").add("s1", said("old"))
+    hold = vault.holds.place("acme", "alice", reason="A suit.")
+    case, destroy = vault.cases.approve("acme", in_review(vault, "alice", "erasure")).id, erasure.destroy_stores
+    vault.holds.lift("acme", hold.id)
+
+    def overtaken(*arguments, **options):
+        vault.memory("acme", "alice").add("s1", said("new"), id="m1")
+        return destroy(*arguments, **options)
+
+    monkeypatch.setattr(erasure, "destroy_stores", overtaken)
+    assert [vault.cases.resume("acme", case).state for _ in range(2)] == ["partly_completed", "completed"]
+    assert (texts(vault.memory("acme", "alice")), len(store_files(vault))) == (["new"], 1)
 
 
 @pytest.mark.embedded

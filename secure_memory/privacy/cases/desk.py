@@ -12,7 +12,7 @@ from secure_memory.gate.gate import Gate
 from secure_memory.gate.roles import Caller, Request
 from secure_memory.memory import entries
 from secure_memory.plurals import counted
-from secure_memory.privacy.cases import execution, freezes, mentions, model
+from secure_memory.privacy.cases import execution, freezes, mentions, model, planning
 from secure_memory.privacy.cases.model import BEFORE_APPROVAL, COPYING, Case, CaseKind, CaseState, Mention, Plan
 from secure_memory.privacy.dossiers import check_note, check_purpose
 from secure_memory.privacy.export import holdings, package
@@ -107,7 +107,7 @@ class Cases:
     def plan(self, tenant: str, case_id: str) -> Plan:
         """A dry run: what an erasure would erase and retain today."""
         case = self._load(tenant, case_id, "case.plan")
-        planned = [execution.plan_store(self._gate, row) for row in execution.stores_in_scope(self._gate, case)]
+        planned = [planning.plan_store(self._gate, row) for row in planning.stores_in_scope(self._gate, case)]
         approvers = self._authority.standing.tenants[case.row.tenant].policy.approvals.erasure
         is_erasure = case.fields["kind"] == "erasure"
         to_redact = model.describe(case).mentions.get("confirmed", 0) * is_erasure
@@ -169,7 +169,7 @@ class Cases:
         """Plan to supersede an entry with this text, once the rectification is approved."""
         inputs.check_id(entry_id, "entry id")
         text, case = check_note(text, "text"), self._load(tenant, case_id, "case.read", "in_review")
-        rows = execution.stores_in_scope(self._gate, case)
+        rows = planning.stores_in_scope(self._gate, case)
         holding = [row for row in rows if self._gate.peek(row.id, lambda work: entries.is_current(work, entry_id))]
 
         def plan(_: Transaction, case: Dossier) -> None:

@@ -7,17 +7,18 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import TypeVar
 
-from secure_memory.errors import Damaged, IllegalState, NotFound, OnHold, VaultError
+from secure_memory.errors import Busy, Damaged, IllegalState, NotFound, OnHold, VaultError
 from secure_memory.gate.authority import Transaction
 from secure_memory.gate.catalog import StoreRow
-from secure_memory.gate.dossiers import Dossier, Dossiers, survey
+from secure_memory.gate.dossiers import Dossiers, survey
 from secure_memory.gate.gate import Gate
 from secure_memory.gate.roles import LOCAL, Request
 from secure_memory.keys.decisions import Decision
 from secure_memory.memory import ages, entries, forgetting
 from secure_memory.privacy import erasure
 from secure_memory.privacy.cases import mentions, model
-from secure_memory.privacy.cases.model import Case, CaseState, PlannedStore
+from secure_memory.privacy.cases.model import Case, CaseState
+from secure_memory.privacy.cases.planning import blocking_plan, stores_in_scope, why_kept
 from secure_memory.privacy.dossiers import lift_mark, place_mark
 from secure_memory.privacy.passages import Terms
 from secure_memory.store.work import Work
@@ -25,28 +26,6 @@ from secure_memory.store.work import Work
 _PAUSE_SECONDS = 0.1
 
 T = TypeVar("T")
-
-
-def stores_in_scope(gate: Gate, case: Dossier) -> list[StoreRow]:
-    rows = gate.stores_of(gate.authority.standing.tenants[case.row.tenant], case.secrets.user)
-    return [row for row in rows if case.fields["purpose"] in (None, row.purpose)]
-
-
-def plan_store(gate: Gate, row: StoreRow) -> PlannedStore | None:
-    """A hold comes before a legal minimum, and that before the request."""
-
-    def plan(work: Work) -> PlannedStore:
-        counts = {layer: count for layer, count in work.counts().items() if count}
-        if gate.authority.standing.marks_on(row.subject, row.purpose, "hold"):
-            return PlannedStore(row.purpose, {}, counts, "Legal hold", None)
-        protection = ages.protection(work, work.rules)
-        if not protection.items:
-            return PlannedStore(row.purpose, counts, {}, None, None)
-        erase = {layer: len(items) for layer, items in ages.unprotected(work, protection.items).items() if items}
-        retain = {layer: left for layer, count in counts.items() if (left := count - erase.get(layer, 0))}
-        return PlannedStore(row.purpose, erase, retain, protection.basis, protection.until)
-
-    return gate.peek(row.id, plan)
 
 
 @contextmanager
@@ -143,16 +122,22 @@ class _Execution:
         rows = [row for row in in_scope if left is None or row.purpose in left]
         kept = self._redact_mentions(about_search)
         self._count_mentions()
-        blocked = {row.purpose: plan for row in rows if (plan := self._blocking_plan(row))}
-        kept += map(_why_kept, blocked.values())
-        is_whole = left is None and not blocked
-        if is_whole and (rows or not any(decision.kind == "erase" for decision in self._decisions())):
+        blocked = {row.purpose: plan for row in rows if (plan := blocking_plan(self._gate, row))}
+        kept += map(why_kept, blocked.values())
+        has_erased = any(decision.kind == "erase" for decision in self._decisions())
+        if not blocked and rows == in_scope and (not has_erased or (rows and left is None)):
             scopes = {fields["purpose"]}
         else:
             scopes = {row.purpose for row in rows} - blocked.keys()
+
+        def check(transaction: Transaction) -> None:
+            now = transaction.authority.catalog.of_user(transaction.sql, transaction.tenant.id, self._case.secrets.user)
+            if left is not None and transaction.request.purpose is None and any(r.purpose not in left for r in now):
+                raise Busy("The person has just started afresh for another purpose.")
+
         for purpose in scopes:
             request = replace(self._request, user=self._case.secrets.user, purpose=purpose)
-            erasure.destroy_stores(self._gate, request, kept=[*kept, *about_search])
+            erasure.destroy_stores(self._gate, request, kept=[*kept, *about_search], check=check)
         for row in rows:
             if row.purpose in blocked and blocked[row.purpose].erase:
                 self._erase_unprotected(row, kept)
@@ -177,16 +162,6 @@ class _Execution:
         if self._fields["mentions_left"] > confirmed + redacted:
             self._fields["outcome"] = "A restore lost confirmed mentions. Open a new case, and search again."
         self._fields["mentions_left"] = confirmed
-
-    def _blocking_plan(self, row: StoreRow) -> PlannedStore | None:
-        standing = self._gate.authority.standing
-        if (
-            standing.marks_on(row.subject, row.purpose, "hold")
-            or standing.tenants[row.tenant].rules_for(row.purpose).has_minimum
-        ):
-            plan = plan_store(self._gate, row)
-            return plan if plan and plan.basis else None
-        return None
 
     def _erase_unprotected(self, row: StoreRow, kept: list[str]) -> None:
         def find(work: Work) -> dict[str, list[int]]:
@@ -226,9 +201,3 @@ class _Execution:
 
     def _transact(self, job: Callable[[Transaction], T]) -> T:
         return self._gate.authority.transact(self._request, job)
-
-
-def _why_kept(plan: PlannedStore) -> str:
-    counts = ", ".join(f"{count} in {layer}" for layer, count in plan.retain.items()) or "the store"
-    until = f"until {plan.until:%Y-%m-%d}" if plan.until else "until it is lifted"
-    return f"For the purpose {plan.purpose}, {counts}: {plan.basis}, {until}. It is restricted, and erased then."
