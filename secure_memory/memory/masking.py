@@ -30,10 +30,12 @@ _KINDS = [
 _PATTERNS = [(signs.split("|"), re.compile(pattern)) for signs, pattern in _KINDS]
 _CARD = re.compile(r"(?<![\w.-])(?:[2-6]\d{3}([ -]?)\d{4}\1\d{4}\1\d{4}|3[47]\d\d([ -]?)\d{6}\2\d{5})(?![\w-]|\.\d)")
 _TEN_DIGITS = re.compile(r"[2-6][0-9]{3}[ -]?[0-9]{4}[ -]?[0-9]{2}")
-_LONG_CHARS = 10_000
+_LONG_CHARS, _SHORTEST_TOKEN = 10_000, 20
 
 
 def mask(text: str) -> str:
+    if _is_a_word(text):
+        return text
     # Looking for a sign is a hundred times cheaper than matching, so a long log is taken in small blocks.
     if len(text) > _LONG_CHARS and "\n" in text and "PRIVATE KEY-" not in text:
         lines = text.split("\n")
@@ -52,8 +54,12 @@ def _mask_block(text: str) -> str:
 
 def holds_credential(text: str) -> bool:
     """Card numbers do not count, since one 16-digit id in ten passes for one."""
-    holds = text.lower().__contains__
-    return any(any(map(holds, signs)) and pattern.search(text) for signs, pattern in _PATTERNS)
+    return not _is_a_word(text) and any(pattern.search(text) for _, pattern in _PATTERNS)
+
+
+def _is_a_word(text: str) -> bool:
+    """Most keys, roles and names are. No secret of letters alone is this short."""
+    return len(text) < _SHORTEST_TOKEN and text.replace("_", "").isalpha()
 
 
 def is_secret_name(key: str) -> bool:
