@@ -1,6 +1,7 @@
 """Key epochs, the key provider, and the work that policies put on a schedule."""
 
 import os
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -75,12 +76,16 @@ def move(to: Annotated[Literal["file", "passphrase", "pkcs11"], typer.Option(hel
     new = opening.custody(_NEW)
     if (bool(new["passphrase"]), bool(new["hsm"])) != (to == "passphrase", to == "pkcs11"):
         raise InvalidInput(f"--to {to} needs {_NEEDS[to]}.")
+    opened = ExitStack()
     try:
-        with open_vault() as vault:
-            vault.keys.move(**new)
+        vault = opened.enter_context(open_vault())
     except (Sealed, WrongKeyring):
         if not _finish_move(new):
             raise
+    else:
+        # Apart from the opening, or a wrong new PIN would be tried twice.
+        with opened:
+            vault.keys.move(**new)
     output.report(
         {"provider": to},
         f"The keyring's provider is now {to}.",

@@ -12,10 +12,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser
 from uvicorn import Config
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 _MOST_HEAD_BYTES = _PROGRESS_BYTES = 2**16
+_NOT_HTTP = "Invalid HTTP request received."
 _SWEEP_SECONDS, _RETRY_SECONDS = 1.0, 0.01
 # A client that has had less time than this may be about to send.
 _GRACE_SECONDS = 1.0
@@ -36,6 +38,9 @@ def affordable(connections: int, other_files: int) -> int:
 class Connection(HttpToolsProtocol):
     """It knows since when the server has been waiting for its client: for a handshake, a request or more of a body."""
 
+    # Set where `Connections` does the accepting.
+    accepted: socket.socket | None = None
+
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self._waiting_since = time.monotonic()
@@ -54,11 +59,34 @@ class Connection(HttpToolsProtocol):
         return cycle.response_complete or (cycle.more_body and not cycle.waiting_for_100_continue)
 
     def data_received(self, data: bytes) -> None:
+        self._unset_keepalive_if_required()
         # The parser would collect headers, and a body's trailers, without end.
         self._head_bytes += len(data)
-        super().data_received(data)
+        try:
+            while data:
+                data = self._feed(data)
+        except HttpParserError:
+            self.logger.warning(_NOT_HTTP)
+            self.send_400_response(_NOT_HTTP)
         if self._head_bytes > _MOST_HEAD_BYTES and not self.transport.is_closing():
             self.send_400_response("The headers are too large.")
+
+    def _feed(self, data: bytes) -> bytes:
+        """Java offers HTTP/2 with each plain request, whose body the parser then skips. Return it without that."""
+        try:
+            self.parser.feed_data(data)
+        except HttpParserUpgrade as upgrade:
+            if (method := self.parser.get_method()) == b"CONNECT":
+                raise HttpParserError from None
+            first = b"%s %s HTTP/%s" % (method, self.url, self.parser.get_http_version().encode())
+            headers = (b"%s: %s" % header for header in self.headers if header[0] != b"upgrade")
+            self.parser = HttpRequestParser(self)
+            return b"\r\n".join([first, *headers, b"", data[upgrade.args[0] :]])
+        return b""
+
+    def _should_upgrade(self) -> bool:
+        """So that uvicorn leaves a request with an offer alone."""
+        return True
 
     def on_headers_complete(self) -> None:
         self._waiting_since, self._head_bytes, self._body_bytes = time.monotonic(), 0, 0
@@ -74,6 +102,17 @@ class Connection(HttpToolsProtocol):
     def on_response_complete(self) -> None:
         self._waiting_since = time.monotonic()
         super().on_response_complete()
+
+    def shutdown(self) -> None:
+        super().shutdown()
+        if self.transport.is_closing():
+            self.hang_up()
+
+    def hang_up(self) -> None:
+        """As if the client had. Closing the transport would miss a handshake, and wait for TLS's farewell."""
+        if self.accepted:
+            with suppress(OSError):
+                self.accepted.shutdown(socket.SHUT_RD)
 
 
 class Connections:
@@ -104,6 +143,7 @@ class Connections:
                     accepted.close()
                     raise
                 self._open[accepted] = connection = new_connection()
+                connection.accepted = accepted
                 tasks.create_task(self._begin(accepted, connection))
 
     async def _begin(self, accepted: socket.socket, connection: Connection) -> None:
@@ -112,7 +152,9 @@ class Connections:
                 # The kernel then ends a connection whose client stops taking its answer.
                 milliseconds = min(int(self._patience(is_new=False) * 1000), 2**31 - 1)
                 accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
-            await asyncio.get_running_loop().connect_accepted_socket(lambda: connection, accepted, ssl=self._config.ssl)
+            # The loop would cut off a long answer 30 seconds after closing, however well the client is reading.
+            tls: dict[str, Any] = {"ssl": self._config.ssl, "ssl_shutdown_timeout": 86_400} if self._config.ssl else {}
+            await asyncio.get_running_loop().connect_accepted_socket(lambda: connection, accepted, **tls)
         except Exception:
             # Mostly a failed handshake. Whatever it was, it must end only this connection.
             accepted.close()
@@ -143,10 +185,8 @@ class Connections:
         return {accepted: found.seconds_waited(now) for accepted, found in self._open.items() if accepted not in ending}
 
     def _end(self, accepted: socket.socket) -> None:
-        """As if the client had hung up. Closing the transport would miss a handshake, and wait for TLS's farewell."""
         self._ending.add(accepted)
-        with suppress(OSError):
-            accepted.shutdown(socket.SHUT_RD)
+        self._open[accepted].hang_up()
 
 
 async def _next_client(listener: socket.socket) -> socket.socket:

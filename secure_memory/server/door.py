@@ -45,9 +45,9 @@ class Door:
     def __init__(self, keeper: Keeper, settings: ServerSettings) -> None:
         self._keeper, self._limits, server = keeper, settings.limits, settings.server
         self.identities = Identities(settings.oidc, settings.client_certificates)
-        self.workers = Workers("request", server.threads, server.max_requests, server.wait_seconds)
-        self.entrance = Workers("stranger", _STRANGERS_THREADS, server.max_requests, server.wait_seconds)
-        self.body_bytes, self._body_seconds = Shared(server.max_body_bytes), server.wait_seconds
+        self.workers = Workers("request", server.threads, server.max_requests_in_flight, server.wait_seconds)
+        self.entrance = Workers("stranger", _STRANGERS_THREADS, server.max_requests_in_flight, server.wait_seconds)
+        self.body_bytes, self._body_seconds = Shared(server.max_body_bytes_in_flight), server.wait_seconds
         self.batches, self._refusals = Batches(self.workers), Refusals()
         self._accounts: dict[str, Account] = {}
         # By hash, because a token may hold a user id.

@@ -46,6 +46,11 @@ def _failure_response(error: VaultError, scope: Scope) -> Response:
     return response
 
 
+def _route(scope: Scope) -> str | None:
+    """The path itself is the caller's text, so only the route's template is logged."""
+    return getattr(scope.get("route"), "path", None)
+
+
 class Accounting:
     """Plain ASGI, because Starlette's BaseHTTPMiddleware costs a task and a stream for each request."""
 
@@ -86,11 +91,11 @@ class Accounting:
                     cause = "The server stopped before the request was finished."
                     cut_off = Failure(Unavailable.code, cause, STOPPING_HINT)
                     await json_response(codec.dumps(cut_off), 503)(scope, receive, send_marked)
+                log.error("request", method=scope["method"], route=_route(scope), status=status, code=Unavailable.code)
                 raise
             finally:
                 self._metrics.in_flight -= 1
-            # The path itself is the caller's text, so only the route's template is logged.
-            route, seconds = getattr(scope.get("route"), "path", None), time.perf_counter() - began
+            route, seconds = _route(scope), time.perf_counter() - began
             self._metrics.count_request(route, status, seconds)
             if trouble:
                 self._metrics.count_error(trouble.get("code", VaultError.code), scope.get(TENANT))

@@ -67,8 +67,8 @@ class ListenerSettings(_Table):
     # Callers that wait together share a commit, so there are more threads than cores. One tenant gets two thirds.
     threads: Annotated[Count, Field(ge=1, le=1024)] = 96
     max_connections: Annotated[Count, Field(ge=1, le=2**20)] = 4096
-    max_requests: Annotated[Count, Field(ge=1)] = 1536
-    max_body_bytes: Annotated[Count, Field(ge=2**17)] = 512 * 2**20
+    max_requests_in_flight: Annotated[Count, Field(ge=1)] = 1536
+    max_body_bytes_in_flight: Annotated[Count, Field(ge=2**17)] = 512 * 2**20
     wait_seconds: Annotated[Amount, Field(gt=0)] = 30
     drain_seconds: Amount = 0
     shutdown_seconds: Count = 30

@@ -9,8 +9,9 @@ import pytest
 from cli_support import ALICE, spawn
 from support import TWO_PURPOSES, said, store_files, use_policy
 
-from secure_memory import crashpoints
+from secure_memory import crashpoints, errors
 from secure_memory.keys.hsm import HsmProvider
+from secure_memory.lifecycle.rotation import Keys
 
 BOB = "--tenant acme --user bob"
 SOFTHSM = Path("/usr/lib/softhsm/libsofthsm2.so")
@@ -139,6 +140,23 @@ def test_an_interrupted_move_out_of_an_hsm_is_finished_by_the_same_command(cli, 
         assert list(session.get_objects()) == []
     assert "Unfinished move" not in advice()
     cli(f"keys move --to {to}", exits=3)
+
+
+def test_a_wrong_new_pin_is_tried_once(cli, hsm, monkeypatch):
+    for name, value in vars(hsm).items():
+        monkeypatch.setenv(f"SECURE_MEMORY_HSM_{name.upper()}", value)
+        monkeypatch.setenv(f"SECURE_MEMORY_NEW_HSM_{name.upper()}", value)
+    cli("init --tenant acme")
+    tries = []
+
+    def refuse(*_, **__):
+        tries.append("new PIN")
+        raise errors.WrongSecret
+
+    monkeypatch.setattr(Keys, "move", refuse)
+    monkeypatch.setattr(Keys, "finish_move", refuse)
+    cli("keys move --to pkcs11", exits=3)
+    assert tries == ["new PIN"]
 
 
 def test_run_scheduled_does_what_is_due_and_fails_on_what_it_cannot(cli, vault, travel):

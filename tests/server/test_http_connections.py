@@ -1,5 +1,6 @@
 """A few connections against a tiny limit: idle ones, slow ones and busy ones."""
 
+import json
 import resource
 import socket
 import ssl
@@ -10,7 +11,7 @@ from http.client import HTTPConnection, HTTPResponse
 import pytest
 from http_support import METRICS, call, scraped, wait_until, write_certificate
 from servers import Node
-from support import said
+from support import said, texts
 
 from secure_memory.server import ServerSettings, connections, listening
 from secure_memory.server.keeper import Keeper
@@ -91,6 +92,7 @@ def test_at_the_limit_a_newcomer_waits_and_no_request_under_way_is_cut_off(vault
         try:
             with pytest.raises(TimeoutError):
                 newcomer.recv(1)
+            wait_until(lambda: not any(each.cycle.keep_alive for each in served.pool._open.values()))
         finally:
             go.set()
         newcomer.settimeout(30)
@@ -114,8 +116,13 @@ def test_a_request_that_never_ends_is_closed_even_if_bytes_trickle_in(vault, sen
 
 
 def test_work_that_takes_long_is_not_the_clients_delay(vault, monkeypatch):
-    monkeypatch.setattr(vault, "tenants", lambda: threading.Event().wait(1.2))
-    with serving(vault, seconds=0.5) as served:
+    def work():
+        wait_until(lambda: not any(each.cycle.more_body for each in served.pool._open.values()))
+        served.pool._wait_seconds = served.pool._config.timeout_keep_alive = 0.3
+        threading.Event().wait(1.2)
+
+    with serving(vault) as served:
+        monkeypatch.setattr(vault, "tenants", work)
         assert answer(served.connect(LIVE.replace(b"live", b"health"))).status == 200
 
 
@@ -129,6 +136,31 @@ def test_tls_handshakes_count_and_an_idle_tls_connection_makes_room(vault, tmp_p
         assert (silent.recv(1), answer(first).status) == (b"", 200)
         assert answer(served.connect(LIVE, trust)).status == 200
         until_closed(first)
+
+
+def test_a_stop_does_not_wait_for_an_idle_tls_client(vault, tmp_path):
+    certificate, key = write_certificate(tmp_path)
+    with ExitStack() as outlasting, serving(vault, tls_cert=certificate, tls_key=key, shutdown_seconds=600) as served:
+        served._stack = outlasting
+        assert answer(served.connect(LIVE, ssl.create_default_context(cafile=certificate))).status == 200
+        [connection] = served.pool._open.values()
+        connection.loop.call_soon_threadsafe(connection.shutdown)
+        wait_until(lambda: not served.pool._open)
+
+
+@pytest.mark.parametrize("pieces", [1, 2])
+def test_an_offer_of_http_2_is_passed_over(vault, memory, token, pieces):
+    body = json.dumps({"user": "alice", "session": "s1", "message": said("Hello")}).encode()
+    head = f"POST /v1/tenants/acme/memory/add HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {token}\r\n"
+    head += f"Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nContent-Length: {len(body)}\r\n\r\n"
+    with serving(vault) as served:
+        client = served.connect()
+        for _ in range(2):
+            for piece in [head.encode() + body] if pieces == 1 else [head.encode(), body]:
+                client.sendall(piece)
+            assert answer(client).status == 200
+        assert answer(served.connect(b"CONNECT x:1 HTTP/1.1\r\n\r\n")).status == 400
+        assert texts(memory) == ["Hello"] * 2
 
 
 def test_endless_headers_are_refused(vault):
@@ -149,14 +181,15 @@ def test_answers_are_not_held_back_for_more(vault):
 
 
 @pytest.mark.skipif(not hasattr(socket, "TCP_USER_TIMEOUT"), reason="This system cannot time out an unread answer.")
-def test_a_client_that_does_not_take_its_answer_is_closed(vault, memory, token):
+def test_a_client_that_does_not_take_its_answer_is_closed(vault, memory, token, monkeypatch):
+    monkeypatch.setattr(connections, "_SWEEP_SECONDS", 600)
     memory.add_many("s1", [{"role": "tool", "content": "", "padding": "x" * 2**20} for _ in range(8)])
     body = b'{"user": "alice", "session": "s1"}'
     head = f"POST /v1/tenants/acme/memory/messages HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {token}\r\n"
     with serving(vault, seconds=0.5) as served:
         client = served.connect(f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body)
         assert client.recv(12) == b"HTTP/1.1 200"
-        wait_until(lambda: not served.pool._open)
+        wait_until(lambda: all(accepted.fileno() < 0 for accepted in served.pool._open))
 
 
 @pytest.mark.parametrize(

@@ -121,7 +121,7 @@ def test_requests_under_way_are_bounded_for_a_tenant(vault, token, dpo, stuck):
 
 
 def test_a_tenant_that_fills_its_threads_and_its_queue_holds_up_nobody_else(vault, token, beta, dpo, stuck):
-    with running(lambda: vault, server={"threads": 3, "max_requests": 9}, metrics=METRICS) as url:
+    with running(lambda: vault, server={"threads": 3, "max_requests_in_flight": 9}, metrics=METRICS) as url:
         assert call(url, "memory/sessions", token, ALICE).status == 200
         with stuck(url, token, 6):
             assert scraped(url)["threads_busy",] == 2
@@ -151,7 +151,7 @@ def test_strangers_wait_in_threads_of_their_own(vault, token, monkeypatch):
 
 def test_bytes_in_flight_are_bounded_shared_and_given_back(vault, token, beta):
     head = f"POST /v1/tenants/acme/memory/add HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {token}\r\n"
-    with running(lambda: vault, server={"max_body_bytes": 300_000}, metrics=METRICS) as url:
+    with running(lambda: vault, server={"max_body_bytes_in_flight": 300_000}, metrics=METRICS) as url:
         assert call(url, "memory/add", token, message(200_000)).status == 200
         assert unfinished_call(url, "memory/add", token, "Content-Length: 200001").code == "limit_exceeded"
         with socket.create_connection(("127.0.0.1", int(url.rpartition(":")[2]))) as uploading:
