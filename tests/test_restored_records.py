@@ -169,3 +169,17 @@ def test_an_erasure_of_nothing_does_not_reach_a_held_store_in_another_backup(vau
         again.erase("acme", "alice")
         with restored(again, "newer", "third", accept_abandoned=True)[0] as third:
             assert texts(third.memory("acme", "alice", purpose="sales")) == ["held"]
+
+
+@pytest.mark.parametrize("is_lifted_before", [True, False])
+def test_a_lifted_restriction_is_not_imposed_again(vault, memory, tmp_path, is_lifted_before):
+    memory.add("s1", said("hello"))
+    vault.backups.create(tmp_path / "old")
+    case = vault.cases.approve("acme", in_review(vault, "alice", "restriction")).id
+    if is_lifted_before:
+        vault.holds.lift_restriction("acme", case, notice="Told.")
+    with restored(vault, "old")[0] as again:
+        if not is_lifted_before:
+            again.holds.lift_restriction("acme", case, notice="Told.")
+        again.run_scheduled()
+        assert (texts(again.memory("acme", "alice")), again.cases.get("acme", case).state) == (["hello"], "completed")

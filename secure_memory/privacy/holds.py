@@ -9,7 +9,7 @@ from secure_memory.gate.authority import Authority, Transaction
 from secure_memory.gate.dossiers import Dossier, Dossiers
 from secure_memory.gate.roles import Caller
 from secure_memory.keys.decisions import Decision
-from secure_memory.privacy.cases.model import UNFINISHED
+from secure_memory.privacy.cases.model import UNFINISHED, outline
 from secure_memory.privacy.dossiers import (
     add_history,
     check_note,
@@ -119,9 +119,10 @@ class Holds:
                 if case.fields["kind"] == "erasure" and case.fields["state"] in UNFINISHED:
                     raise IllegalState("This restriction ends with the erasure that it waits for.")
                 add_history(transaction, case.fields, "restriction lifted", notice)
-                case.fields["keep_until"] = end_of_keeping(transaction)
+                # A case that a crash or a restore has left unfinished would impose it again.
+                case.fields |= {"state": "completed", "keep_until": end_of_keeping(transaction)}
                 cases.save(case)
-            lift_mark(transaction, restriction_id)
+            lift_mark(transaction, restriction_id, outline(case) if case else None)
 
         self._authority.run(self._caller, tenant, "restriction.lift", lift)
 
