@@ -164,6 +164,15 @@ class Authority:
         span = [datetime.now(UTC) + timedelta(day) for day in days]
         builder = x509.CertificateBuilder(self._name, subject, key.public_key(), serial, *span)
         files = self._folder / f"{serial}.pem", self._folder / f"{serial}.key"
-        files[0].write_bytes(builder.add_extension(extension, False).sign(self._key, hashes.SHA256()).public_bytes(pem))
+        # From Python 3.13 on, a chain without these is refused.
+        is_authority = key is self._key
+        builder = builder.add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), False)
+        builder = builder.add_extension(
+            x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key()), False
+        )
+        builder = builder.add_extension(x509.KeyUsage(True, *[False] * 4, is_authority, *[False] * 3), True)
+        files[0].write_bytes(
+            builder.add_extension(extension, is_authority).sign(self._key, hashes.SHA256()).public_bytes(pem)
+        )
         files[1].write_bytes(key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()))
         return files
