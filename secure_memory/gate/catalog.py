@@ -151,6 +151,10 @@ class Catalog:
             sql.execute("DELETE FROM sealed_rows WHERE tenant = ?", (tenant_id,))
         return bool(store_ids or links.rowcount)
 
+    def has_row(self, sql: Sql, store_id: str) -> bool:
+        """Whether or not it has an envelope."""
+        return bool(sql.execute("SELECT 1 FROM stores WHERE id = ?", (store_id,)).fetchone())
+
     def envelopes_of(self, sql: Sql, store_id: str) -> list[StoreRow]:
         """Unchecked, and whether or not the store is erased."""
         return [StoreRow(*values) for values in sql.execute(f"{_SELECT} WHERE s.id = ?", (store_id,))]

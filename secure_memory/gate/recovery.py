@@ -107,7 +107,7 @@ def _catch_up_dossier(sql: Sql, outline: dict[str, Any], catalog: Catalog) -> No
     The ledger has no user id, so a lost one is rebuilt only if another envelope of the person has survived.
     """
     dossier_id, bare, progress = outline["id"], outline["fields"], outline["progress"]
-    if sql.execute("SELECT 1 FROM stores WHERE id = ?", (dossier_id,)).fetchone():
+    if catalog.has_row(sql, dossier_id):
         if progress and (row := catalog.get(sql, dossier_id)):
             rows = SealedRows(sql, catalog.open(row).store_key, row.tenant, "dossier")
             if (fields := rows.get(dossier_id)) and any(fields.get(name) != progress[name] for name in progress):

@@ -27,7 +27,6 @@ from secure_memory.records import Progress
 
 # Writers wait for one batch at most.
 _BATCH = 500
-_EXISTS = "SELECT 1 FROM stores WHERE id = ?"
 
 
 @dataclass(frozen=True, slots=True)
@@ -174,7 +173,7 @@ def _rows(authority: Authority, sql: Sql, store_ids: list[str]) -> list[StoreRow
     for store_id in store_ids:
         if row := authority.catalog.get(sql, store_id):
             rows.append(row)
-        elif store_id not in authority.standing.erased and sql.execute(_EXISTS, (store_id,)).fetchone():
+        elif store_id not in authority.standing.erased and authority.catalog.has_row(sql, store_id):
             raise ControlDamaged(f"Store {store_id} has lost its envelope.")
     return rows
 

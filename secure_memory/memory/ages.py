@@ -51,6 +51,12 @@ def require_unprotected(work: Work, found: dict[str, list[int]]) -> None:
         raise MustRetain
 
 
+def require_none_protected(work: Work) -> None:
+    """Before a whole store goes. A temporary one's purpose may have gained a minimum since it began."""
+    if protection(work, work.rules).items:
+        raise MustRetain
+
+
 def unprotected(work: Work, protected: set[int]) -> dict[str, list[int]]:
     """What an erasure may take. The source of a protected entry stays, or the entry would go with it."""
     kept = protected.union(entries.sources_of(work, protected))

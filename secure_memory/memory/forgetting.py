@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from secure_memory.audit.events import to_ranges
-from secure_memory.errors import InvalidInput, MustRetain, NotFound
+from secure_memory.errors import InvalidInput, NotFound
 from secure_memory.gate import marks
 from secure_memory.gate.authority import Transaction
 from secure_memory.gate.catalog import StoreRow
@@ -65,12 +65,6 @@ def decide_to_forget(
     facts = receipt_facts(transaction, "items", counts, stores=1, kept=kept) if rekey else None
     transaction.decide("forget", details | ({"receipt": facts} if facts else {}))
     return Forgotten(counts, facts["id"] if facts else None)
-
-
-def check_discardable(work: Work) -> None:
-    """The purpose may have gained a legal minimum since its temporary memory began."""
-    if ages.protection(work, work.rules).items:
-        raise MustRetain
 
 
 def discard(transaction: Transaction, store: StoreRow, _: object = None) -> None:

@@ -2,7 +2,7 @@
 
 from secure_memory.errors import InvalidInput
 from secure_memory.gate.opened import OpenedStore
-from secure_memory.memory import forgetting
+from secure_memory.memory import ages, forgetting
 from secure_memory.memory.calls.archive import ArchiveCalls
 from secure_memory.memory.calls.context import ContextCalls
 from secure_memory.memory.calls.entries import EntryCalls
@@ -47,7 +47,7 @@ class Memory(ArchiveCalls, EntryCalls, RecallCalls, ContextCalls):
         """End a temporary memory, leaving nothing of it but audit events."""
         if not self._handle.is_temporary:
             raise InvalidInput("Only a temporary memory can be discarded.")
-        self._gate.access(self._handle, "store.discard", forgetting.check_discardable, forgetting.discard)
+        self._gate.access(self._handle, "store.discard", ages.require_none_protected, forgetting.discard)
 
     def flush(self) -> None:
         """Wait for the background's work on this memory, and until the store's own file holds every write."""

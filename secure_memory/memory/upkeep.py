@@ -83,10 +83,8 @@ def _contradictions(rows: list[Row], bodies: dict[int, Row]) -> Iterator[tuple[R
         folded, negations = _NEGATION.subn(" ", terms.fold(text))
         folded, prefixes = _NEGATING_PREFIX.subn("", folded)
         words = terms.words_of(folded)
-        language, varying = (
-            languages.guess(words),
-            set(terms.words_of(_NEGATING_PREFIX.sub("", terms.fold(" ".join(value))))),
-        )
+        language = languages.guess(words)
+        varying = set(terms.words_of(_NEGATING_PREFIX.sub("", terms.fold(" ".join(value)))))
         frame = [word for word in words if word not in varying and word not in languages.STOP_WORDS[language]]
         if frame:
             by_frame[(*sorted(set(terms.stems(frame, language))),)].append((row, (value, bool(negations), prefixes)))

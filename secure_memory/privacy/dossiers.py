@@ -6,7 +6,7 @@ from secure_memory import clock, inputs
 from secure_memory.errors import UnknownPurpose
 from secure_memory.gate.authority import Transaction
 from secure_memory.gate.dossiers import Dossier
-from secure_memory.keys.decisions import Decision
+from secure_memory.keys.decisions import Decision, Tenant
 
 MAX_NOTE_CHARS = 4000
 
@@ -15,9 +15,9 @@ def check_note(value: object, what: str) -> str:
     return inputs.check_text(value, what, most=MAX_NOTE_CHARS).encode(errors="replace").decode()
 
 
-def check_purpose(transaction: Transaction, purpose: str | None) -> str | None:
+def check_purpose(tenant: Tenant, purpose: str | None) -> str | None:
     """A purpose that the policy has dropped still counts, since there may be data for it."""
-    if purpose not in (None, *transaction.tenant.purposes_ever):
+    if purpose not in (None, *tenant.purposes_ever):
         raise UnknownPurpose
     return purpose
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from secure_memory import clock
 from secure_memory.audit.receipts import Receipt
-from secure_memory.errors import ApprovalRequired, Damaged, MustRetain, StorageFailed, UnknownPurpose, VaultError
+from secure_memory.errors import ApprovalRequired, Damaged, StorageFailed, VaultError
 from secure_memory.gate import marks
 from secure_memory.gate.authority import Transaction
 from secure_memory.gate.catalog import DOSSIER, StoreRow
@@ -19,6 +19,7 @@ from secure_memory.gate.roles import Request
 from secure_memory.gate.stores import retrying
 from secure_memory.keys.decisions import Decision, Tenant
 from secure_memory.memory import ages
+from secure_memory.privacy.dossiers import check_purpose
 from secure_memory.privacy.receipts import issuer
 from secure_memory.store.schema import ITEM_TABLES
 
@@ -57,8 +58,7 @@ def destroy_stores(
     def attempt() -> Decision:
         tenant = authority.precheck(request)
         rows = in_scope(gate.stores_of(tenant, user))
-        if not rows and request.purpose not in (None, *tenant.purposes_ever):
-            raise UnknownPurpose
+        check_purpose(tenant, request.purpose)
         with gate.locked(rows[0].subject) if rows else nullcontext():
             counted = [_count(gate, tenant, row) for row in rows]
             return authority.transact(request, lambda transaction: decide(transaction, tenant, rows, counted))
@@ -98,8 +98,7 @@ def _count(gate: Gate, tenant: Tenant, row: StoreRow) -> _Counted | None:
     """A store that cannot be read is erased all the same, unless the law may demand keeping it."""
     try:
         with gate.opened(row.id, catch_up=True) as opened, opened.work() as work:
-            if ages.protection(work, work.rules).items:
-                raise MustRetain
+            ages.require_none_protected(work)
             return _Counted(work.position, work.counts())
     except (Damaged, StorageFailed):
         if tenant.rules_for(row.purpose).has_minimum:

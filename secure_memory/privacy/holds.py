@@ -54,7 +54,7 @@ class Holds:
         inputs.check_id(user, "user id")
 
         def record(transaction: Transaction) -> Dossier:
-            check_purpose(transaction, purpose)
+            check_purpose(transaction.tenant, purpose)
             return Dossiers(transaction, "hold").create(user, fields | {"keep_until": end_of_keeping(transaction)})
 
         def enforce(transaction: Transaction) -> Hold:

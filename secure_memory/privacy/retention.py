@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from secure_memory import clock
-from secure_memory.errors import MustRetain, OnHold
+from secure_memory.errors import OnHold
 from secure_memory.gate import marks
 from secure_memory.gate.authority import Transaction
 from secure_memory.gate.catalog import StoreRow
@@ -72,8 +72,8 @@ class _Run:
             if row.expires_at and row.expires_at <= clock.to_micros(clock.now()):
                 with opened.work() as work:
                     # Without the gate first, which would log a refusal at each run.
-                    forgetting.check_discardable(work)
-                self._gate.perform(opened, self._request, forgetting.check_discardable, self._end_temporary)
+                    ages.require_none_protected(work)
+                self._gate.perform(opened, self._request, ages.require_none_protected, self._end_temporary)
                 self.temporary += 1
                 return
             with opened.work() as work:
@@ -83,7 +83,7 @@ class _Run:
                 opened.make_durable(scrub=True)
             # Also where a crash, or a cluster's rare snapshots, left deleted items in the journal.
             opened.make_durable()
-        except (OnHold, MustRetain):
+        except OnHold:
             self.spared += 1
 
     def _end_temporary(self, transaction: Transaction, row: StoreRow, _: None) -> None:

@@ -51,14 +51,13 @@ def archive_new(work: Work, session: str, batch: list[archive.Prepared], has_id:
     """A message with an id is known by it; the others by their content and their place. Returns how many were new."""
     query = "SELECT place, message_id, raw FROM messages WHERE session = ? ORDER BY place DESC LIMIT ?"
     rows = work.execute(query, (session, _LOOK_BACK_WINDOWS * len(batch) + _LOOK_BACK_MESSAGES)).fetchall()[::-1]
-    stored = [(_seen(work, raw), message_id.startswith(_ID_PREFIX)) for _, message_id, raw in rows]
-    carried, last_place = _carried([text.decoded(prepared.row) for prepared in batch])
+    stored = [(_seen(work, inputs.decode_object(raw), len(raw)), name.startswith(_ID_PREFIX)) for _, name, raw in rows]
+    messages = [text.decoded(prepared.row) for prepared in batch]
+    carried, last_place = _carried(messages)
     places = [place for place in range(len(batch)) if place not in carried]
-    window, since = (
-        [_seen(work, batch[place].row["raw"]) for place in places],
-        sum(row[0] <= last_place for row in rows),
-    )
-    new = {places[found] for found in _new_places(window, stored, since if carried else None)}
+    window = [_seen(work, messages[place], len(batch[place].row["raw"])) for place in places]
+    since = sum(row[0] <= last_place for row in rows) if carried else None
+    new = {places[found] for found in _new_places(window, stored, since)}
     chosen = [
         prepared
         if has_id[place]
@@ -138,8 +137,7 @@ def _spelled(run: list[_Seen]) -> str:
     return "".join(f"<{seen.key:x}>" for seen in run)
 
 
-def _seen(work: Work, raw: bytes) -> _Seen:
-    message: dict[str, Any] = inputs.decode_object(raw)
+def _seen(work: Work, message: dict[str, Any], size: int) -> _Seen:
     if work.rules.secrets == "drop":
         message = masking.mask_value(message)
     key = int.from_bytes(sha256(json.dumps(message, sort_keys=True).encode()).digest()[:16])
@@ -147,4 +145,4 @@ def _seen(work: Work, raw: bytes) -> _Seen:
     is_ours = said.startswith(text.OPENING) and f"\n{SUMMARY_HEADING}\n" in said
     is_block = said.startswith(text.OPENING) and not text.without_own_blocks(said)
     is_summary = bool(message.get("isCompactSummary")) or (is_ours and is_block)
-    return _Seen(key, len(raw), is_summary, is_block or text.role_of(message) == "system")
+    return _Seen(key, size, is_summary, is_block or text.role_of(message) == "system")

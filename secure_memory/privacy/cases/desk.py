@@ -50,7 +50,7 @@ class Cases:
             acknowledge_by = periods.acknowledge_within.after(received) if periods.acknowledge_within else None
             fields = {
                 "kind": kind,
-                "purpose": check_purpose(transaction, purpose),
+                "purpose": check_purpose(transaction.tenant, purpose),
                 "received_at": received.isoformat(),
                 "acknowledge_by": acknowledge_by and acknowledge_by.isoformat(),
                 "due_at": periods.answer_within.after(received).isoformat(),

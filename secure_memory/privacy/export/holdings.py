@@ -6,7 +6,6 @@ from datetime import datetime
 from functools import partial
 
 from secure_memory.control.log import Log
-from secure_memory.errors import UnknownPurpose
 from secure_memory.gate.authority import Transaction
 from secure_memory.gate.credentials import labels
 from secure_memory.gate.gate import Gate
@@ -15,6 +14,7 @@ from secure_memory.gate.roles import Request
 from secure_memory.memory import anchors, archive, entries
 from secure_memory.memory.context import summaries
 from secure_memory.policy.prose import retention_of
+from secure_memory.privacy.dossiers import check_purpose
 from secure_memory.records import Anchor, Entry, Message, Summary
 from secure_memory.store.work import Work
 
@@ -67,8 +67,7 @@ def collect(gate: Gate, request: Request, newest_messages: int | None = None) ->
     names, user = gate.authority.transact(request, begin), request.user or ""
     tenant = gate.authority.precheck(request)
     rows = [row for row in gate.stores_of(tenant, user) if request.purpose in (None, row.purpose)]
-    if not rows and request.purpose not in (None, *tenant.purposes_ever):
-        raise UnknownPurpose
+    check_purpose(tenant, request.purpose)
     read = partial(_read, gate=gate, request=request, names=names, newest_messages=newest_messages)
     stores = [gate.visit(row.id, read) for row in sorted(rows, key=lambda row: (row.purpose, row.expires_at))]
     return Holdings(user, [store for store in stores if store])
