@@ -20,6 +20,7 @@ from support import (
 
 from secure_memory import clock, errors, models
 from secure_memory.language import dates
+from secure_memory.language.change import weighing
 from secure_memory.memory.derive import judges
 
 GRAZ, LINZ, WELS = (f"I live in {town}." for town in ("Graz", "Linz", "Wels"))
@@ -42,7 +43,9 @@ def judge(monkeypatch):
 
     model = SimpleNamespace(chances=chances, pairs=[], certainty=0.95)
     monkeypatch.setattr(models, "change_model", lambda: model)
-    monkeypatch.setattr(judges, "_worth_asking", lambda _: True)
+    monkeypatch.setattr(judges, "WORTH_ASKING", 0)
+    weights = weighing.shipped_weights() | {"model": {"model": 1}}
+    monkeypatch.setattr(weighing, "shipped_weights", lambda: weights)
     monkeypatch.setattr(judges.ByModel, "least_closeness", -0.9)
     return model
 
@@ -407,14 +410,18 @@ def test_with_no_model_only_an_announced_change_is_linked(memory, earlier, later
     assert any(link.status == "active" for link in memory.links()) is is_linked
 
 
-def test_in_one_sitting_a_change_that_is_only_implied_needs_a_surer_judge(memory, judge):
-    judge.chances = lambda *_: np.array([0.95, 0, 0])
-    memory.add_many("s1", [said("My cello was damaged by the leak."), said("I have played the cello for years.")])
-    memory.flush()
-    assert not any(link.status == "active" for link in memory.links())
-    memory.add("s2", said("The cello feels lighter these days, I find."))
-    memory.flush()
-    assert any(link.status == "active" for link in memory.links())
+def test_a_doubt_puts_the_later_statement_first_until_it_is_settled_or_forgotten(memory, judge):
+    judge.certainty = 0.2
+    tell(memory, (1, GRAZ), (5, LINZ))
+    assert list(marks(memory, "Graz").items()) == [("m5", None), ("m1", None)]
+    assert list(marks(memory, "Graz", session="s1")) == ["m1"]
+    memory.unlink(memory.links()[0].id)
+    assert list(marks(memory, "Graz")) == ["m1"]
+
+    tell(memory, (7, WELS))
+    assert list(marks(memory, "Linz")) == ["m7", "m5"]
+    memory.forget(message_id="m7")
+    assert list(marks(memory, "Linz")) == ["m5"]
 
 
 def test_with_no_model_a_reversed_decision_gives_way_to_its_reversal(memory):

@@ -8,7 +8,7 @@ import json
 from bisect import bisect
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from secure_memory import clock
 from secure_memory.crypto.sealing import new_id
@@ -19,7 +19,7 @@ from secure_memory.memory import archive
 from secure_memory.memory.rows import body_of, reading_of, said_at
 from secure_memory.memory.search.index import IS_ASSISTANTS, IS_USERS
 from secure_memory.records import Change, Judge, Link, Relation
-from secure_memory.store.work import DERIVED_FROM, Row, Work
+from secure_memory.store.work import AMONG, DERIVED_FROM, Row, Work
 
 _NEVER = 2**62
 # A link lapses with either end, and when its later statement was only meant for a while.
@@ -244,6 +244,21 @@ def link(work: Work, earlier: int, later: int, relation: Relation, judge: Judge,
         work.insert("links", [row])
 
 
+def doubt(work: Work, earlier: int, later: int) -> None:
+    """Note that a message or a caller's entry may have outdated another. That orders the two, and marks nothing."""
+    if len(work.existing("search", (earlier, later))) == 2:
+        work.put("doubts", [{"id": earlier, "later": later}])
+
+
+def doubted_by(work: Work, item: int) -> list[int]:
+    return [later for (later,) in work.execute("SELECT later FROM doubts WHERE id = ?", (item,))]
+
+
+def drop_doubts(work: Work, end: Literal["id", "later"], items: list[int]) -> None:
+    if found := work.execute(f"SELECT id FROM doubts WHERE {end} {AMONG}", (json.dumps(items),)).fetchall():
+        work.delete_rows("doubts", [item for (item,) in found])
+
+
 def listed(work: Work, *, hides_special: bool, condition: str = "1", **parameters: object) -> list[Link]:
     query = f"""SELECT l.*, e.entry_id AS earlier_id, n.entry_id AS later_id FROM links l
         CROSS JOIN entries e ON e.id = earlier CROSS JOIN entries n ON n.id = later
@@ -271,6 +286,8 @@ def undo(work: Work, link_id: str) -> Link:
 
 
 def undo_where(work: Work, condition: str, *parameters: object) -> None:
-    query = f"SELECT id FROM links WHERE {condition} AND status <> 'undone' AND judge <> 'correction'"
-    for (item,) in work.execute(query, parameters).fetchall():
+    query = f"""SELECT l.id, earlier, sources FROM links l CROSS JOIN entries e ON e.id = earlier
+        WHERE {condition} AND l.status <> 'undone' AND judge <> 'correction'"""
+    for item, earlier, sources in work.execute(query, parameters).fetchall():
         work.update("links", item, status="undone")
+        drop_doubts(work, "id", [earlier, *json.loads(sources)])

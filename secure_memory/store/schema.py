@@ -9,7 +9,7 @@ ITEM_TABLES |= {"links": "links"}
 DERIVED_TABLES = ("entries", "summaries")
 SEARCHED_TABLES = ("messages", "entries")
 # Tables that can be rebuilt. A row has the id of its item, and goes with it.
-CACHE_TABLES = ("search", "vectors", "claims")
+CACHE_TABLES = ("search", "vectors", "claims", "doubts")
 # A derived entry only repeats a sentence that the summaries have, until someone confirms it. A lesson drawn from
 # several messages says something new.
 IN_CONTEXT = "(derived = 0 OR status = 'confirmed' OR instr(sources, ','))"
@@ -28,6 +28,7 @@ LATER_TABLES = [
         id INTEGER PRIMARY KEY, position INTEGER NOT NULL, model INTEGER NOT NULL, facts BLOB NOT NULL,
         vectors BLOB NOT NULL, body BLOB NOT NULL
     )""",
+    "CREATE TABLE IF NOT EXISTS doubts (id INTEGER PRIMARY KEY, later INTEGER NOT NULL)",
     "CREATE INDEX IF NOT EXISTS links_by_earlier ON links (earlier, later)",
     "CREATE INDEX IF NOT EXISTS links_by_later ON links (later)",
     f"CREATE INDEX IF NOT EXISTS entries_by_terms ON search (substr(terms, 1, 32)) WHERE {IS_AN_ENTRYS}",

@@ -83,8 +83,8 @@ def lives(vault):
     found = defaultdict(list)
     for count, life in enumerate(life for life in change_data.lives() if life.is_held_out):
         memory, numbers = vault.memory("acme", f"life {count}"), range(len(life.lines))
-        for number, (_, text) in enumerate(life.lines):
-            memory.add(f"s{number // 5}", {"role": "user", "content": text}, id=str(number))
+        for number in numbers:
+            memory.add(f"s{number // 5}", {"role": "user", "content": life.said(number)}, id=str(number))
         memory.flush()
         marked = {id for entry in memory.entries(history=True) if entry.outdated_by for id in entry.message_ids}
         for number in numbers:

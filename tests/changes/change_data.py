@@ -3,6 +3,7 @@
 A story has one fact in two wordings (`was`), a question about it (`ask`), and later statements under their labels.
 A life has many statements by one person. Those with one key are about one attribute, `key=` repeats its value, and
 those marked `-` neither outdate nor are outdated. Without lives, a model sees change in any two lines on one project.
+Where a life's lines are whole turns of a chat, braces mark the words that the key is about.
 """
 
 import random
@@ -45,11 +46,29 @@ def stories():
 class Life(NamedTuple):
     name: str
     lines: list[tuple[str, str]]
-    is_talk: bool
+    style: str
 
     @property
     def is_held_out(self):
-        return crc32(self.name.encode()) % 12 == 0
+        return crc32(self.name.encode()) % (4 if self.has_turns else 12) == 0
+
+    @property
+    def has_turns(self):
+        return self.style in ("chat", "asking")
+
+    def said(self, number):
+        return re.sub("[{}]", "", self.lines[number][1])
+
+    def fact(self, number):
+        """The words that a line's key is about."""
+        return (re.findall("{(.*)}", self.lines[number][1]) or [self.said(number)])[0]
+
+    def sentences(self, number):
+        """Each with whether it holds the fact."""
+        if not self.has_turns:
+            return [(self.said(number), True)]
+        parts = re.findall(r"(?:{.*}|.)+?(?:[.!?]+ |$)", self.lines[number][1])
+        return [(re.sub("[{}]", "", part).strip(), "{" in part) for part in parts]
 
     def label(self, earlier, later):
         """For two of its lines, by their numbers."""
@@ -59,21 +78,30 @@ class Life(NamedTuple):
         return "replaces" if any(other == key for other, _ in self.lines[earlier + 1 : later + 1]) else "same"
 
     def pairs(self, chance, share):
-        """Those about one attribute, and for a share of the lines one of the earlier lines that are most like them."""
-        words = [set(re.findall(r"\w{4}", text.lower())) for _, text in self.lines]
-        for later, (_, text) in enumerate(self.lines):
-            kin = [earlier for earlier in range(later) if self.label(earlier, later) != "aside"]
-            others = [earlier for earlier in range(later) if earlier not in kin]
-            others.sort(key=lambda earlier: -len(words[earlier] & words[later]) / (4 + len(words[earlier])))
-            alike = chance.sample(others[:5], min(len(others), 5, int(share + chance.random())))
-            yield from ((self.lines[earlier][1], text, self.label(earlier, later)) for earlier in kin + alike)
+        """Those about one attribute, and for each line `share` of the earlier sentences that are most like it."""
+        before = []
+        for later in range(len(self.lines)):
+            text, others = self.said(later), []
+            words = _words(text)
+            for earlier, sentence, holds_fact, its_words in before:
+                if holds_fact and (label := self.label(earlier, later)) != "aside":
+                    yield chance.choice([sentence, self.fact(earlier)]), text, label
+                else:
+                    others.append((-len(its_words & words) / (4 + len(its_words)), chance.random(), sentence))
+            alike = sorted(others)[: max(5, 2 * share)]
+            yield from ((sentence, text, "aside") for *_, sentence in chance.sample(alike, min(len(alike), share)))
+            before += [(later, *one, _words(one[0])) for one in self.sentences(later)]
+
+
+def _words(text):
+    return set(re.findall(r"\w{4}", text.lower()))
 
 
 def lives():
     for path in sorted(TRAINING.glob("lives/*.txt")):
         for block in path.read_text("utf-8").strip().split("\n\n"):
             heading, *rest = block.splitlines()
-            yield Life(heading, [tuple(line.split("|", 1)) for line in rest], "talk" in path.name)
+            yield Life(heading, [tuple(line.split("|", 1)) for line in rest], path.name.split("-")[1])
 
 
 def pairs_of_lives(some, seed, share=1):

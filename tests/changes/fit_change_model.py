@@ -1,4 +1,4 @@
-"""Fine-tune the change model, and rewrite the shipped adapter. It takes about 90 minutes on one core.
+"""Fine-tune the change model, and rewrite the shipped adapter. It takes over two hours on one core.
 
     pip install -r tests/changes/training-tools.txt    # in an environment of its own
     python tests/changes/fit_change_model.py
@@ -57,14 +57,28 @@ class Judge(torch.nn.Module):
         return self.head(torch.cat([states[:, 0], (states * mask).sum(1) / mask.sum(1)], 1)).log_softmax(1)
 
 
-def stages():
+def stages(judge):
     """A rate and some rounds for each: what a change is, how seldom there is one, and that small talk has none."""
     known, lived = ([one for one in some if not one.is_held_out] for some in (stories(), lives()))
-    talk, others = [life for life in lived if life.is_talk], [life for life in lived if not life.is_talk]
+    talk, turns = [life for life in lived if life.style == "talk"], [life for life in lived if life.has_turns]
+    others = [life for life in lived if life not in talk + turns]
     yield 1e-3, [list(pairs(known, 0))]
     yield 8e-4, [[*pairs(known, number), *pairs_of_lives(others, number)] for number in (1, 2)]
     reminders = random.Random(SEED).sample([*pairs(known, 3), *pairs_of_lives(others, 3)], REMINDERS)
     yield 3e-4, [reminders + pairs_of_lives(talk, 3, share=2)]
+    for number, rate in ((4, 5e-4), (5, 3e-4)):
+        reminders = random.Random(number).sample([*pairs(known, number), *pairs_of_lives(others, number)], REMINDERS)
+        yield rate, [reminders + hardest(judge, pairs_of_lives(turns, number, share=3))]
+
+
+@torch.no_grad()
+def hardest(judge, every):
+    """The changes, and the third of the other pairs that it most takes for changes."""
+    changes = [pair for pair in every if pair[2] in OUTDATING]
+    others = sorted((pair for pair in every if pair[2] not in OUTDATING), key=lambda pair: len("".join(pair)))
+    chances = torch.cat([judge(others[start : start + BATCH]) for start in range(0, len(others), BATCH)])
+    worst = chances[:, -len(OUTDATING) :].logsumexp(1).topk(len(others) // 3).indices
+    return changes + [others[place] for place in worst]
 
 
 def batches(judge, rounds):
@@ -102,5 +116,5 @@ def fit(judge, rate, rounds):
 if __name__ == "__main__":
     torch.manual_seed(SEED)
     model = Judge()
-    for stage in stages():
+    for stage in stages(model):
         fit(model, *stage)

@@ -23,7 +23,8 @@ def fit_topics(known, random):
     ]
     for life in (life for life in lives() if not life.is_held_out):
         for key in sorted({key for key, _ in life.lines if key[-1] not in "-="}):
-            first, *others = [words.topic_rows(text) for other, text in life.lines if other.rstrip("=") == key]
+            numbers = [number for number, (other, _) in enumerate(life.lines) if other.rstrip("=") == key]
+            first, *others = [words.topic_rows(life.fact(number)) for number in numbers]
             sides += [[[first], others]] * bool(others)
     # A word of a single story would only learn that story.
     counts = np.bincount(

@@ -153,6 +153,10 @@ class Claims:
     def nbytes(self) -> int:
         return self.facts.nbytes + self._vectors.nbytes
 
+    @property
+    def has_vectors(self) -> bool:
+        return bool(self._vectors.shape[1])
+
     @classmethod
     def of(cls, work: Work, embedder: Embedder | None) -> "Claims":
         model, dimensions = (model_number(embedder), embedder.dimensions) if embedder else (0, 0)

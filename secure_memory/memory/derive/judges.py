@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from secure_memory.language.change import words
-from secure_memory.language.importance.lasting import use_of
+from secure_memory.language.change import weighing, words
+from secure_memory.language.change.weighing import Pair
 from secure_memory.memory.derive import chat
 from secure_memory.models import ChangeModel
 from secure_memory.policy.model import LanguageModel
@@ -23,30 +23,14 @@ Reply with JSON alone:
 {"verdicts": [{"pair": number, "relation": "replaces|ends|corrects|none", "quote": "exact words of the later one"}]}"""
 # Only a key or a correction is certain.
 _MOST_CERTAIN, _MOST_PAIRS_A_PROMPT = 0.99, 12
-# Among much talk on one subject, what only seems to imply a change far outnumbers what does.
-_CROWDED = 0.03
-
-
-class Pair(NamedTuple):
-    """`later` may be a whole short message, of which `statement` is the part that is closest to the earlier.
-
-    `crowding` is how close many other statements are too. It has been taken off `closeness`.
-    `refers_back` is set if the later takes back or corrects something, and the earlier was said last before it.
-    `is_at_once` says that both are from one sitting, in which people go on with a story and seldom imply a change.
-    """
-
-    earlier: str
-    later: str
-    closeness: float
-    crowding: float = 0
-    refers_back: bool = False
-    is_at_once: bool = False
-    statement: str = ""
-    items: tuple[int, ...] = ()
+# A mark must be more likely right than wrong. A doubt only puts the later statement first, which costs far less.
+_SURE, _DOUBTFUL = 0.5, 0.15
+# The model takes fifty times as long as the words, which can rule out most pairs.
+WORTH_ASKING = 0.02
 
 
 class Verdict(NamedTuple):
-    """One that is not sure marks nothing, and is left to a person."""
+    """One that is not sure marks nothing."""
 
     relation: Relation
     certainty: float
@@ -61,35 +45,11 @@ class Judge(Protocol):
     def verdicts(self, pairs: list[Pair]) -> list[Verdict | None]: ...
 
 
-def _verdict(
-    pair: Pair, chances: NDArray[np.float32], sure: float, doubtful: float, judge: JudgeName
-) -> Verdict | None:
-    chance = min(float(chances.sum()), _MOST_CERTAIN)
-    if chance < doubtful and not words.differ_in_a_value_alone(pair.earlier, pair.later):
+def _verdict(pair: Pair, relations: NDArray[np.float32], chance: float, judge: JudgeName) -> Verdict | None:
+    if chance < _DOUBTFUL and not words.differ_in_a_value_alone(pair.earlier, pair.later):
         return None
-    return Verdict(get_args(Relation)[int(chances.argmax())], round(chance, 2), chance >= sure, judge)
-
-
-class ByWords:
-    least_closeness: ClassVar = 0.2
-
-    def verdicts(self, pairs: list[Pair]) -> list[Verdict | None]:
-        return [_by_form(pair, "words") or self._verdict(pair) for pair in pairs]
-
-    def _verdict(self, pair: Pair) -> Verdict | None:
-        earlier, later = pair.earlier, pair.statement or pair.later
-        # Cues tell that something has changed, but not what. The less alike the two are, the clearer they must be.
-        sure = max(0.3, 0.7 - 1.5 * pair.closeness) + 1.5 * pair.crowding
-        if not (words.announces_a_change(later) or words.gives_a_new_value(earlier, later)):
-            is_plain = pair.crowding <= _CROWDED and not pair.is_at_once and _bulk(pair) < 0.1
-            may_be_implied = is_plain and _are_facts(earlier, later)
-            sure = max(0.45, 0.8 - 1.2 * pair.closeness) if may_be_implied else 1
-        chances = words.chances(earlier, later) if sure < 1 else np.zeros(3, np.float32)
-        return _verdict(pair, chances, sure, sure, "words")
-
-
-def _are_facts(earlier: str, later: str) -> bool:
-    return use_of(earlier).lasting >= 0.6 and use_of(later).lasting >= 0.4
+    relation = get_args(Relation)[int(relations.argmax())]
+    return Verdict(relation, round(min(chance, _MOST_CERTAIN), 2), chance >= _SURE, judge)
 
 
 def _by_form(pair: Pair, judge: JudgeName) -> Verdict | None:
@@ -97,6 +57,27 @@ def _by_form(pair: Pair, judge: JudgeName) -> Verdict | None:
     if words.corrects_a_value(pair.earlier, pair.later):
         return Verdict("corrects", 0.9, True, judge)
     return Verdict("replaces", 0.8, True, judge) if pair.refers_back and words.takes_back(pair.later) else None
+
+
+def by_cues(pair: Pair) -> tuple[NDArray[np.float32], dict[str, float], float]:
+    """How likely each relation is by the words alone, all the evidence, and the chance of a change."""
+    relations = words.chances(pair.earlier, pair.statement)
+    evidence = weighing.evidence(pair, float(relations.sum()))
+    return relations, evidence, weighing.chance(evidence, "meaning" if pair.by_meaning else "topics")
+
+
+class ByWords:
+    least_closeness: ClassVar = 0.1
+
+    def verdicts(self, pairs: list[Pair]) -> list[Verdict | None]:
+        return [_by_form(pair, "words") or self._verdict(pair) for pair in pairs]
+
+    def _verdict(self, pair: Pair) -> Verdict | None:
+        relations, evidence, chance = by_cues(pair)
+        verdict = _verdict(pair, relations, chance, "words")
+        # Words alone cannot tell a second allergy from a new address, so they never mark what is only implied.
+        is_stated = evidence["announced"] or evidence["swaps a value"] or evidence["gives a new value"]
+        return verdict and verdict._replace(is_sure=verdict.is_sure and bool(is_stated))
 
 
 class ByModel:
@@ -109,31 +90,11 @@ class ByModel:
         return [_by_form(pair, "model") or self._verdict(pair) for pair in self._paced(pairs)]
 
     def _verdict(self, pair: Pair) -> Verdict | None:
-        chances = self._model.chances(pair.earlier, pair.later) if _worth_asking(pair) else np.zeros(3, np.float32)
-        sure = min(0.97, max(0.5, 0.9 - pair.closeness) + _bulk(pair) + pair.crowding)
-        if chances.sum() >= sure and not _is_clear(pair):
-            # People pile up standing instructions, and losing one is costly.
-            is_piled = use_of(pair.earlier).kind == use_of(pair.later).kind == "rule"
-            sure = 1 if is_piled else 0.98 if pair.crowding > _CROWDED or pair.is_at_once else sure
-        return _verdict(pair, chances, sure, sure - 0.2, "model")
-
-
-def _is_clear(pair: Pair) -> bool:
-    has_new_value = words.gives_a_new_value if pair.is_at_once else words.swaps_a_value
-    return words.announces_a_change(pair.later) or has_new_value(pair.earlier, pair.later)
-
-
-def _worth_asking(pair: Pair) -> bool:
-    """The model takes fifty times as long as the words, which can rule out most pairs."""
-    if pair.refers_back or pair.closeness < ByModel.least_closeness + _bulk(pair):
-        return pair.refers_back
-    by_words = float(words.chances(pair.earlier, pair.later).sum())
-    return by_words >= 0.015 and pair.closeness + by_words / 2 >= 0.24 + _bulk(pair)
-
-
-def _bulk(pair: Pair) -> float:
-    """Long statements cost more, and seem related more easily. So they must be closer, and their verdict surer."""
-    return min(0.3, max(0, len(pair.earlier) + len(pair.later) - 180) / 500)
+        relations, evidence, chance = by_cues(pair)
+        if chance >= WORTH_ASKING:
+            relations = self._model.chances(pair.earlier, pair.later)
+            chance = weighing.chance(evidence | {"model": weighing.log_odds(float(relations.sum()))}, "model")
+        return _verdict(pair, relations, chance, "model")
 
 
 class _Answer(BaseModel):

@@ -96,6 +96,7 @@ def _overrule_words(work: Work, step: _Step) -> None:
     ends = json.dumps([row["id"] for row in step.entries + step.derived])
     query = f"SELECT id FROM links WHERE judge = 'words' AND status <> 'undone' AND later {AMONG}"
     work.delete({"links": [item for (item,) in work.execute(query, (ends,))]})
+    changes.drop_doubts(work, "later", [row["id"] for row in step.entries + step.messages])
 
 
 def _save_links(work: Work, found: list[Found], rejected: set[int]) -> None:
@@ -106,10 +107,17 @@ def _save_links(work: Work, found: list[Found], rejected: set[int]) -> None:
             continue
         if not verdict:
             _save_return(work, earlier, later)
-        elif (verdict.is_sure or (earlier.is_entry and later.is_entry)) and not _is_undone(work, earlier, later):
-            status = "active" if verdict.is_sure else "doubtful"
-            if (new := _entry_for(work, later)) and (old := _entry_for(work, earlier)):
-                changes.link(work, old, new, verdict.relation, verdict.judge, verdict.certainty, status)
+        elif not _is_undone(work, earlier, later):
+            _save_verdict(work, earlier, later, verdict)
+
+
+def _save_verdict(work: Work, earlier: Claim, later: Claim, verdict: judges.Verdict) -> None:
+    if not verdict.is_sure:
+        changes.doubt(work, earlier.order, later.order)
+    if verdict.is_sure or (earlier.is_entry and later.is_entry):
+        status = "active" if verdict.is_sure else "doubtful"
+        if (new := _entry_for(work, later)) and (old := _entry_for(work, earlier)):
+            changes.link(work, old, new, verdict.relation, verdict.judge, verdict.certainty, status)
 
 
 def _save_return(work: Work, earlier: Claim, repeat: Claim) -> None:

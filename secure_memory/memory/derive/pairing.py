@@ -8,21 +8,33 @@ from numpy.typing import NDArray
 
 from secure_memory import clock
 from secure_memory.language.change import words
+from secure_memory.language.change.weighing import Pair
 from secure_memory.memory.derive import claims
 from secure_memory.memory.derive.claims import CALLERS, PERSONS, VOUCHED, Claim, Claims
-from secure_memory.memory.derive.judges import Judge, Pair, Verdict
+from secure_memory.memory.derive.judges import Judge, Verdict
 from secure_memory.store.work import Row
 
 # The closest few are judged. While that finds changes, so are the next: an old statement may have been repeated.
 _AT_FIRST, _MOST, _MARGIN = 3, 9, 0.15
 _CROWD, _USUAL_CLOSENESS = 10, 0.1
-_LEAST_LASTING, _LEAST_OF_THE_EARLIER, _DISTANT_PAST_DAYS = 0.3, 0.1, 180
+_LEAST_LASTING, _DISTANT_PAST_DAYS = 0.1, 180
 # By the voices of the later and the earlier. A key is ended by its own successor, never by another key.
 _MAY_OUTDATE = np.zeros((3, 3), bool)
 _MAY_OUTDATE[PERSONS, :] = _MAY_OUTDATE[:, CALLERS] = _MAY_OUTDATE[VOUCHED, PERSONS] = True
 
 
-class _Meeting(NamedTuple):
+class _Candidate(NamedTuple):
+    """A new claim, and the place of one that it is close to. The other fields are a pair's."""
+
+    claim: Claim
+    place: int
+    closeness: float
+    crowding: float
+    behind: float
+    refers_back: bool
+
+
+class Meeting(NamedTuple):
     earlier: Claim
     later: Claim
     pair: Pair
@@ -42,54 +54,76 @@ def find(
     """`rows` are those of the `new` claims, and `load` gives the stored claims of some items."""
     fresh, every = claims.by_item(new), known.with_rows(rows)
     new = [claim for some in fresh.values() for claim in some]
+    if not (waiting := [queue for queue in _candidates(every, new, judge.least_closeness) if queue]):
+        return []
+    stored = load({int(every.items[one.place]) for queue in waiting for one in queue} - fresh.keys()) | fresh
+    queues = [
+        [
+            _meeting(one, other, by_meaning=every.has_vectors)
+            for one in queue
+            for other in stored.get(every.items[one.place], [])[every.slots[one.place] :][:1]
+        ]
+        for queue in waiting
+    ]
+    repeats = [Found(one.earlier, one.later, None) for queue in queues for one in queue if _is_a_repeat(one)]
+    return judged([[*filter(_may_be_a_change, queue)] for queue in queues], judge) + repeats
+
+
+def _candidates(every: Claims, new: list[Claim], least_closeness: float) -> Iterator[list[_Candidate]]:
+    """For each thought, the closest first. The `new` claims are the last of `every`."""
     start = len(every.items) - len(new)
     closeness = every.closeness(start)
     # The claims of one short message are judged as one, and each earlier claim is met by the closest of them.
     thoughts: dict[tuple[int, str], list[int]] = {}
     for number, claim in enumerate(new):
         thoughts.setdefault((claim.order, claim.context), []).append(number)
-    waiting: list[list[tuple[Claim, int, Pair]]] = []
     for (_, context), numbers in thoughts.items():
         is_open = np.array([_is_open_to(every.facts, start + number) for number in numbers])
         table = np.where(is_open, closeness[numbers], -1)
         best = table.max(0)
-        # Where everything is about one project, only what stands out from the rest is about the same thing.
         top = np.argpartition(-best, min(_CROWD, len(best)) - 1)[:_CROWD]
-        crowding = max(0.0, float(best[top].min()) - _USUAL_CLOSENESS) * (len(best) > _CROWD)
-        best -= crowding
+        top = top[np.argsort(-best[top])]
+        # Where everything is about one project, only what stands out from the rest is about the same thing.
+        crowding = max(0.0, float(best[top[-1]]) - _USUAL_CLOSENESS) * (len(best) > _CROWD)
         last = _last_said(every.facts, start + numbers[0], np.logical_or.reduce(is_open), context)
-        closest = [
-            place for place in top[np.argsort(-best[top])][:_MOST].tolist() if best[place] >= judge.least_closeness
+        closest = [place for place in top[:_MOST].tolist() if best[place] - crowding >= least_closeness]
+        yield [
+            _Candidate(
+                claim=new[numbers[table[:, place].argmax()]],
+                place=place,
+                closeness=float(best[place]) - crowding,
+                crowding=crowding,
+                behind=float(best[top[0]] - best[place]),
+                refers_back=place in last,
+            )
+            for place in dict.fromkeys(last + closest)
         ]
-        places = dict.fromkeys(last + closest)
-        unread = {at: Pair("", "", float(best[at]), crowding, at in last) for at in places}
-        waiting.append([(new[numbers[table[:, at].argmax()]], at, pair) for at, pair in unread.items()])
-    if not any(waiting):
-        return []
-    stored = load({int(every.items[one[1]]) for queue in waiting for one in queue} - fresh.keys()) | fresh
 
-    repeats: list[Found] = []
 
-    def met(queue: list[tuple[Claim, int, Pair]]) -> Iterator[_Meeting]:
-        for claim, place, pair in queue:
-            for other in stored.get(every.items[place], [])[every.slots[place] :][:1]:
-                earlier, later = sorted((claim, other), key=lambda one: (one.at, one.turn, one.order))
-                if earlier.text == later.text:
-                    repeats.append(Found(earlier, later, None))
-                elif _is_in_order(earlier, later) and (earlier.lasting >= _LEAST_OF_THE_EARLIER or pair.refers_back):
-                    yield _Meeting(
-                        earlier,
-                        later,
-                        pair._replace(
-                            earlier=earlier.text,
-                            later=later.context,
-                            statement=later.text,
-                            is_at_once=_is_at_once(earlier, later),
-                            items=(earlier.item, later.item),
-                        ),
-                    )
+def _meeting(found: _Candidate, other: Claim, *, by_meaning: bool) -> Meeting:
+    earlier, later = sorted((found.claim, other), key=lambda one: (one.at, one.turn, one.order))
+    pair = Pair(
+        earlier=earlier.text,
+        later=later.context,
+        statement=later.text,
+        closeness=found.closeness,
+        crowding=found.crowding,
+        behind=found.behind,
+        by_meaning=by_meaning,
+        refers_back=found.refers_back,
+        is_at_once=_is_at_once(earlier, later),
+        lasting=(earlier.lasting, later.lasting),
+        items=(earlier.item, later.item),
+    )
+    return Meeting(earlier, later, pair)
 
-    return _judged([[*met(queue)] for queue in waiting], judge) + repeats
+
+def _is_a_repeat(meeting: Meeting) -> bool:
+    return meeting.earlier.text == meeting.later.text
+
+
+def _may_be_a_change(meeting: Meeting) -> bool:
+    return not _is_a_repeat(meeting) and _is_in_order(meeting.earlier, meeting.later)
 
 
 def _is_open_to(facts: NDArray[Any], place: int) -> NDArray[np.bool_]:
@@ -125,7 +159,7 @@ def _is_at_once(earlier: Claim, later: Claim) -> bool:
     return bool(earlier.session) and earlier.session == later.session and later.at - earlier.at < clock.DAY_MICROS // 24
 
 
-def _judged(queues: list[list[_Meeting]], judge: Judge) -> list[Found]:
+def judged(queues: list[list[Meeting]], judge: Judge) -> list[Found]:
     found: list[Found] = []
     while queues := [queue for queue in queues if queue]:
         bars = [max(one.pair.closeness for one in queue) - _MARGIN for queue in queues]
@@ -135,8 +169,8 @@ def _judged(queues: list[list[_Meeting]], judge: Judge) -> list[Found]:
         ]
         verdicts = iter(judge.verdicts([one.pair for some in rounds for one in some]))
         for queue, some in zip(queues, rounds, strict=True):
-            judged = [(one, verdict) for one in some if (verdict := next(verdicts))]
-            links = [Found(one.earlier, one.later, verdict) for one, verdict in _of_one_subject(judged)]
+            believed = [(one, verdict) for one in some if (verdict := next(verdicts))]
+            links = [Found(one.earlier, one.later, verdict) for one, verdict in _of_one_subject(believed)]
             queue[:] = [one for one in queue if one not in some] * any(
                 link.verdict and link.verdict.is_sure for link in links
             )
@@ -144,8 +178,8 @@ def _judged(queues: list[list[_Meeting]], judge: Judge) -> list[Found]:
     return found
 
 
-def _of_one_subject(judged: list[tuple[_Meeting, Verdict]]) -> list[tuple[_Meeting, Verdict]]:
+def _of_one_subject(believed: list[tuple[Meeting, Verdict]]) -> list[tuple[Meeting, Verdict]]:
     """Cues tell that something has changed, but not what. Only the closest statements can be meant."""
-    by_cues = [one for one in judged if one[1].is_sure and (one[1].judge == "words" or one[1].relation == "corrects")]
+    by_cues = [one for one in believed if one[1].is_sure and (one[1].judge == "words" or one[1].relation == "corrects")]
     bar = max((meeting.pair.closeness for meeting, _ in by_cues), default=0) - _MARGIN / 3
-    return [one for one in judged if one not in by_cues or one[0].pair.closeness >= bar]
+    return [one for one in believed if one not in by_cues or one[0].pair.closeness >= bar]

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from hashlib import sha256
+from itertools import islice
 
 import numpy as np
 
@@ -26,6 +27,8 @@ from secure_memory.store.work import Row, Work
 _NEAR_DUPLICATE = 0.9
 _MOST_VERIFIED, _MOST_DUPLICATES = 200, 500
 _SHORTEST_EXCERPT, _ONE_THOUGHT = 80, 300
+# What may have outdated a hit takes a place too, which only the best hits are worth.
+_MOST_DOUBTED = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,7 +128,10 @@ class Ranking:
     def _in_force_first(self, found: Iterator[tuple[int, Row]]) -> Iterator[tuple[int, Row]]:
         shown: set[int] = set()
         for place, row in found:
-            for one in (*self._successors(row), row):
+            later = [*self._successors(row)]
+            if not later and len(shown) < _MOST_DOUBTED:
+                later = [*self._first_allowed(changes.doubted_by(self._work, row["id"]))]
+            for one in (*later, row):
                 if one["id"] not in shown and not (one is not row and _only_quotes(one, shown)):
                     shown.add(one["id"])
                     yield place, one
@@ -140,12 +146,15 @@ class Ranking:
             if len(text) > _ONE_THOUGHT and 2 * self._relevance(old) < matching(text, self.features.needles):
                 continue
             new = old.in_force
-            items = np.array([*json.loads(new["sources"])[-1:] * new["derived"], new["id"]])
-            rows = np.searchsorted(self.index.items, items).clip(max=len(self.index.items) - 1)
-            allowed = rows[(self.index.items[rows] == items) & self._filters.allow(self.index, rows)]
-            if successor := next(filter(None, map(self._stored, allowed)), None):
+            for successor in self._first_allowed([*json.loads(new["sources"])[-1:] * new["derived"], new["id"]]):
                 self._sought[successor["id"]] = terms.fold(new["text"][:_SHORTEST_EXCERPT])
                 yield successor
+
+    def _first_allowed(self, items: list[int]) -> Iterator[Row]:
+        if items:
+            rows = np.searchsorted(self.index.items, items).clip(max=len(self.index.items) - 1)
+            allowed = rows[(self.index.items[rows] == items) & self._filters.allow(self.index, rows)]
+            yield from islice(filter(None, map(self._stored, allowed)), 1)
 
     def _outdated(self, row: Row, text: str) -> list[changes.Outdated]:
         """What is out of date in a row's text, the most relevant first."""
