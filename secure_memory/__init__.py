@@ -5,18 +5,18 @@ methods and fields of the objects that they return. Other modules may change, an
 that a caller only receives.
 """
 
-from secure_memory.audit.drill_report import verify_drill_report
-from secure_memory.audit.receipts import Receipt, verify_receipt
-from secure_memory.audit.verifier import verify_export
+from secure_memory._core.keys.hsm import Hsm
 from secure_memory.crypto.recipients import new_recipient, open_sealed
 from secure_memory.errors import VaultError
-from secure_memory.keys.hsm import Hsm
+from secure_memory.integrations.provider.provider import Provider
 from secure_memory.language.importance import Classification, classify
-from secure_memory.memory.compaction.judging import Grade, Judgement, judge
+from secure_memory.language.judge.judging import Grade, Judgement, judge
 from secure_memory.memory.memory import Memory
-from secure_memory.provider.provider import Provider
 from secure_memory.records import Anchor, Change, Entry, Hit, Link, Message, NewMessage, Source
 from secure_memory.vault import Vault
+from secure_memory.verify.drill_report import verify_drill_report
+from secure_memory.verify.receipts import Receipt, verify_receipt
+from secure_memory.verify.verifier import verify_export
 
 __all__ = [
     "Anchor",

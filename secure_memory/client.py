@@ -17,7 +17,8 @@ import anyio.from_thread
 import anyio.to_thread
 import httpx2
 
-from secure_memory import files
+from secure_memory._base import files
+from secure_memory._core.proof.audit import Export, write_export
 from secure_memory.errors import (
     InvalidInput,
     ServerUnreachable,
@@ -26,11 +27,10 @@ from secure_memory.errors import (
     VaultError,
     error_classes,
 )
-from secure_memory.privacy.audit import Export, write_export
-from secure_memory.wire import codec
-from secure_memory.wire.calls import MemoryCalls, VaultCalls
-from secure_memory.wire.operation import Async, Calls, Download, Link, Mode, Operation, Sync
-from secure_memory.wire.transport import SAFE_TO_REPEAT, ExportHead, Failure, is_loopback
+from secure_memory.integrations.wire import codec
+from secure_memory.integrations.wire.calls import MemoryCalls, VaultCalls
+from secure_memory.integrations.wire.operation import Async, Calls, Download, Link, Mode, Operation, Sync
+from secure_memory.integrations.wire.transport import SAFE_TO_REPEAT, ExportHead, Failure, is_loopback
 
 __all__ = ["AsyncClient", "AsyncRemoteMemory", "Client", "RemoteMemory"]
 

@@ -5,30 +5,32 @@ from datetime import datetime
 from pathlib import Path
 from typing import Self
 
-from secure_memory import clock, inputs, models
-from secure_memory.audit.receipts import Receipt
-from secure_memory.files import StrPath
-from secure_memory.gate.credentials import Credentials, Proof, authenticate, require_known
-from secure_memory.gate.gate import Gate
-from secure_memory.gate.roles import LOCAL, Caller, Request, check_credential, require_local
-from secure_memory.keys.decisions import ERASING
-from secure_memory.keys.hsm import Hsm
-from secure_memory.keys.keyring import Keyring
-from secure_memory.keys.providers import Custody
-from secure_memory.lifecycle import opening, restore, schedule, tenants
-from secure_memory.lifecycle.backups import Backups
-from secure_memory.lifecycle.rotation import Keys
+from secure_memory._base import clock, inputs
+from secure_memory._base.files import StrPath
+from secure_memory._core.access.credentials import Credentials, Proof, authenticate, require_known
+from secure_memory._core.access.permissions import LOCAL, Caller, Request, check_credential, require_local
+from secure_memory._core.deletion import erasure, retention
+from secure_memory._core.gate.gate import Gate
+from secure_memory._core.keys.decisions import ERASING
+from secure_memory._core.keys.hsm import Hsm
+from secure_memory._core.keys.keyring import Keyring
+from secure_memory._core.keys.providers import Custody
+from secure_memory._core.lifecycle import opening, restore, schedule, tenants
+from secure_memory._core.lifecycle.backups import Backups
+from secure_memory._core.lifecycle.policies import Policies
+from secure_memory._core.lifecycle.rotation import Keys
+from secure_memory._core.proof.audit import Audit
+from secure_memory._core.proof.receipts import Receipts
+from secure_memory._core.store.file import wipe_freed_memory
+from secure_memory.language import models
 from secure_memory.memory.derive.background import Background
 from secure_memory.memory.memory import Memory
-from secure_memory.privacy import breach, erasure, retention
-from secure_memory.privacy.audit import Audit
+from secure_memory.privacy import breach
 from secure_memory.privacy.cases.desk import Cases
 from secure_memory.privacy.export import package
 from secure_memory.privacy.holds import Holds
-from secure_memory.privacy.policies import Policies
-from secure_memory.privacy.receipts import Receipts
 from secure_memory.records import Migrated, Progress
-from secure_memory.store.file import wipe_freed_memory
+from secure_memory.verify.receipts import Receipt
 
 _OPEN_STORES = 128
 
@@ -38,16 +40,16 @@ class Vault:
 
     def __init__(self, gate: Gate, background: Background, caller: Caller) -> None:
         """Use `Vault.create` or `Vault.open`."""
-        self._gate, self._authority, self._caller = gate, gate.authority, caller
+        self._gate, self._control, self._caller = gate, gate.control, caller
         self._background = background
         self.audit = Audit(gate, caller)
         self.backups = Backups(gate, caller)
         self.cases = Cases(gate, caller)
-        self.holds = Holds(self._authority, caller)
+        self.holds = Holds(self._control, caller)
         self.policies = Policies(gate, caller)
         self.keys = Keys(gate, caller)
-        self.credentials = Credentials(self._authority, caller)
-        self.receipts = Receipts(self._authority, caller)
+        self.credentials = Credentials(self._control, caller)
+        self.receipts = Receipts(self._control, caller)
 
     @classmethod
     def create(
@@ -128,14 +130,14 @@ class Vault:
 
         The embedded vault stops serving for good. If the move is interrupted, call this again.
         """
-        from secure_memory.lifecycle import cluster
+        from secure_memory._core.lifecycle import cluster
 
-        home = opening.cluster_keyring(new_keyring, new_database)
-        return cluster.migrate(opening.site(path, keyring, None), Custody(None, hsm), new_database, home, progress)
+        storage = opening.cluster_keyring(new_keyring, new_database)
+        return cluster.migrate(opening.site(path, keyring, None), Custody(None, hsm), new_database, storage, progress)
 
     @classmethod
     def _over(cls, gate: Gate) -> Self:
-        gate.authority.listeners.append(lambda decision: models.forget_words() if decision.kind in ERASING else None)
+        gate.control.listeners.append(lambda decision: models.forget_words() if decision.kind in ERASING else None)
         return cls(gate, Background(gate), LOCAL)
 
     @property
@@ -144,12 +146,12 @@ class Vault:
 
     def acting_as(self, token: Proof) -> Self:
         """This vault as the holder of a credential sees it. Raises Unauthenticated."""
-        return type(self)(self._gate, self._background, authenticate(self._authority, token))
+        return type(self)(self._gate, self._background, authenticate(self._control, token))
 
     def create_tenant(self, name: str, *, policy: StrPath = "starter") -> None:
         """`policy` is a preset's name or a file's path."""
         require_local(self._caller)
-        tenants.create(self._authority, name, policy)
+        tenants.create(self._control, name, policy)
 
     def remove_tenant(self, name: str) -> Receipt:
         """Destroy all of a tenant's keys and data. Its audit log, its receipts and its name remain.
@@ -166,9 +168,9 @@ class Vault:
 
     def tenants(self) -> list[str]:
         """The tenants' names; for a credential, its own tenant's alone."""
-        self._authority.refresh()
-        check_credential(self._caller, self._authority.standing)
-        known = self._authority.standing.living
+        self._control.refresh()
+        check_credential(self._caller, self._control.decided)
+        known = self._control.decided.living
         return [tenant.name for tenant in known if self._caller.tenant_id in (None, tenant.id)]
 
     def memory(
@@ -209,8 +211,8 @@ class Vault:
         """Whose data the credential with this id read, from `since` up to `until`."""
         span = [clock.to_text(inputs.check_time(*time)) for time in ((since, "since"), (until, "until"))]
         inputs.check_name(credential, "credential id")
-        self._authority.run(self._caller, tenant, "breach", lambda transaction: require_known(transaction, credential))
-        return breach.scope(self._authority, Request(self._caller, tenant, "breach"), credential, *span)
+        self._control.run(self._caller, tenant, "breach", lambda transaction: require_known(transaction, credential))
+        return breach.scope(self._control, Request(self._caller, tenant, "breach"), credential, *span)
 
     def apply_retention(self, tenant: str, *, progress: Progress | None = None) -> retention.Expired:
         """Delete what has outlived its period now, without waiting for the schedule. Raises ClockDoubted."""
@@ -220,13 +222,13 @@ class Vault:
 
     def check_time(self) -> None:
         """Raise ClockDoubted if the clock has jumped, or the vault has lain unused, for too long to be believed."""
-        self._authority.time.read().require_believed()
+        self._control.time.read().require_believed()
 
     def confirm_time(self) -> datetime:
         """Declare that the clock is right, and return its time. What has outlived its period by then will expire."""
         require_local(self._caller)
-        self._authority.log_everywhere("time.confirm", {})
-        return self._authority.time.confirm()
+        self._control.log_everywhere("time.confirm", {})
+        return self._control.time.confirm()
 
     def _about(self, tenant: str, action: str, purpose: str | None, user: str) -> Request:
         purpose = None if purpose is None else inputs.check_name(purpose, "purpose")
@@ -241,10 +243,10 @@ class Vault:
 
     def close(self) -> None:
         """Close the vault. On a view from `acting_as` this does nothing."""
-        if self._caller == LOCAL and self._authority.control.is_ours:
+        if self._caller == LOCAL and self._control.database.is_ours:
             self._background.close()
             self._gate.close()
-            self._authority.keyring.home.close()
+            self._control.keyring.storage.close()
 
     def __enter__(self) -> Self:
         return self

@@ -7,10 +7,11 @@ from hypothesis import HealthCheck, settings
 from servers import POSTGRES, SOFTHSM, Postgres, new_hsm
 from support import require
 
-from secure_memory import Vault, clock
+from secure_memory import Vault
+from secure_memory._base import clock
+from secure_memory._core.proof import witnessing
 from secure_memory.memory.derive import background
-from secure_memory.privacy import witnessing
-from secure_memory.server import keeper, probes
+from secure_memory.server import probes, served_vault
 from secure_memory.server.identity import provider
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
@@ -25,7 +26,7 @@ def _only_what_a_test_asks_for(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("SECURE_MEMORY_MODELS", str(tmp_path_factory.getbasetemp() / "no-models"))
     monkeypatch.setattr(background, "_QUIET_SECONDS", 3600)
     monkeypatch.setattr(background, "_LONGEST_WAIT_SECONDS", 3600)
-    monkeypatch.setattr(keeper, "_SCHEDULE_SECONDS", 3600)
+    monkeypatch.setattr(served_vault, "_SCHEDULE_SECONDS", 3600)
 
 
 @pytest.fixture(autouse=True)

@@ -16,7 +16,8 @@ from cryptography.hazmat.primitives.ciphers import Cipher
 from cryptography.hazmat.primitives.ciphers.algorithms import AES
 from cryptography.hazmat.primitives.ciphers.modes import CBC
 
-from secure_memory import Vault, policy, verify_export
+from secure_memory import Vault, verify_export
+from secure_memory._core import policy
 
 DATA = Path(__file__).parents[2] / "shared" / "data"
 needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="the test data in ../shared/data is absent")
@@ -117,7 +118,7 @@ def edit_control(vault, statement, *parameters):
 
 
 def store_key(vault, user):
-    [row] = vault._gate.stores_of(vault._authority.permit(vault._caller, "acme", "test"), user)
+    [row] = vault._gate.stores_of(vault._control.permit(vault._caller, "acme", "test"), user)
     return vault._gate.visit(row.id, lambda opened: (opened.file._path, opened.secrets.store_key))
 
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import typer
 
-from secure_memory import files
+from secure_memory._base import files
 from secure_memory.cli import options, output
 from secure_memory.cli.app import PROGRAM, build
 from secure_memory.errors import Interrupted, InvalidInput, VaultError

@@ -6,11 +6,11 @@ from typing import Annotated
 
 import typer
 
-from secure_memory.audit.checkpoints import Note
 from secure_memory.cli import auditor, output
 from secure_memory.cli.opening import open_vault
 from secure_memory.cli.options import Tenant, group, time_option
 from secure_memory.errors import Refused
+from secure_memory.verify.checkpoints import Note
 
 commands = typer.Typer()
 audit = group(commands, "audit", "The audit log: export it, and verify it without the vault.")

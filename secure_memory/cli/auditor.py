@@ -6,14 +6,14 @@ from typing import Annotated
 import typer
 
 from secure_memory import verify_drill_report, verify_export
-from secure_memory.audit.ocsf import to_ocsf
-from secure_memory.audit.verifier import EVENTS_FILE
-from secure_memory.audit.witness import witness_key
 from secure_memory.cli import output, saved
 from secure_memory.cli.backups import described_drill
 from secure_memory.cli.options import KeyFile
 from secure_memory.cli.serve import Host, Port
 from secure_memory.errors import UnreadableFile
+from secure_memory.verify.ocsf import to_ocsf
+from secure_memory.verify.verifier import EVENTS_FILE
+from secure_memory.verify.witness import witness_key
 
 commands = typer.Typer()
 

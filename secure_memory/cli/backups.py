@@ -8,13 +8,14 @@ from typing import Annotated
 
 import typer
 
-from secure_memory import Vault, files
-from secure_memory.audit.drill_report import DrillReport
+from secure_memory import Vault
+from secure_memory._base import files
+from secure_memory._core.lifecycle.known_backups import Backup
+from secure_memory._core.lifecycle.restore import Restored
 from secure_memory.cli import opening, output, saved
 from secure_memory.cli.opening import open_vault
 from secure_memory.errors import Forbidden, InvalidInput
-from secure_memory.lifecycle.known_backups import Backup
-from secure_memory.lifecycle.restore import Restored
+from secure_memory.verify.drill_report import DrillReport
 
 commands = typer.Typer()
 backups = typer.Typer(name="backup")

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from secure_memory import clock
+from secure_memory._base import clock
 from secure_memory.cli import exports, output
 from secure_memory.cli.opening import open_vault
 from secure_memory.cli.options import OnlyPurpose, Tenant, User, group, text_option, time_option

@@ -7,8 +7,8 @@ import typer
 from secure_memory import Vault
 from secure_memory.cli import opening, output
 from secure_memory.errors import Forbidden, InvalidInput
-from secure_memory.settings import Settings, Sources, secret
-from secure_memory.settings.model import check_url
+from secure_memory.server.settings import Settings, Sources, secret
+from secure_memory.server.settings.model import check_url
 
 commands = typer.Typer()
 

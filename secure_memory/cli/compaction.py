@@ -10,7 +10,8 @@ from typing import Annotated
 
 import typer
 
-from secure_memory import Grade, NewMessage, formats, inputs, judge
+from secure_memory import Grade, NewMessage, formats, judge
+from secure_memory._base import inputs
 from secure_memory.cli import output, saved
 from secure_memory.cli.opening import open_memory
 from secure_memory.cli.options import Purpose, Tenant, User

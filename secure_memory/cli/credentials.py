@@ -5,10 +5,10 @@ from typing import Annotated
 
 import typer
 
+from secure_memory._core.access.permissions import Role
 from secure_memory.cli import output
 from secure_memory.cli.opening import open_vault
 from secure_memory.cli.options import Tenant, group, period_option
-from secure_memory.gate.roles import Role
 
 commands = typer.Typer()
 credentials = group(commands, "credential", "Credentials, each with one role in one tenant.")

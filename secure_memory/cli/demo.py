@@ -10,9 +10,9 @@ import typer
 from rich.text import Text
 
 from secure_memory import Memory, Vault, VaultError, verify_export, verify_receipt
-from secure_memory.audit.verifier import EVENTS_FILE
 from secure_memory.cli import output
 from secure_memory.errors import Erased, VerificationFailed
+from secure_memory.verify.verifier import EVENTS_FILE
 
 commands = typer.Typer()
 

@@ -20,16 +20,17 @@ import sqlcipher3
 import typer
 from rich.text import Text
 
-from secure_memory import Vault, VaultError, models
+from secure_memory import Vault, VaultError
+from secure_memory._core.lifecycle.known_backups import Backup
+from secure_memory._core.lifecycle.policies import policy_in_force
+from secure_memory._core.policy.model import LanguageModel
 from secure_memory.cli import opening, output
 from secure_memory.cli.options import common
 from secure_memory.crypto import mlkem
 from secure_memory.errors import ClockDoubted, ModelUnavailable
-from secure_memory.lifecycle.known_backups import Backup
+from secure_memory.language import models
 from secure_memory.memory.derive import chat, writer
-from secure_memory.policy.model import LanguageModel
-from secure_memory.privacy.policies import policy_in_force
-from secure_memory.settings.model import Settings, is_url
+from secure_memory.server.settings.model import Settings, is_url
 
 commands = typer.Typer()
 
@@ -237,7 +238,7 @@ def _upkeep(vault: Vault) -> Iterator[Finding]:
         yield Finding("Key custody", "advice", detail, "Run `secure-memory keys move --to passphrase` or `pkcs11`.")
     else:
         yield Finding("Key custody", "ok", f"The keyring's provider is {provider}.")
-    for token in vault._authority.keyring.unfinished_moves():
+    for token in vault._control.keyring.unfinished_moves():
         detail = f"An interrupted move may have left keys in the token {token}, where they keep old copies alive."
         yield Finding(
             "Unfinished move", "advice", detail, "Run `secure-memory keys move` again, with the same variables."

@@ -5,9 +5,10 @@ from typing import Annotated, Any
 
 import typer
 
-from secure_memory import evaluation, inputs, models
-from secure_memory.cli import output
+from secure_memory._base import inputs
+from secure_memory.cli import evaluation, output
 from secure_memory.errors import InvalidInput
+from secure_memory.language import models
 from secure_memory.memory.search import reranking
 
 commands = typer.Typer()

@@ -13,7 +13,7 @@ from secure_memory.cli import opening, saved
 from secure_memory.errors import InvalidInput, Refused, Unauthenticated
 
 if TYPE_CHECKING:
-    from secure_memory.wire.calls import AnyMemory
+    from secure_memory.integrations.wire.calls import AnyMemory
 
 Url = Annotated[str | None, typer.Option("--url", help="Use this server, not a vault's directory.", metavar="URL")]
 TokenFile = Annotated[

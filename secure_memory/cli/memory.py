@@ -14,8 +14,8 @@ from secure_memory.cli.entries import with_change
 from secure_memory.cli.opening import open_memory
 from secure_memory.cli.options import Purpose, Tenant, User, time_option
 from secure_memory.errors import InvalidInput
+from secure_memory.integrations.provider.window import whose
 from secure_memory.language import reading
-from secure_memory.provider.window import whose
 from secure_memory.records import Hit, Layer
 
 commands = typer.Typer()

@@ -34,7 +34,7 @@ def install(
     A folder holds an ONNX graph or a BERT model's safetensors; its own pooling, prompts and maximum length are used.
     The change model is recognised in its publisher's folder, and in a copy of an installed one.
     """
-    from secure_memory import models
+    from secure_memory.language import models
 
     try:
         models.runtime.libraries()
@@ -51,7 +51,7 @@ def install(
 @model.command("list")
 def list_models() -> None:
     """List the installed models, and check that each can be loaded."""
-    from secure_memory import models
+    from secure_memory.language import models
 
     found = []
     for each in models.installed():
@@ -71,7 +71,7 @@ def remove(
     change: Annotated[bool, typer.Option("--change", help="The change model, not the embedding model.")] = False,
 ) -> None:
     """Remove a model. Without the embedding model recall goes on by keywords, and links that were made stay."""
-    from secure_memory import models
+    from secure_memory.language import models
 
     if reranker and change:
         raise InvalidInput("Give --reranker or --change, not both.")

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from secure_memory import inputs
+from secure_memory._base import inputs
 from secure_memory.cli import opening, output, settings_file
 from secure_memory.cli.hosts import OWN_COMMAND, TlsCa, TokenFile, Url, absolute, try_out
 from secure_memory.cli.options import Purpose, Tenant, group
@@ -59,8 +59,8 @@ def call(
     tenant: Tenant,
 ) -> None:
     """Answer one request of the HTTP API from stdin, in one line. The plugin runs this for an embedded vault."""
-    from secure_memory.wire import codec
-    from secure_memory.wire.calls import OPERATIONS
+    from secure_memory.integrations.wire import codec
+    from secure_memory.integrations.wire.calls import OPERATIONS
 
     by_route = {operation.route: operation for operation in OPERATIONS}
     body = sys.stdin.buffer.read()

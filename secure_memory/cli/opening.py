@@ -9,9 +9,9 @@ from typing import Any, Literal, NoReturn, TypedDict
 from secure_memory import Hsm, Memory, Vault
 from secure_memory.cli.options import common
 from secure_memory.errors import InvalidInput, Sealed
-from secure_memory.settings import PREFIX as PREFIX
-from secure_memory.settings import Sources, secret
-from secure_memory.settings.model import CustodySettings, check_keyring, check_url, is_url, without_secrets
+from secure_memory.server.settings import PREFIX as PREFIX
+from secure_memory.server.settings import Sources, secret
+from secure_memory.server.settings.model import CustodySettings, check_keyring, check_url, is_url, without_secrets
 
 TOKEN = PREFIX + "TOKEN"
 

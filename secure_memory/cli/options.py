@@ -10,11 +10,11 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from secure_memory import clock
+from secure_memory._base import clock
+from secure_memory._core.policy.periods import Period
 from secure_memory.errors import InvalidInput
 from secure_memory.formats.times import read_time
-from secure_memory.policy.periods import Period
-from secure_memory.settings import PREFIX, Settings, Sources
+from secure_memory.server.settings import PREFIX, Settings, Sources
 
 
 @dataclass

@@ -16,9 +16,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from secure_memory._base.text import counted as counted
 from secure_memory.cli.options import common
 from secure_memory.errors import Refused, VaultError, VerificationFailed
-from secure_memory.plurals import counted as counted
 from secure_memory.records import Progress
 
 Shown = str | Text | Table

@@ -8,13 +8,13 @@ from typing import Annotated
 
 import typer
 
-from secure_memory import files
+from secure_memory._base import files
+from secure_memory._core.lifecycle.policies import PolicyChange, read
+from secure_memory._core.policy import parse, prose
 from secure_memory.cli import output
 from secure_memory.cli.opening import open_vault
 from secure_memory.cli.options import POLICY_HELP, Tenant, Yes, group
 from secure_memory.errors import InvalidInput
-from secure_memory.policy import parse, prose
-from secure_memory.privacy.policies import PolicyChange, read
 
 commands = typer.Typer()
 policies = group(commands, "policy", "Policies: purposes, periods and approvals. Begin with `policy show gdpr`.")

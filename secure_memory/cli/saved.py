@@ -8,10 +8,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from secure_memory import files
-from secure_memory.audit.checkpoints import Note, VerifierKey
+from secure_memory._base import files
 from secure_memory.errors import AlreadyExists, InvalidInput, Refused, UnreadableFile, VaultError
-from secure_memory.settings import reading
+from secure_memory.server.settings import reading
+from secure_memory.verify.checkpoints import Note, VerifierKey
 
 _MOST_BYTES = 16 * 2**20
 _RESERVED_BYTES = 2**16

@@ -51,11 +51,11 @@ def settings() -> None:
     It reads the files that they name, as `serve` would, but opens no vault and no connection.
     """
     from secure_memory.server import ServerSettings
-    from secure_memory.server.keeper import Keeper
     from secure_memory.server.listening import configuration
+    from secure_memory.server.served_vault import ServedVault
 
     checked = common.sources.load(ServerSettings, common.flags)
-    configuration(Keeper(opening.open_as_holder), checked)
+    configuration(ServedVault(opening.open_as_holder), checked)
     opening.custody()
     opening.database()
     if checked.keyring_file:

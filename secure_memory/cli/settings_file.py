@@ -8,7 +8,7 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-from secure_memory import files
+from secure_memory._base import files
 from secure_memory.cli import output, saved
 from secure_memory.errors import UnreadableFile
 

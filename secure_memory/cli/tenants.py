@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from secure_memory import inputs
-from secure_memory import policy as policies
+from secure_memory._base import inputs
+from secure_memory._core import policy as policies
 from secure_memory.cli import opening, output, saved
 from secure_memory.cli.options import POLICY_HELP, Tenant
 from secure_memory.errors import InvalidInput, VaultMissing

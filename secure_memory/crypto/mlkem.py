@@ -12,9 +12,9 @@ from typing import Any, Protocol
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric import mlkem
 
+from secure_memory._base.inputs import check_choice
 from secure_memory.crypto.sealing import NotAuthentic
 from secure_memory.errors import BackendUnavailable
-from secure_memory.inputs import check_choice
 
 SETTING = "SECURE_MEMORY_MLKEM"
 SEED_BYTES = 64

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from secure_memory import inputs
+from secure_memory._base import inputs
 from secure_memory.errors import LimitExceeded
 from secure_memory.formats.text import error_at
 

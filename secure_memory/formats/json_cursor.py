@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterator
 from typing import Any, NoReturn
 
-from secure_memory import inputs
+from secure_memory._base import inputs
 from secure_memory.errors import InvalidInput, LimitExceeded, VaultError
 from secure_memory.formats.text import TextFile
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from datetime import timedelta
 from typing import TypeGuard, get_args
 
-from secure_memory import clock, inputs
+from secure_memory._base import clock, inputs
 from secure_memory.errors import InvalidInput
 from secure_memory.formats.chat import Record, count_fields, first, listed
 from secure_memory.formats.json_cursor import JsonCursor

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, get_args
 
-from secure_memory import inputs
+from secure_memory._base import inputs
 from secure_memory.errors import LimitExceeded
 from secure_memory.formats import front_matter
 from secure_memory.formats.chat import word

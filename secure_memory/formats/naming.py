@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
 
-from secure_memory import inputs
+from secure_memory._base import inputs
 from secure_memory.errors import InvalidInput
 from secure_memory.formats.text import error_at, located
 from secure_memory.formats.times import read_time

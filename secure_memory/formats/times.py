@@ -3,7 +3,7 @@
 import re
 from datetime import UTC, datetime, timedelta, timezone
 
-from secure_memory import clock, inputs
+from secure_memory._base import clock, inputs
 from secure_memory.errors import InvalidInput
 
 _ADVICE = "Write it as 2026-12-25T14:30:00Z."

@@ -9,7 +9,7 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from secure_memory import inputs
+from secure_memory._base import inputs
 from secure_memory.errors import LimitExceeded, UnreadableFile
 from secure_memory.formats import blobs
 from secure_memory.formats.chat import SESSION_KEYS, Record, first, time_of, word

@@ -10,14 +10,15 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from secure_memory import formats, inputs
+from secure_memory import formats
+from secure_memory._base import inputs
 from secure_memory.errors import InvalidInput, LimitExceeded, MessageConflict, SpecialCategoryRefused, UnreadableFile
+from secure_memory.integrations.provider.window import SHOWN_HITS, Window, quoted_hits, shortened
+from secure_memory.integrations.wire.calls import AnyMemory
 from secure_memory.language import languages, terms
 from secure_memory.memory.archive import id_beside
 from secure_memory.memory.context.quoting import as_block
-from secure_memory.provider.window import SHOWN_HITS, Window, quoted_hits, shortened
 from secure_memory.records import NewMessage
-from secure_memory.wire.calls import AnyMemory
 
 # How long the hook of each event may run. Nobody waits for the last one.
 SECONDS = {"SessionStart": 15, "UserPromptSubmit": 10, "PreCompact": 45, "SessionEnd": 300}

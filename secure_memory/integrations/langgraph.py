@@ -8,16 +8,16 @@ from functools import cache, partial
 from itertools import takewhile
 from typing import Any
 
-from secure_memory import inputs
+from secure_memory._base import inputs
 from secure_memory.client import Client
 from secure_memory.errors import ExtraMissing, InvalidInput
 from secure_memory.integrations import langgraph_entries as entries
 from secure_memory.integrations.langgraph_entries import Stored
 from secure_memory.integrations.langgraph_matching import WILDCARD, Test, fields_test, fits
+from secure_memory.integrations.wire.calls import AnyMemory
 from secure_memory.language import masking
 from secure_memory.records import Entry
 from secure_memory.vault import Vault
-from secure_memory.wire.calls import AnyMemory
 
 try:
     from langgraph.store import base

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any
 
-from secure_memory import clock, inputs
+from secure_memory._base import clock, inputs
 from secure_memory.errors import NotFound, OnHold
+from secure_memory.integrations.wire.calls import AnyMemory
 from secure_memory.records import Entry
-from secure_memory.wire.calls import AnyMemory
 
 _PREFIX, _WRITER = "langgraph:", "langgraph"
 # Renewing is a write and a deletion, too much for every read.

@@ -10,11 +10,11 @@ import anyio.to_thread
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
+from secure_memory._base.logs import log
 from secure_memory.errors import ExtraMissing, Forbidden, VaultError
 from secure_memory.integrations import mcp_tools
-from secure_memory.logs import log
+from secure_memory.integrations.wire.calls import AnyMemory
 from secure_memory.vault import Vault
-from secure_memory.wire.calls import AnyMemory
 
 try:
     from mcp import types

@@ -9,11 +9,11 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from secure_memory.errors import InvalidInput, NotFound
+from secure_memory.integrations.provider.window import in_force, shortened, whose
+from secure_memory.integrations.wire.calls import AnyMemory
 from secure_memory.language.reading import CLOSING, OPENING
 from secure_memory.memory.context.quoting import PREFACE, one_line
-from secure_memory.provider.window import in_force, shortened, whose
 from secure_memory.records import Anchor, AnchorKind, Change, Entry, EntryKind, Hit
-from secure_memory.wire.calls import AnyMemory
 
 _LINES_A_PAGE, _LISTED_CHARS = 100, 150
 

@@ -5,8 +5,8 @@ from zlib import crc32
 
 import Stemmer
 
+from secure_memory._base.text import normalize
 from secure_memory.language import languages
-from secure_memory.unicode import normalize
 
 # Raise the first part when the same words get other terms. Another analyser's rows are indexed again when next read.
 ANALYSER = crc32(f"1 {Stemmer.version()}".encode()) & 0xFFFF

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from secure_memory.gate.together import Call, access_together
+from secure_memory._core.gate.together import Call, access_together
 from secure_memory.memory import archive
 from secure_memory.memory.memory import Memory
 from secure_memory.records import NewMessage

@@ -3,12 +3,12 @@
 from dataclasses import replace
 from typing import get_args
 
-from secure_memory import clock, inputs
+from secure_memory._base import clock, inputs
+from secure_memory._core.store.work import Row, Work
 from secure_memory.crypto.sealing import new_id
 from secure_memory.errors import AnchorClosed, NotFound
 from secure_memory.memory import rating
 from secure_memory.records import Anchor, AnchorKind
-from secure_memory.store.work import Row, Work
 
 
 def prepare(session: str | None, text: str, kind: str, evidence: str | None, verify: str | None) -> Row:

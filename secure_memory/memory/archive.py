@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from hashlib import sha256
 from typing import Any
 
-from secure_memory import clock, inputs
+from secure_memory._base import clock, inputs
+from secure_memory._core.store.work import AMONG, Row, Work
 from secure_memory.crypto.sealing import new_id
 from secure_memory.errors import InvalidInput, LimitExceeded, MessageConflict, NotFound
 from secure_memory.language import masking
@@ -14,7 +15,6 @@ from secure_memory.memory import progress, rating
 from secure_memory.memory.rows import is_abandoned, raw_of, reading_of, source_of
 from secure_memory.memory.search import index
 from secure_memory.records import Added, Message, NewMessage, Session, Source
-from secure_memory.store.work import AMONG, Row, Work
 
 _PLACE_OF_LAST = "SELECT coalesce(max(place), 0) FROM messages WHERE session = ?"
 

@@ -10,7 +10,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from secure_memory import clock
+from secure_memory._base import clock
+from secure_memory._core.store.work import AMONG, DERIVED_FROM, Row, Work
 from secure_memory.crypto.sealing import new_id
 from secure_memory.errors import NotFound
 from secure_memory.language.change import words
@@ -19,7 +20,6 @@ from secure_memory.memory import archive
 from secure_memory.memory.rows import body_of, reading_of, said_at
 from secure_memory.memory.search.index import IS_ASSISTANTS, IS_USERS
 from secure_memory.records import Change, Judge, Link, Relation
-from secure_memory.store.work import AMONG, DERIVED_FROM, Row, Work
 
 _NEVER = 2**62
 # A link lapses with either end, and when its later statement was only meant for a while.

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any, get_args
 
-from secure_memory import clock, inputs
+from secure_memory._base import clock, inputs
+from secure_memory._core.store.work import AMONG, Row, Work
 from secure_memory.crypto.sealing import new_id
 from secure_memory.errors import InvalidInput, NotFound
 from secure_memory.language import masking, names, statements
@@ -15,7 +16,6 @@ from secure_memory.memory import archive, changes, rating
 from secure_memory.memory.rows import body_of, said_at
 from secure_memory.memory.search import index
 from secure_memory.records import Entry, EntryKind
-from secure_memory.store.work import AMONG, Row, Work
 
 _LATER = "FROM entries n WHERE n.key = e.key AND (n.valid_from, n.id) > (e.valid_from, e.id)"
 # An entry that was given no start is valid from its writing. That has happened, whatever the clock says now.

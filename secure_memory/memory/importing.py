@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from secure_memory import formats
+from secure_memory._core.gate.gate import Gate, Handle
+from secure_memory._core.store.work import Work
 from secure_memory.errors import SpecialCategoryRefused, UnreadableFile
 from secure_memory.formats import Found, FoundEntry, Notice, Reading
 from secure_memory.formats.naming import digest
-from secure_memory.gate.gate import Gate, Handle
 from secure_memory.memory import archive, notes
 from secure_memory.records import Imported, Progress
-from secure_memory.store.work import Work
 
 _BATCH_ITEMS, _BATCH_BYTES = 1000, 8 * 2**20
 

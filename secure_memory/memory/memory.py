@@ -1,15 +1,13 @@
 """The handle through which an agent uses one person's memory."""
 
+from secure_memory._core.deletion import forgetting, periods
+from secure_memory._core.gate.opened import OpenedStore
 from secure_memory.errors import InvalidInput
-from secure_memory.gate.opened import OpenedStore
-from secure_memory.memory import ages, forgetting
 from secure_memory.memory.calls.archive import ArchiveCalls
 from secure_memory.memory.calls.context import ContextCalls
 from secure_memory.memory.calls.entries import EntryCalls
 from secure_memory.memory.calls.recall import RecallCalls
-from secure_memory.records import (
-    Forgotten,
-)
+from secure_memory.records import Forgotten
 
 
 class Memory(ArchiveCalls, EntryCalls, RecallCalls, ContextCalls):
@@ -47,7 +45,7 @@ class Memory(ArchiveCalls, EntryCalls, RecallCalls, ContextCalls):
         """End a temporary memory, leaving nothing of it but audit events."""
         if not self._handle.is_temporary:
             raise InvalidInput("Only a temporary memory can be discarded.")
-        self._gate.access(self._handle, "store.discard", ages.require_none_protected, forgetting.discard)
+        self._gate.access(self._handle, "store.discard", periods.require_none_protected, forgetting.discard)
 
     def flush(self) -> None:
         """Wait for the background's work on this memory, and until the store's own file holds every write."""
@@ -55,4 +53,4 @@ class Memory(ArchiveCalls, EntryCalls, RecallCalls, ContextCalls):
         if store_id := self._handle.store_id:
             self._background.finish(self._handle.tenant, store_id)
             self._gate.visit(store_id, OpenedStore.make_durable)
-            self._gate.authority.refresh()
+            self._gate.control.refresh()

@@ -8,17 +8,17 @@ from inspect import signature
 from pathlib import Path
 from typing import Any, get_args, get_type_hints
 
-from secure_memory import clock, files, inputs
+from secure_memory._base import clock, files, inputs
+from secure_memory._core.gate.gate import Gate, Handle
+from secure_memory._core.store.work import AMONG, Row, Work
 from secure_memory.errors import InvalidInput
 from secure_memory.formats import FoundEntry, Notice, markdown
 from secure_memory.formats.naming import digest
 from secure_memory.formats.text import located
 from secure_memory.formats.times import read_time
-from secure_memory.gate.gate import Gate, Handle
 from secure_memory.memory import entries
 from secure_memory.memory.rows import body_of
 from secure_memory.records import Entry
-from secure_memory.store.work import AMONG, Row, Work
 
 _TYPES = get_type_hints(Entry)
 _TIMES = [name for name, hint in _TYPES.items() if datetime in (hint, *get_args(hint))]

@@ -3,14 +3,14 @@
 from dataclasses import replace
 from typing import Any, get_args
 
-from secure_memory import inputs
+from secure_memory._base import inputs
+from secure_memory._core.store.work import Row, Work
 from secure_memory.errors import SpecialCategoryRefused
 from secure_memory.language.encoded import attached_texts
 from secure_memory.language.importance import Classification, classify, special_category_of
 from secure_memory.language.masking import map_strings
 from secure_memory.language.reading import Reading
 from secure_memory.records import Importance
-from secure_memory.store.work import Row, Work
 
 _LEVELS = ("low", "medium", "high")
 SCORE_OF_LABEL = {"high": 1.0, "medium": 0.5, "low": 0.0}

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from secure_memory.inputs import decode_object
+from secure_memory._base.inputs import decode_object
+from secure_memory._core.store.work import Row, Work
 from secure_memory.language import masking, named_secrets
 from secure_memory.language.reading import Reading, read, text_of
 from secure_memory.records import Source
-from secure_memory.store.work import Row, Work
 
 _LONGEST_ANSWER_BYTES, _MOST_READINGS = 2000, 5000
 

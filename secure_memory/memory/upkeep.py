@@ -4,27 +4,27 @@ import re
 from collections import Counter
 from datetime import timedelta
 
-from secure_memory import clock, inputs
-from secure_memory.audit.events import from_ranges
-from secure_memory.control.log import Log
-from secure_memory.gate.authority import Authority
-from secure_memory.gate.opened import OpenedStore
+from secure_memory._base import clock, inputs
+from secure_memory._core.control.log import Log
+from secure_memory._core.control.plane import ControlPlane
+from secure_memory._core.gate.opened import OpenedStore
+from secure_memory._core.store.work import Row, Work
 from secure_memory.language import names, terms
 from secure_memory.memory import changes, entries
 from secure_memory.memory.context.quoting import as_block, one_line
 from secure_memory.memory.rows import body_of
 from secure_memory.records import Entry, Upkeep
-from secure_memory.store.work import Row, Work
+from secure_memory.verify.events import from_ranges
 
 UNUSED_AFTER = timedelta(days=30)
 _USES_TO_PROPOSE, _MOST_DOUBTFUL, _INDEX_LINE_CHARS = 5, 20, 150
 _PAUSE = re.compile(r"[.,;!。]+(?!\S)")
 
 
-def recent_uses(authority: Authority, opened: OpenedStore) -> Counter[int]:
+def recent_uses(control: ControlPlane, opened: OpenedStore) -> Counter[int]:
     """How often each item was recalled lately. The audit log knows, so a read need not write to the store."""
     uses = Counter[int]()
-    with authority.control.read() as sql:
+    with control.database.read() as sql:
         log = Log(sql, opened.row.tenant)
         for event, private in log.about(opened.secrets.audit_key, log.since(clock.to_text(clock.now() - UNUSED_AFTER))):
             if event["action"] == "recall":

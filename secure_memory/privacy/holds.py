@@ -3,14 +3,11 @@
 from dataclasses import dataclass
 from datetime import datetime
 
-from secure_memory import inputs
-from secure_memory.errors import ApprovalRequired, IllegalState, NotFound
-from secure_memory.gate.authority import Authority, Transaction
-from secure_memory.gate.dossiers import Dossier, Dossiers
-from secure_memory.gate.roles import Caller
-from secure_memory.keys.decisions import Decision
-from secure_memory.privacy.cases.model import UNFINISHED, outline
-from secure_memory.privacy.dossiers import (
+from secure_memory._base import inputs
+from secure_memory._core.access.permissions import Caller
+from secure_memory._core.control.dossiers import (
+    Dossier,
+    Dossiers,
     add_history,
     check_note,
     check_purpose,
@@ -19,6 +16,10 @@ from secure_memory.privacy.dossiers import (
     marks_in_force,
     place_mark,
 )
+from secure_memory._core.control.plane import ControlPlane, Transaction
+from secure_memory._core.keys.decisions import Decision
+from secure_memory.errors import ApprovalRequired, IllegalState, NotFound
+from secure_memory.privacy.cases.model import UNFINISHED, outline
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,8 +46,8 @@ class Restriction:
 
 
 class Holds:
-    def __init__(self, authority: Authority, caller: Caller) -> None:
-        self._authority, self._caller = authority, caller
+    def __init__(self, control: ControlPlane, caller: Caller) -> None:
+        self._control, self._caller = control, caller
 
     def place(self, tenant: str, user: str, *, reason: str, purpose: str | None = None) -> Hold:
         """Keep a person's data, present and future, from erasure, forgetting and expiry."""
@@ -63,8 +64,8 @@ class Holds:
             return _describe(transaction, marks_in_force(transaction, "hold")[dossier.row.id])
 
         # The dossier is committed first, so that the ledger never names a subject that a crash could lose.
-        dossier = self._authority.run(self._caller, tenant, "hold.place", record)
-        return self._authority.run(self._caller, tenant, "hold.place", enforce)
+        dossier = self._control.run(self._caller, tenant, "hold.place", record)
+        return self._control.run(self._caller, tenant, "hold.place", enforce)
 
     def lift(self, tenant: str, hold_id: str) -> Hold:
         """Lift a hold. Where the policy wants two people, the first call asks and another's call lifts."""
@@ -89,7 +90,7 @@ class Holds:
             lift_mark(transaction, hold_id)
             return _describe(transaction, mark)
 
-        return self._authority.run(self._caller, tenant, "hold.lift", lift)
+        return self._control.run(self._caller, tenant, "hold.lift", lift)
 
     def restrictions(self, tenant: str) -> list[Restriction]:
         def describe(transaction: Transaction) -> list[Restriction]:
@@ -105,7 +106,7 @@ class Holds:
                 for purpose in mark.details["only"] or [mark.details["purpose"]]
             ]
 
-        return self._authority.run(self._caller, tenant, "restriction.list", describe)
+        return self._control.run(self._caller, tenant, "restriction.list", describe)
 
     def lift_restriction(self, tenant: str, restriction_id: str, *, notice: str) -> None:
         """`notice` records how the person was told beforehand (GDPR Art. 18(3))."""
@@ -124,7 +125,7 @@ class Holds:
                 cases.save(case)
             lift_mark(transaction, restriction_id, outline(case) if case else None)
 
-        self._authority.run(self._caller, tenant, "restriction.lift", lift)
+        self._control.run(self._caller, tenant, "restriction.lift", lift)
 
     def list(self, tenant: str) -> list[Hold]:
         """The holds in force, oldest first."""
@@ -133,7 +134,7 @@ class Holds:
             transaction.log()
             return [_describe(transaction, mark) for mark in marks_in_force(transaction, "hold").values()]
 
-        return self._authority.run(self._caller, tenant, "hold.list", describe)
+        return self._control.run(self._caller, tenant, "hold.list", describe)
 
 
 def _describe(transaction: Transaction, mark: Decision) -> Hold:
@@ -146,5 +147,5 @@ def _describe(transaction: Transaction, mark: Decision) -> Hold:
         reason=dossier.fields["reason"] if dossier else None,
         placed_at=datetime.fromisoformat(mark.time),
         lift_requested_by=asked["by"] if asked else None,
-        is_in_force=hold_id in transaction.authority.standing.marks,
+        is_in_force=hold_id in transaction.control.decided.marks,
     )

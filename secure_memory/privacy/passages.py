@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from secure_memory import inputs
+from secure_memory._base import inputs
 from secure_memory.errors import InvalidInput
 from secure_memory.language import encoded, terms
 from secure_memory.language.sentences import sentences

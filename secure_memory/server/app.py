@@ -11,23 +11,23 @@ from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
+from secure_memory._base.logs import log
+from secure_memory._core.proof.audit import Export
 from secure_memory.errors import InvalidInput, UnknownRoute, WrongMethod
-from secure_memory.logs import log
+from secure_memory.integrations.wire import codec
+from secure_memory.integrations.wire.operation import OPERATIONS as OPERATIONS
+from secure_memory.integrations.wire.operation import Download, Operation
+from secure_memory.integrations.wire.transport import ExportHead
 from secure_memory.memory.additions import Addition
-from secure_memory.privacy.audit import Export
 from secure_memory.server import limits, openapi
+from secure_memory.server.admission import Admission
 from secure_memory.server.console import console_routes
-from secure_memory.server.door import Door
-from secure_memory.server.keeper import Keeper, loggable
 from secure_memory.server.middleware import Accounting, json_response
 from secure_memory.server.probes import Probes
 from secure_memory.server.routing import Endpoint, Handler
-from secure_memory.server.settings import ServerSettings
+from secure_memory.server.served_vault import ServedVault, loggable
+from secure_memory.server.settings.serving import ServerSettings
 from secure_memory.vault import Vault
-from secure_memory.wire import codec
-from secure_memory.wire.calls import OPERATIONS
-from secure_memory.wire.operation import Download, Operation
-from secure_memory.wire.transport import ExportHead
 
 # FastAPI would hand paths and exception texts to any OpenTelemetry provider in the process.
 NO_TELEMETRY: Any = {"tracing": False, "metrics": False, "logs": False, "auto_configure": False}
@@ -37,24 +37,24 @@ _STORING = {f"memory/{name}" for name in "add add_many remember correct pin pres
 
 def create_app(open_vault: Callable[[], Vault], settings: ServerSettings | None = None) -> FastAPI:
     """An ASGI application whose lifespan opens the vault, runs its scheduled work and closes it."""
-    settings, keeper = settings or ServerSettings(), Keeper(open_vault)
-    return app_for(keeper, Door(keeper, settings), settings)
+    settings, served = settings or ServerSettings(), ServedVault(open_vault)
+    return app_for(served, Admission(served, settings), settings)
 
 
-def app_for(keeper: Keeper, door: Door, settings: ServerSettings) -> FastAPI:
+def app_for(served: ServedVault, admission: Admission, settings: ServerSettings) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        await asyncio.to_thread(keeper.start)
-        settling = asyncio.create_task(_keep_settling(door))
+        await asyncio.to_thread(served.start)
+        settling = asyncio.create_task(_keep_settling(admission))
         try:
             yield
         finally:
             settling.cancel()
-            await _settle(door)
-            await asyncio.to_thread(keeper.stop)
+            await _settle(admission)
+            await asyncio.to_thread(served.stop)
 
     app = FastAPI(
-        routes=[*_routes(keeper, door, settings), *console_routes(keeper, door)],
+        routes=[*_routes(served, admission, settings), *console_routes(served, admission)],
         lifespan=lifespan,
         # FastAPI would serve the document to anyone, with pages that load scripts from a CDN.
         openapi_url=None,
@@ -62,22 +62,22 @@ def app_for(keeper: Keeper, door: Door, settings: ServerSettings) -> FastAPI:
         telemetry=NO_TELEMETRY,
         exception_handlers={HTTPException: _no_route},
     )
-    app.add_middleware(Accounting, metrics=keeper.metrics)
+    app.add_middleware(Accounting, metrics=served.metrics)
     app.openapi = openapi.document  # type: ignore[method-assign]
     return app
 
 
-def _routes(keeper: Keeper, door: Door, settings: ServerSettings) -> Iterator[Endpoint]:
+def _routes(served: ServedVault, admission: Admission, settings: ServerSettings) -> Iterator[Endpoint]:
     async def document(request: Request) -> Response:
-        return json_response(await door.admit(request, lambda *_: codec.dumps(openapi.document())))
+        return json_response(await admission.admit(request, lambda *_: codec.dumps(openapi.document())))
 
     async def mcp(request: Request) -> Response:
-        return _McpExchange(door, request)
+        return _McpExchange(admission, request)
 
     for operation in OPERATIONS:
-        yield Endpoint("POST", operation.path, _handler(door, operation))
+        yield Endpoint("POST", operation.path, _handler(admission, operation))
     yield Endpoint("POST", "/mcp", mcp)
-    probes = Probes(keeper, door, settings.metrics)
+    probes = Probes(served, admission, settings.metrics)
     yield Endpoint("GET", "/v1/health", probes.health)
     yield Endpoint("GET", "/v1/live", probes.live)
     if probes.has_metrics:
@@ -85,15 +85,15 @@ def _routes(keeper: Keeper, door: Door, settings: ServerSettings) -> Iterator[En
     yield Endpoint("GET", openapi.PATH, document)
 
 
-async def _keep_settling(door: Door) -> None:
+async def _keep_settling(admission: Admission) -> None:
     while True:
         await asyncio.sleep(limits.SETTLE_SECONDS)
-        await _settle(door)
+        await _settle(admission)
 
 
-async def _settle(door: Door) -> None:
+async def _settle(admission: Admission) -> None:
     try:
-        await asyncio.to_thread(door.settle_quotas)
+        await asyncio.to_thread(admission.settle_quotas)
     except Exception as error:
         # It stays counted, and goes with the next try.
         log.warning("quota.unsettled", **loggable(error))
@@ -102,12 +102,12 @@ async def _settle(door: Door) -> None:
 class _McpExchange(Response):
     """MCP does its work while it answers, so the request keeps its place at the door until then."""
 
-    def __init__(self, door: Door, request: Request) -> None:
+    def __init__(self, admission: Admission, request: Request) -> None:
         super().__init__()
-        self._door, self._request = door, request
+        self._admission, self._request = admission, request
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._door.admit(
+        await self._admission.admit(
             self._request, _answer_mcp, stores=_is_storing_tool, then=lambda answer: answer(scope, receive, send)
         )
 
@@ -131,11 +131,13 @@ def _answer_mcp(vault: Vault, body: bytearray) -> Response:
     return HttpAnswer(vault, body)
 
 
-def _handler(door: Door, operation: Operation[..., Any]) -> Handler:
+def _handler(admission: Admission, operation: Operation[..., Any]) -> Handler:
     def perform(request: Request, vault: Vault, body: bytearray) -> Response:
         answer = operation.perform(vault, request.path_params["tenant"], body)
         if isinstance(operation, Download):
-            return StreamingResponse(_export_chunks(door, request, answer["result"]), media_type=operation.media_type)
+            return StreamingResponse(
+                _export_chunks(admission, request, answer["result"]), media_type=operation.media_type
+            )
         if operation.file_name:
             disposition = {"content-disposition": f'attachment; filename="{operation.file_name}"'}
             return Response(answer["result"], headers=disposition, media_type=operation.media_type)
@@ -144,25 +146,25 @@ def _handler(door: Door, operation: Operation[..., Any]) -> Handler:
     stores = (lambda _: True) if operation.route in _STORING else None
 
     async def handle(request: Request) -> Response:
-        return await door.admit(request, lambda vault, body: perform(request, vault, body), stores=stores)
+        return await admission.admit(request, lambda vault, body: perform(request, vault, body), stores=stores)
 
     async def handle_add(request: Request) -> Response:
         def prepare(vault: Vault, body: bytearray) -> Addition:
             memory, arguments = operation.on_memory(vault, request.path_params["tenant"], body)
-            return Addition.of(memory, is_rated_later=door.is_crowded(request), **arguments)
+            return Addition.of(memory, is_rated_later=admission.is_crowded(request), **arguments)
 
         async def store_the_rest(addition: Addition) -> None:
-            addition.stored_id = addition.stored_id or await door.in_thread(addition.store_alone, request)
+            addition.stored_id = addition.stored_id or await admission.in_thread(addition.store_alone, request)
 
-        added = await door.admit(request, prepare, stores=stores, then=store_the_rest, run=door.batches.add)
+        added = await admission.admit(request, prepare, stores=stores, then=store_the_rest, run=admission.batches.add)
         return json_response(codec.dumps({"result": added.stored_id, "binding": added.memory.binding}))
 
     return handle_add if operation.route == "memory/add" else handle
 
 
-async def _export_chunks(door: Door, request: Request, export: Export) -> AsyncIterator[bytes]:
+async def _export_chunks(admission: Admission, request: Request, export: Export) -> AsyncIterator[bytes]:
     yield codec.dumps(ExportHead(export.checkpoint, export.start, export.first, export.size)) + b"\n"
-    while lines := await door.in_thread(lambda: list(islice(export.lines, _LINES_A_CHUNK)), request):
+    while lines := await admission.in_thread(lambda: list(islice(export.lines, _LINES_A_CHUNK)), request):
         yield b"\n".join(lines) + b"\n"
 
 

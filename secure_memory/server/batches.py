@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import Callable, Coroutine, Hashable, Sequence
 from contextvars import Context
 
+from secure_memory._base.logs import log
 from secure_memory.errors import DatabaseUnavailable
-from secure_memory.logs import log
 from secure_memory.memory.additions import Addition, add_together
-from secure_memory.server.keeper import loggable
+from secure_memory.server.served_vault import loggable
 from secure_memory.server.sharing import Workers
 
 # A batch holds its people's locks, so this bounds how long their other calls wait.

@@ -15,18 +15,18 @@ from typing import Any
 
 import uvicorn
 
-from secure_memory import inputs
+from secure_memory._base import inputs
+from secure_memory._base.files import StrPath
+from secure_memory._base.logs import log
 from secure_memory.errors import InvalidInput, Unavailable, VaultError
-from secure_memory.files import StrPath
-from secure_memory.logs import log
+from secure_memory.integrations.wire.transport import is_loopback
+from secure_memory.server.admission import Admission
 from secure_memory.server.app import app_for
 from secure_memory.server.connections import Connection, Connections, affordable
-from secure_memory.server.door import Door
-from secure_memory.server.keeper import Keeper
 from secure_memory.server.processes import Followers, followers
-from secure_memory.server.settings import ServerSettings
+from secure_memory.server.served_vault import ServedVault
+from secure_memory.server.settings.serving import ServerSettings
 from secure_memory.vault import Vault
-from secure_memory.wire.transport import is_loopback
 
 _ALLOCATIONS_A_COLLECTION, _TICKS_A_SECOND = 20_000, 10
 _FILES_A_STORE, _FILES_A_THREAD, _SPARE_FILES = 3, 4, 64
@@ -60,12 +60,12 @@ def serve(
     settings = settings or ServerSettings()
     given = {"host": host, "port": port, "tls_cert": tls_cert, "tls_key": tls_key, "allow_plain_http": allow_plain_http}
     server = settings.server.model_copy(update={name: value for name, value in given.items() if value is not None})
-    keeper = Keeper(open_vault)
-    config = configuration(keeper, settings.model_copy(update={"server": server}))
+    served = ServedVault(open_vault)
+    config = configuration(served, settings.model_copy(update={"server": server}))
     other_files = _FILES_A_STORE * settings.max_open_stores + _FILES_A_THREAD * server.threads + _SPARE_FILES
     connections = Connections(config, affordable(server.max_connections, other_files), server.wait_seconds)
-    keeper.metrics.watch("connections", "Open connections.", connections.count)
-    new_server = partial(_DrainingServer, config, connections, keeper, server.drain_seconds)
+    served.metrics.watch("connections", "Open connections.", connections.count)
+    new_server = partial(_DrainingServer, config, connections, served, server.drain_seconds)
     log_as_json()
     if is_shared := server.processes > 1:
         # Otherwise a second server of the same user would join this one's port unnoticed.
@@ -73,19 +73,19 @@ def serve(
 
     def follow(number: int, on_order: Callable[[Callable[[], None]], None]) -> None:
         listener.close()
-        keeper.metrics.process_number = number
+        served.metrics.process_number = number
         on_order((follower := new_server(None)).ask_to_stop)
-        with _opened(keeper), listen(server.host, address[1], is_shared=True) as own:
+        with _opened(served), listen(server.host, address[1], is_shared=True) as own:
             follower.run([own])
 
     with (
         listen(server.host, server.port, is_shared=is_shared) as listener,
-        keeper.metrics.shared(server.processes) if is_shared else nullcontext(),
+        served.metrics.shared(server.processes) if is_shared else nullcontext(),
     ):
         address = listener.getsockname()
         with followers(server.processes - 1, follow) as others:
-            keeper.on_open = others.begin
-            with _opened(keeper):
+            served.on_open = others.begin
+            with _opened(served):
                 most = connections.most
                 log.info("server.listening", host=server.host, port=address[1], tls=config.is_ssl, max_connections=most)
                 new_server(others).run([listener])
@@ -94,19 +94,19 @@ def serve(
 
 
 @contextmanager
-def _opened(keeper: Keeper) -> Iterator[None]:
+def _opened(served: ServedVault) -> Iterator[None]:
     """Here and not in the lifespan, where uvicorn would turn a named error into a traceback and an exit."""
     try:
-        keeper.start()
+        served.start()
         # What is loaded by now stays, and the collector need not look at it again.
         gc.freeze()
         gc.set_threshold(_ALLOCATIONS_A_COLLECTION)
         yield
     finally:
-        keeper.stop()
+        served.stop()
 
 
-def configuration(keeper: Keeper, settings: ServerSettings) -> uvicorn.Config:
+def configuration(served: ServedVault, settings: ServerSettings) -> uvicorn.Config:
     """This checks all that can be checked without listening or opening the vault."""
     server = settings.server
     inputs.check_text(server.host, "host", most=255)
@@ -117,7 +117,7 @@ def configuration(keeper: Keeper, settings: ServerSettings) -> uvicorn.Config:
         raise InvalidInput("`client_certificates` needs TLS: set `server.tls_cert` and `server.tls_key`.")
     if server.tls_cert is None and not server.allow_plain_http and not is_loopback(server.host):
         raise InvalidInput("Plain HTTP is for loopback only. Give a TLS certificate and key, or allow plain HTTP.")
-    door = Door(keeper, settings)
+    admission = Admission(served, settings)
     options: dict[str, Any] = {
         **UVICORN_OPTIONS,
         "lifespan": "on",
@@ -127,7 +127,7 @@ def configuration(keeper: Keeper, settings: ServerSettings) -> uvicorn.Config:
         "ssl_certfile": server.tls_cert,
         "ssl_keyfile": server.tls_key,
     }
-    config = uvicorn.Config(app_for(keeper, door, settings), **options | door.identities.uvicorn_options())
+    config = uvicorn.Config(app_for(served, admission, settings), **options | admission.identities.uvicorn_options())
     try:
         config.load()
     except OSError:
@@ -181,13 +181,13 @@ class _DrainingServer(BoundedServer):
         self,
         config: uvicorn.Config,
         connections: Connections,
-        keeper: Keeper,
+        served: ServedVault,
         drain_seconds: float,
         others: Followers | None,
     ) -> None:
         """`others` is None in a process that follows."""
         super().__init__(config, connections)
-        self._keeper, self._drain_seconds, self._others, self._stop_at = keeper, drain_seconds, others, float("inf")
+        self._served, self._drain_seconds, self._others, self._stop_at = served, drain_seconds, others, float("inf")
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if self._others:
@@ -195,17 +195,17 @@ class _DrainingServer(BoundedServer):
             self.ask_to_stop()
 
     def ask_to_stop(self) -> None:
-        if self._keeper.is_leaving or not self._drain_seconds:
+        if self._served.is_leaving or not self._drain_seconds:
             super().handle_exit(signal.SIGTERM, None)
-        self._keeper.is_leaving, self._stop_at = True, time.monotonic() + self._drain_seconds
+        self._served.is_leaving, self._stop_at = True, time.monotonic() + self._drain_seconds
 
     async def on_tick(self, counter: int) -> bool:
         if counter % _TICKS_A_SECOND == 0:
             with suppress(VaultError):
-                self._keeper.metrics.publish()
+                self._served.metrics.publish()
         if self._others:
             self._others.reap()
-            if self._others.has_lost_one and not self._keeper.is_leaving:
+            if self._others.has_lost_one and not self._served.is_leaving:
                 self.handle_exit(signal.SIGTERM, None)
         # Never written back as False, since a signal may set it at any moment.
         if time.monotonic() >= self._stop_at:

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, ProcessCollector, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
-from secure_memory import files
+from secure_memory._base import files
 
 _PREFIX = "secure_memory_"
 _NOT_SUMMED = ("_ready", "_hsm_away", "_created", "_start_time_seconds")

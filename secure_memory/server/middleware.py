@@ -10,12 +10,12 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from structlog.contextvars import bound_contextvars
 
+from secure_memory._base.logs import log
 from secure_memory.errors import Busy, InvalidInput, Unavailable, VaultError, WrongMethod
-from secure_memory.logs import log
-from secure_memory.server.keeper import loggable
+from secure_memory.integrations.wire import codec
+from secure_memory.integrations.wire.transport import SAFE_TO_REPEAT, Failure
 from secure_memory.server.metrics import Metrics
-from secure_memory.wire import codec
-from secure_memory.wire.transport import SAFE_TO_REPEAT, Failure
+from secure_memory.server.served_vault import loggable
 
 # What the door notes in a request's scope: its credential's tenant, and that its work has not begun.
 TENANT, IS_UNTOUCHED = "secure_memory.tenant", "secure_memory.is_untouched"

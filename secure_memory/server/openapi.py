@@ -12,11 +12,11 @@ from fastapi.routing import APIRoute
 from fastapi.security import HTTPBearer
 from pydantic import TypeAdapter
 
-from secure_memory import inputs
+from secure_memory._base import inputs
+from secure_memory.integrations.wire.operation import OPERATIONS as OPERATIONS
+from secure_memory.integrations.wire.operation import Download, Operation
+from secure_memory.integrations.wire.transport import ExportHead, Failure
 from secure_memory.server.probes import Health, Probes
-from secure_memory.wire.calls import OPERATIONS
-from secure_memory.wire.operation import Download, Operation
-from secure_memory.wire.transport import ExportHead, Failure
 
 PATH = "/v1/openapi.json"
 

@@ -10,15 +10,15 @@ from typing import Literal
 from fastapi import Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
+from secure_memory._base.logs import log
 from secure_memory.errors import InvalidInput, Sealed, Unauthenticated, Unavailable
-from secure_memory.logs import log
-from secure_memory.server.door import Door
-from secure_memory.server.keeper import Keeper, loggable
+from secure_memory.integrations.wire import codec
+from secure_memory.integrations.wire.transport import Failure
+from secure_memory.server.admission import Admission
 from secure_memory.server.middleware import STOPPING_HINT, json_response
-from secure_memory.settings import secret
-from secure_memory.settings.model import MetricsSettings
-from secure_memory.wire import codec
-from secure_memory.wire.transport import Failure
+from secure_memory.server.served_vault import ServedVault, loggable
+from secure_memory.server.settings import secret
+from secure_memory.server.settings.model import MetricsSettings
 
 # Anyone may ask, so a verdict is reused for a moment, and there is never more than one check at a time.
 _FRESH_SECONDS = 0.5
@@ -41,20 +41,24 @@ class Health:
 
 
 class Probes:
-    def __init__(self, keeper: Keeper, door: Door, settings: MetricsSettings) -> None:
-        self._keeper = keeper
+    def __init__(self, served: ServedVault, admission: Admission, settings: MetricsSettings) -> None:
+        self._served = served
         self._check: asyncio.Future[State] | None = None
         self._checked_at = 0.0
         self._last_trouble: dict[str, str] | None = None
         self._token = _metrics_token(settings)
         self.has_metrics = self._token is not None
         self._was_ready = False
-        watch = keeper.metrics.watch
+        watch = served.metrics.watch
         watch("ready", "1 if the server is ready.", lambda: self._was_ready)
-        watch("hsm_away", "1 if the HSM has stopped answering.", lambda: keeper.is_hsm_away)
-        watch("requests_queued", "Requests that wait for a thread.", lambda: door.workers.queued + door.entrance.queued)
-        watch("threads_busy", "Threads at work for authenticated callers.", lambda: door.workers.threads.used)
-        watch("body_bytes_in_flight", "Bytes held for large request bodies.", lambda: door.body_bytes.used)
+        watch("hsm_away", "1 if the HSM has stopped answering.", lambda: served.is_hsm_away)
+        watch(
+            "requests_queued",
+            "Requests that wait for a thread.",
+            lambda: admission.workers.queued + admission.entrance.queued,
+        )
+        watch("threads_busy", "Threads at work for authenticated callers.", lambda: admission.workers.threads.used)
+        watch("body_bytes_in_flight", "Bytes held for large request bodies.", lambda: admission.body_bytes.used)
 
     async def live(self, _: Request) -> Response:
         """Whether the process answers at all. It needs no credential."""
@@ -64,7 +68,7 @@ class Probes:
         """Whether the server is ready: a control transaction passes, and it is not stopping. It needs no credential."""
         if (state := await self._state()) == "ready":
             # Every node loses the HSM at once, and their cached keys still serve, so none should be taken out.
-            return json_response(codec.dumps(Health("degraded" if self._keeper.is_hsm_away else state)))
+            return json_response(codec.dumps(Health("degraded" if self._served.is_hsm_away else state)))
         return json_response(codec.dumps({"state": state} | asdict(_NOT_READY[state])), 503)
 
     async def metrics(self, request: Request) -> Response:
@@ -73,10 +77,10 @@ class Probes:
         if not (self._token and scheme.lower() == "bearer" and hmac.compare_digest(token.encode(), self._token)):
             raise Unauthenticated("The metrics need the token in the setting `metrics.token`.")
         self._was_ready = await self._state() == "ready"
-        return Response(generate_latest(self._keeper.metrics), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return Response(generate_latest(self._served.metrics), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def _state(self) -> State:
-        if self._keeper.is_leaving:
+        if self._served.is_leaving:
             return "stopping"
         if not self._check or (self._check.done() and time.monotonic() - self._checked_at >= _FRESH_SECONDS):
             self._check = asyncio.get_running_loop().run_in_executor(None, self._try_transaction)
@@ -89,10 +93,10 @@ class Probes:
         state: State = "ready"
         trouble = None
         try:
-            self._keeper.vault.tenants()
+            self._served.vault.tenants()
         except Exception as error:
             state, trouble = "sealed" if isinstance(error, Sealed) else "unavailable", loggable(error)
-            if trouble != self._last_trouble and not self._keeper.is_sealed:
+            if trouble != self._last_trouble and not self._served.is_sealed:
                 log.error("server.not_ready", **trouble)
         self._last_trouble, self._checked_at = trouble, time.monotonic()
         return state

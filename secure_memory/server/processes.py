@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NoReturn
 
+from secure_memory._base.logs import log
 from secure_memory.errors import Unavailable
-from secure_memory.logs import log
-from secure_memory.server.keeper import loggable
+from secure_memory.server.served_vault import loggable
 
 _BEGIN, _STOP = b"b", b"s"
 # It serves as the process of this number, and passes what stops it to the function that it is given.

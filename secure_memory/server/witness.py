@@ -9,13 +9,13 @@ from fastapi import FastAPI, Request, Response
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect
 
-from secure_memory.audit.witness import MAX_BODY_BYTES, Reply, Witness, witness_key
+from secure_memory._base.files import StrPath
+from secure_memory._base.logs import log
 from secure_memory.errors import InvalidInput, VaultError
-from secure_memory.files import StrPath
-from secure_memory.logs import log
 from secure_memory.server.app import NO_TELEMETRY
 from secure_memory.server.connections import Connections
 from secure_memory.server.listening import UVICORN_OPTIONS, BoundedServer, listen, log_as_json
+from secure_memory.verify.witness import MAX_BODY_BYTES, Reply, Witness, witness_key
 
 __all__ = ["serve_witness", "witness_app", "witness_key"]
 

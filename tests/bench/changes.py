@@ -17,9 +17,10 @@ import conversations
 from fit_ranker import load
 from harness import fresh_vault
 
-from secure_memory import NewMessage, models
+from secure_memory import NewMessage
+from secure_memory.language import models
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "changes"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "language" / "change"))
 import change_data
 
 SHARED = Path(__file__).parents[3] / "shared" / "data" / "changes" / "cases.jsonl"

@@ -74,7 +74,9 @@ def in_sentence(name, text):
 def retention():
     """Each conversation arrives in 20 parts, with a compaction to 40% of all that was said so far after each."""
     chance, counts = random.Random(1), {}
-    training = "\n".join(path.read_text() for path in Path(__file__).parents[1].glob("importance/training/**/*.txt"))
+    training = "\n".join(
+        path.read_text() for path in Path(__file__).parents[1].glob("language/importance/training/**/*.txt")
+    )
     assert not four_words("\n".join(DECISIONS)) & four_words(training)
 
     def count(what, found):

@@ -74,7 +74,7 @@ def disk():
                 memory.add("s1", message)
             memory.flush()
             vault._gate.visit(memory.binding, lambda opened: opened.make_durable(scrub=True))
-            vault._authority.control.scrub_log()
+            vault._control.database.scrub_log()
             sizes.append((size("stores/*/*.db"), size("control.db")))
     (small, few), (both, many) = sizes
     print(f"a store of 10 messages: {small / 1000:.0f} kB; each further message: {(both - 2 * small) / 3990:.0f} bytes")

@@ -11,7 +11,7 @@ from harness import fresh_vault
 
 from secure_memory import NewMessage
 
-SESSIONS = Path(__file__).parents[1] / "statements" / "sessions.jsonl"
+SESSIONS = Path(__file__).parents[1] / "language" / "statements" / "sessions.jsonl"
 
 
 def share(name, answers):

@@ -18,7 +18,8 @@ import conversations
 import numpy as np
 from harness import fresh_vault
 
-from secure_memory import NewMessage, models
+from secure_memory import NewMessage
+from secure_memory.language import models
 from secure_memory.memory.search import ranker
 from secure_memory.memory.search.filters import Filters
 from secure_memory.memory.search.recall import Ranking, Search

@@ -4,7 +4,7 @@ import statistics
 import sys
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "importance"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "language" / "importance"))
 
 from fit_importance import read
 from harness import seconds

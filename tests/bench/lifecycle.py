@@ -6,9 +6,9 @@ import threading
 
 from harness import fresh_vault, main, messages, seconds, spread
 
+from secure_memory._core.access.permissions import LOCAL
 from secure_memory.crypto import sealing
 from secure_memory.crypto.envelope import StoreSecrets
-from secure_memory.gate.roles import LOCAL
 
 VERIFY = """
 import hashlib, sys
@@ -44,7 +44,7 @@ def verify():
 
         for size in (100_000, 1_000_000):
             while written < size:
-                vault._authority.run(LOCAL, "acme", "message.add", write)
+                vault._control.run(LOCAL, "acme", "message.add", write)
                 written += 10_000
             directory = vault.path.parent / str(size)
             arguments = [directory, vault.audit.key("acme"), str(vault.audit.export("acme", directory))]
@@ -54,14 +54,14 @@ def verify():
 def rotate():
     """Rotation touches envelopes alone, so the 100,000 stores have real ones and no files."""
     with fresh_vault() as vault:
-        catalog = vault._authority.catalog
+        catalog = vault._control.catalog
 
         def enrol(transaction):
             for _ in range(1000):
                 secrets = StoreSecrets(sealing.new_key(), sealing.new_key(), sealing.new_id())
                 catalog.enrol(transaction.sql, transaction.tenant.id, sealing.new_id(), "assistant", secrets)
 
-        sealing_once = sum(seconds(vault._authority.run, LOCAL, "acme", "store.create", enrol) for _ in range(100))
+        sealing_once = sum(seconds(vault._control.run, LOCAL, "acme", "store.create", enrol) for _ in range(100))
         vault._background.close()
         memory, waits, done = vault.memory("acme", "alice"), [], threading.Event()
 
@@ -90,8 +90,8 @@ def ledger():
 
         for commits in (0, 100):
             for _ in range(commits):
-                vault._authority.run(LOCAL, "acme", "forget", decide)
-            arguments = [vault.path, vault._authority.keyring.home.directory, f"{1000 * commits:,}"]
+                vault._control.run(LOCAL, "acme", "forget", decide)
+            arguments = [vault.path, vault._control.keyring.storage.directory, f"{1000 * commits:,}"]
             subprocess.run([sys.executable, "-c", OPEN, *arguments], cwd=sys.path[0], check=True)
 
 

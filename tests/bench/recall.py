@@ -23,8 +23,9 @@ from pathlib import Path
 from conversations import LOCOMO, assistant_chats, locomo
 from harness import spread
 
-from secure_memory import evaluation, models
-from secure_memory.models.installing import DEFAULT
+from secure_memory.cli import evaluation
+from secure_memory.language import models
+from secure_memory.language.models.installing import DEFAULT
 
 PEERS = Path(__file__).parent / "peers"
 OURS = ("ours", "ours+model")

@@ -9,7 +9,8 @@ import pytest
 from cli_support import ALICE
 from support import TWO_PURPOSES, said, verified_events
 
-from secure_memory import Vault, clock
+from secure_memory import Vault
+from secure_memory._base import clock
 
 
 def test_version_and_bare_help(cli):

@@ -14,9 +14,9 @@ from cli_support import ALICE
 from support import TWO_PURPOSES, edit_control, said, use_policy
 
 from secure_memory import Memory, Receipt, Vault
+from secure_memory._core.store.folder import StoreFolder
 from secure_memory.cli import demo
 from secure_memory.crypto import mlkem
-from secure_memory.store.folder import StoreFolder
 
 
 @pytest.fixture

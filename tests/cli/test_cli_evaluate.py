@@ -4,9 +4,11 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from models.model_support import RERANKER, tiny_model
+from language.models.model_support import RERANKER, tiny_model
 
-from secure_memory import Memory, Vault, VaultError, evaluation, models
+from secure_memory import Memory, Vault, VaultError
+from secure_memory.cli import evaluation
+from secure_memory.language import models
 from secure_memory.records import Context
 
 SINGLE = "evaluate talk.messages.jsonl --questions talk.questions.jsonl"

@@ -9,9 +9,10 @@ import pytest
 from cli_support import ALICE, spawn
 from support import TWO_PURPOSES, said, store_files, use_policy
 
-from secure_memory import crashpoints, errors
-from secure_memory.keys.hsm import HsmProvider
-from secure_memory.lifecycle.rotation import Keys
+from secure_memory import errors
+from secure_memory._base import crashpoints
+from secure_memory._core.keys.hsm import HsmProvider
+from secure_memory._core.lifecycle.rotation import Keys
 
 BOB = "--tenant acme --user bob"
 SOFTHSM = Path("/usr/lib/softhsm/libsofthsm2.so")

@@ -10,7 +10,7 @@ from cli_support import ALICE
 from support import said, texts
 
 from secure_memory import Vault, errors
-from secure_memory.privacy import erasure
+from secure_memory._core.deletion import erasure
 
 ACME = "--tenant acme"
 

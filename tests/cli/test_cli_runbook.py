@@ -9,7 +9,7 @@ import pytest
 from cli_support import ALICE
 from support import said, store_files
 
-from secure_memory.keys import providers
+from secure_memory._core.keys import providers
 
 PAGE = (Path(__file__).parents[2] / "docs" / "runbook.md").read_text()
 BOB, CAROL = (f"--tenant acme --user {user}" for user in ("bob", "carol"))

@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from import_support import lines
 
-from secure_memory import inputs
+from secure_memory._base import inputs
 from secure_memory.errors import LimitExceeded, UnreadableFile
 from secure_memory.formats import blobs, json_cursor, read_file
 from secure_memory.records import Source

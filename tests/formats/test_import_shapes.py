@@ -6,7 +6,7 @@ import pytest
 from import_support import chatgpt, lines, node, notices, write
 from support import said
 
-from secure_memory import inputs
+from secure_memory._base import inputs
 from secure_memory.errors import UnreadableFile
 from secure_memory.formats import Reading, blobs, read_file
 

@@ -9,7 +9,7 @@ import pytest
 from import_support import archived, chatgpt, claude_code, lines, node, notices, write
 from support import said
 
-from secure_memory import inputs
+from secure_memory._base import inputs
 from secure_memory.errors import UnreadableFile
 from secure_memory.formats import Reading, accounts, blobs, read_file
 from secure_memory.formats.blobs import zstd

@@ -9,10 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from secure_memory import Vault, verify_export, verify_receipt
-from secure_memory.audit import merkle
-from secure_memory.audit.checkpoints import LogKey, Note, decode
-from secure_memory.audit.ocsf import to_ocsf
-from secure_memory.audit.witness import Submission, Witness
+from secure_memory._core.keys.ledger import Ledger
+from secure_memory._core.lifecycle import backup_file
 from secure_memory.crypto import sealing
 from secure_memory.crypto.envelope import EpochKey, StoreSecrets
 from secure_memory.errors import (
@@ -23,8 +21,10 @@ from secure_memory.errors import (
     UnreadableFile,
     VerificationFailed,
 )
-from secure_memory.keys.ledger import Ledger
-from secure_memory.lifecycle import backup_file
+from secure_memory.verify import merkle
+from secure_memory.verify.checkpoints import LogKey, Note, decode
+from secure_memory.verify.ocsf import to_ocsf
+from secure_memory.verify.witness import Submission, Witness
 
 
 @dataclass
@@ -47,7 +47,7 @@ class Material:
             vault.backups.create(home / "backup")
         Vault.restore(home / "backup", home / "restored", keyring=home / "keys")
         with Vault.open(home / "restored", keyring=home / "keys") as vault:
-            self.key, self.keyring = vault.audit.key("acme"), vault._authority.keyring
+            self.key, self.keyring = vault.audit.key("acme"), vault._control.keyring
             self.size = vault.audit.export("acme", home / "whole")
             vault.audit.export("acme", home / "incremental", first=3)
             self.inclusion = [*map(decode, vault.audit.inclusion_proof("acme", 1, self.size))]

@@ -8,7 +8,7 @@ from lasting.lasting_support import FIXTURES, clock_from, copy_privately
 from lasting.portable import load_database, load_token
 from support import opened_at
 
-from secure_memory import clock
+from secure_memory._base import clock
 
 
 @dataclass

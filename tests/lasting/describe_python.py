@@ -8,15 +8,15 @@ from typing import ClassVar, Literal, Self, Union, get_args, get_origin, get_typ
 from lasting.promises import ITSELF, giving
 
 from secure_memory import errors
-from secure_memory.wire.calls import MemoryCalls
-from secure_memory.wire.operation import Operation, Sync
+from secure_memory.integrations.wire.calls import MemoryCalls
+from secure_memory.integrations.wire.operation import Operation, Sync
 
 _PROTOCOLS = {"__enter__", "__exit__", "__aenter__", "__aexit__", "__iter__", "__len__", "__call__"}
 _VARIADIC = {inspect.Parameter.VAR_POSITIONAL: "*", inspect.Parameter.VAR_KEYWORD: "**"}
 # Names that some annotations use, and import only for the type checker.
 _LATE_NAMES = {"MemoryCalls": MemoryCalls, "Sync": Sync}
 # A policy's public form is its file.
-_PRIVATE = "secure_memory.policy."
+_PRIVATE = "secure_memory._core.policy."
 
 
 def describe(modules, samples=()):

@@ -10,8 +10,8 @@ from pathlib import Path
 from support import unzipped
 
 from secure_memory import Vault
-from secure_memory.control import schema as control_schema
-from secure_memory.store import schema as store_schema
+from secure_memory._core.control import schema as control_schema
+from secure_memory._core.store import schema as store_schema
 
 FIXTURES = Path(__file__).parent / "fixtures"
 # The version of the formats as a whole is that of the one which changed last.

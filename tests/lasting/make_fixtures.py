@@ -17,6 +17,7 @@ from unittest.mock import patch
 if __name__ == "__main__":
     sys.path[0] = str(Path(__file__).parents[1])
 
+from language.models.model_support import tiny_model
 from lasting import history
 from lasting.lasting_support import (
     CHECKSUMS,
@@ -33,12 +34,13 @@ from lasting.lasting_support import (
     restored_contents,
 )
 from lasting.portable import dump_database, known_keys
-from models.model_support import tiny_model
 from servers import POSTGRES, SOFTHSM, Postgres, new_hsm
 from support import unzipped
 
-from secure_memory import Vault, clock, models, new_recipient, open_sealed
-from secure_memory.control import journal
+from secure_memory import Vault, new_recipient, open_sealed
+from secure_memory._base import clock
+from secure_memory._core.control import journal
+from secure_memory.language import models
 from secure_memory.memory.derive import background
 
 START = datetime(2026, 1, 5, 9, 0, tzinfo=UTC)

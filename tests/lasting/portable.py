@@ -15,7 +15,7 @@ import psycopg
 from pkcs11 import Attribute, KeyType, ObjectClass
 from servers import POSTGRES
 
-from secure_memory.keys.hsm import HsmProvider
+from secure_memory._core.keys.hsm import HsmProvider
 
 # Comments, psql's own commands, and whatever names the schema or a setting that another server may lack.
 _LOCAL_LINES = re.compile(r"(?m)^(--|\\|SET |SELECT pg_catalog\.|CREATE SCHEMA |$).*\n")

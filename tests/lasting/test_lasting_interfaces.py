@@ -10,8 +10,8 @@ from lasting import describe_python, describe_wire, make_snapshots, promises
 
 import secure_memory
 from secure_memory import Memory, errors
+from secure_memory.integrations.wire.calls import KeyCalls
 from secure_memory.privacy.holds import Hold
-from secure_memory.wire.calls import KeyCalls
 
 
 @pytest.mark.parametrize("name", make_snapshots.INTERFACES)

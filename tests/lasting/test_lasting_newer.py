@@ -7,11 +7,11 @@ import pytest
 from support import edit_control, open_raw, reopen, said, store_key, texts
 
 from secure_memory import Vault, new_recipient, open_sealed, verify_drill_report, verify_export, verify_receipt
-from secure_memory.audit import events
-from secure_memory.audit.receipts import sign_document
-from secure_memory.control import journal
+from secure_memory._core.control import journal
+from secure_memory._core.keys import ledger
 from secure_memory.errors import NewerFormat, VerificationFailed
-from secure_memory.keys import ledger
+from secure_memory.verify import events
+from secure_memory.verify.receipts import sign_document
 
 NEWER = 99
 
@@ -50,8 +50,8 @@ def test_store(vault):
 
 
 def test_journal_record(vault):
-    [row] = vault._gate.stores_of(vault._authority.permit(vault._caller, "acme", "test"), "alice")
-    key = vault._authority.catalog.open(row).store_key
+    [row] = vault._gate.stores_of(vault._control.permit(vault._caller, "acme", "test"), "alice")
+    key = vault._control.catalog.open(row).store_key
     vault.close()
     [(store, position)] = edit_control(vault, "UPDATE stores SET head = head + 1 RETURNING id, head")
     record = journal.seal(key, store, position, msgpack.packb([NEWER, {"another": "shape"}]))
@@ -100,7 +100,7 @@ def test_audit_export(vault, memory, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("kind", "verify"), [("receipt", verify_receipt), ("drill report", verify_drill_report)])
 def test_signed_document(vault, kind, verify):
-    signers = vault._authority.keyring.signers(vault._authority.standing.tenant_ids["acme"])
+    signers = vault._control.keyring.signers(vault._control.decided.tenant_ids["acme"])
     with refused(kind):
         verify(json.dumps(sign_document(kind, {"version": NEWER}, signers)), vault.audit.key("acme"))
 

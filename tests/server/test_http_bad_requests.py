@@ -5,10 +5,11 @@ import pytest
 from http_support import call, logged, unfinished_call, wait_until
 from support import said, texts
 
-from secure_memory import errors, inputs
+from secure_memory import errors
+from secure_memory._base import inputs
 from secure_memory.client import Client
+from secure_memory.integrations.wire import codec
 from secure_memory.memory import archive
-from secure_memory.wire import codec
 
 CANARY = "zorvathine"
 ADD = {"user": f"{CANARY}-user", "session": f"{CANARY}-session", "message": said(f"{CANARY} content")}

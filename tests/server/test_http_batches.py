@@ -6,8 +6,9 @@ import pytest
 from http_support import call, logged, wait_until
 from support import edit_control, purpose_policy, reopen, said, texts, verified_events
 
-from secure_memory import crashpoints, errors
-from secure_memory.gate.opened import OpenedStore
+from secure_memory import errors
+from secure_memory._base import crashpoints
+from secure_memory._core.gate.opened import OpenedStore
 from secure_memory.memory.additions import Addition, add_together
 from secure_memory.server import limits
 
@@ -110,7 +111,7 @@ def test_a_person_who_is_locked_holds_up_nobody_else(vault, url, token, people):
     def add(user):
         return call(url, "memory/add", token, {"user": user, "session": "s1", "message": said("more")}).status
 
-    tenant = vault._authority.permit(vault._caller, "acme", "test")
+    tenant = vault._control.permit(vault._caller, "acme", "test")
     locks = {user: vault._gate.stores_of(tenant, user)[0].subject for user in ("user-0", "user-1", "user-2")}
     other = next(user for user, subject in locks.items() if subject[:3] != locks["user-0"][:3])
     with ThreadPoolExecutor(1) as pool:

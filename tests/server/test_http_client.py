@@ -13,10 +13,10 @@ from starlette.responses import Response
 from support import said
 
 from secure_memory import errors, verify_export
+from secure_memory._core.proof import audit
 from secure_memory.client import AsyncClient, Client
-from secure_memory.privacy import audit
+from secure_memory.integrations.wire import codec
 from secure_memory.server import app
-from secure_memory.wire import codec
 
 ROOT = Path(__file__).parents[2]
 

@@ -14,7 +14,7 @@ from servers import Node
 from support import said, texts
 
 from secure_memory.server import ServerSettings, connections, listening
-from secure_memory.server.keeper import Keeper
+from secure_memory.server.served_vault import ServedVault
 
 LIVE = b"GET /v1/live HTTP/1.1\r\nHost: x\r\n\r\n"
 FORM = b"POST /console/sign-in HTTP/1.1\r\nHost: x\r\nOrigin: http://x\r\nContent-Length: 99999\r\n\r\n"
@@ -34,7 +34,7 @@ class Served:
 
 @contextmanager
 def serving(vault, *, most=8, seconds=600, **server):
-    config = listening.configuration(Keeper(lambda: vault), ServerSettings(server=server))
+    config = listening.configuration(ServedVault(lambda: vault), ServerSettings(server=server))
     config.timeout_keep_alive = seconds
     bounded = listening.BoundedServer(config, pool := connections.Connections(config, most, seconds))
     with listening.listen("127.0.0.1", 0) as listener:

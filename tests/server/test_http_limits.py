@@ -13,12 +13,13 @@ import pytest
 from http_support import METRICS, call, running, scraped, unfinished_call, wait_until
 from support import reopen, said, texts
 
-from secure_memory import Provider, Vault, clock, errors
+from secure_memory import Provider, Vault, errors
 from secure_memory import client as clients
+from secure_memory._base import clock
 from secure_memory.client import AsyncClient, Client
-from secure_memory.provider import outbox
-from secure_memory.server import door, limits
-from secure_memory.wire.operation import Operation
+from secure_memory.integrations.provider import outbox
+from secure_memory.integrations.wire.operation import Operation
+from secure_memory.server import admission, limits
 
 ALICE, SLOW = {"user": "alice"}, {"user": "slow"}
 BETA = "/v1/tenants/beta/memory/sessions"
@@ -108,7 +109,7 @@ def test_a_revoked_credential_cannot_hold_places_with_bodies_that_never_end(vaul
     revoked = vault.credentials.create("acme", "agent")
     assert call(url, "memory/sessions", revoked.token, ALICE).status == 200
     vault.credentials.revoke("acme", revoked.id)
-    monkeypatch.setattr(door, "_REMEMBER_SECONDS", 0)
+    monkeypatch.setattr(admission, "_REMEMBER_SECONDS", 0)
     assert unfinished_call(url, "memory/add", revoked.token, "Content-Length: 10").status == 401
 
 
@@ -191,7 +192,7 @@ def test_a_quota_counts_what_is_stored_outlasts_a_restart_and_ends_at_midnight(v
 
 def test_two_nodes_share_a_quota_and_write_it_only_now_and_then(vault, token, now, monkeypatch):
     def row():
-        return vault._authority.run(vault.caller, "acme", "check", lambda found: found.rows("usage").get("bytes"))
+        return vault._control.run(vault.caller, "acme", "check", lambda found: found.rows("usage").get("bytes"))
 
     monkeypatch.setattr(limits, "SETTLE_SECONDS", 600)
     settings = {"bytes_per_day": 1000}

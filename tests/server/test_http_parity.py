@@ -23,16 +23,15 @@ from secure_memory import (
     Source,
     Vault,
     VaultError,
-    clock,
     errors,
-    inputs,
     new_recipient,
     open_sealed,
     verify_export,
     verify_receipt,
 )
+from secure_memory._base import clock, inputs
 from secure_memory.client import AsyncClient, Client
-from secure_memory.wire.operation import Operation
+from secure_memory.integrations.wire.operation import Operation
 
 NOW = datetime(2026, 7, 1, tzinfo=UTC)
 MARCH = datetime(2026, 3, 1, 0, 30, 0, 7, tzinfo=timezone(timedelta(hours=2)))

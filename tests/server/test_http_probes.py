@@ -10,8 +10,8 @@ from http_support import METRICS, call, logged, running, scraped, wait_until
 from support import said
 
 from secure_memory import Vault, errors
-from secure_memory.keys.hsm import HsmProvider
-from secure_memory.server import ServerSettings, create_app, keeper, probes
+from secure_memory._core.keys.hsm import HsmProvider
+from secure_memory.server import ServerSettings, create_app, probes, served_vault
 
 CANARY = "zorvathine"
 ADD = {"user": CANARY, "session": CANARY, "message": said(CANARY)}
@@ -30,7 +30,7 @@ def test_an_outage_gives_503_and_ends_by_itself(vault, url, token, memory, monke
     caplog.set_level(logging.INFO, "secure_memory")
     monkeypatch.setattr(probes, "_FRESH_SECONDS", 0)
     with monkeypatch.context() as outage:
-        outage.setattr(vault._authority, "commit", fail)
+        outage.setattr(vault._control, "commit", fail)
         for answer in (health(url), health(url)):
             assert (answer.status, answer.headers["retry-after"]) == (503, "3")
             assert CANARY not in answer.text
@@ -44,7 +44,7 @@ def test_an_outage_gives_503_and_ends_by_itself(vault, url, token, memory, monke
 
 def test_an_hsm_that_goes_away_is_reported_while_cached_keys_go_on_serving(tmp_path, hsm, monkeypatch, caplog):
     caplog.set_level(logging.INFO, "secure_memory")
-    monkeypatch.setattr(keeper, "_HSM_SECONDS", 0.01)
+    monkeypatch.setattr(served_vault, "_HSM_SECONDS", 0.01)
     tokens = Path(os.environ["SOFTHSM2_CONF"]).with_name("tokens")
     vault = Vault.create(tmp_path / "vault", keyring=tmp_path / "keys", hsm=hsm)
     vault.create_tenant("acme")
@@ -61,7 +61,7 @@ def test_an_hsm_that_goes_away_is_reported_while_cached_keys_go_on_serving(tmp_p
         assert (health(url).json, len(logged(caplog, "server.hsm_away"))) == ({"state": "ready"}, 1)
 
         answers = threading.Event()
-        monkeypatch.setattr(keeper, "_HSM_PATIENCE_SECONDS", 0.01)
+        monkeypatch.setattr(served_vault, "_HSM_PATIENCE_SECONDS", 0.01)
         monkeypatch.setattr(HsmProvider, "is_there", lambda _: answers.wait(30))
         try:
             wait_until(lambda: health(url).json == {"state": "degraded"})
@@ -99,7 +99,7 @@ def test_a_weak_or_missing_metrics_token_stops_the_start(tmp_path):
 
 
 def test_metrics_count_requests_errors_and_tasks_with_nothing_of_the_callers(vault, token, monkeypatch):
-    monkeypatch.setattr(keeper, "_SCHEDULE_SECONDS", 0.01)
+    monkeypatch.setattr(served_vault, "_SCHEDULE_SECONDS", 0.01)
     with running(lambda: vault, metrics=METRICS) as url:
         for _ in range(2):
             call(url, f"memory/add?{CANARY}", token, ADD)

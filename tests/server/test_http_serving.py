@@ -16,9 +16,9 @@ from http_support import METRICS, call, logged, running, scraped, unfinished_cal
 from support import said, texts
 
 from secure_memory import errors
+from secure_memory._core.lifecycle import schedule
 from secure_memory.client import Client
-from secure_memory.lifecycle import schedule
-from secure_memory.server import keeper, listening, probes, serve
+from secure_memory.server import listening, probes, serve, served_vault
 
 SERVE = """
 import sys
@@ -39,8 +39,8 @@ class ReachedBinding(Exception):
 @pytest.fixture(autouse=True)
 def hurried(monkeypatch, caplog):
     caplog.set_level(logging.INFO, "secure_memory")
-    monkeypatch.setattr(keeper, "_SCHEDULE_SECONDS", 0.01)
-    monkeypatch.setattr(keeper, "_UNSEAL_SECONDS", 0.01)
+    monkeypatch.setattr(served_vault, "_SCHEDULE_SECONDS", 0.01)
+    monkeypatch.setattr(served_vault, "_UNSEAL_SECONDS", 0.01)
     monkeypatch.setattr(probes, "_FRESH_SECONDS", 0)
     # `serve` sets up the process's logging, which other tests share.
     monkeypatch.setattr(listening, "log_as_json", lambda: None)
@@ -223,7 +223,7 @@ def test_a_server_waits_for_its_database_at_the_start(vault, token, caplog):
 @pytest.mark.parametrize("before", [[], [errors.HsmUnavailable]])
 def test_a_wrong_secret_is_tried_once(before, caplog):
     answers = [*before, errors.WrongSecret, AssertionError]
-    sealed = keeper.Keeper(lambda: raising(answers.pop(0))())
+    sealed = served_vault.ServedVault(lambda: raising(answers.pop(0))())
     sealed.start()
     wait_until(lambda: not sealed._thread.is_alive())
     # `serve` starts the keeper, and so does the application's lifespan.
@@ -244,9 +244,9 @@ def test_a_stop_does_not_wait_for_a_long_scheduled_task(vault, caplog, monkeypat
             ended_by.append(type(error))
             raise
 
-    monkeypatch.setattr(keeper, "_STOP_SECONDS", 0.01)
+    monkeypatch.setattr(served_vault, "_STOP_SECONDS", 0.01)
     monkeypatch.setattr(vault, "run_scheduled", scan)
-    kept = keeper.Keeper(lambda: vault)
+    kept = served_vault.ServedVault(lambda: vault)
     kept.start()
     thread = kept._thread
     assert has_begun.wait(30)
@@ -258,7 +258,7 @@ def test_a_stop_does_not_wait_for_a_long_scheduled_task(vault, caplog, monkeypat
 
 def test_a_server_signs_while_its_schedule_is_in_a_long_scan(vault, caplog, monkeypatch):
     has_signed = threading.Event()
-    monkeypatch.setattr(keeper, "_STAND_IN_SECONDS", 0.01)
+    monkeypatch.setattr(served_vault, "_STAND_IN_SECONDS", 0.01)
     monkeypatch.setattr(schedule._Tasks, "_retention", lambda _: str(has_signed.wait()))
     with running(lambda: vault):
         try:

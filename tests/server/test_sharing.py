@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from secure_memory.errors import Busy
+from secure_memory.server.settings import Settings
 from secure_memory.server.sharing import Shared, Workers
-from secure_memory.settings import Settings
 
 
 def taken(shared, holder):

@@ -4,7 +4,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Any, TypeVar
 
-from secure_memory import files
+from secure_memory._base import files
 from secure_memory.errors import AlreadyExists, UnreadableFile
 
 ID = "secure-memory"

@@ -1,6 +1,6 @@
 """How likely a change is, given all that is known of two statements. The judges see only their words.
 
-The weights are fitted by tests/changes/fit_change_weights.py.
+The weights are fitted by tests/language/change/fit_change_weights.py.
 """
 
 import json

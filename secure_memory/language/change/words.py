@@ -1,6 +1,6 @@
 """What needs no installed model: a small vector for a statement's topic, and a linear model of the cues of change.
 
-Both are fitted by tests/changes/fit_change_words.py.
+Both are fitted by tests/language/change/fit_change_words.py.
 """
 
 import re

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from secure_memory._base.text import normalize
 from secure_memory.language.importance.named import SHAPES, named_features
 from secure_memory.language.terms import fold, words_of
-from secure_memory.unicode import normalize
 
 # The table's rows: the named features, then their pairs, then the hash buckets.
 NAMED = 100

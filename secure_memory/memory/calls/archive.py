@@ -6,20 +6,12 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from secure_memory import inputs
+from secure_memory._base import inputs
+from secure_memory._base.files import StrPath
 from secure_memory.errors import InvalidInput
-from secure_memory.files import StrPath
 from secure_memory.memory import archive, importing
 from secure_memory.memory.calls.base import Calls
-from secure_memory.records import (
-    Added,
-    Importance,
-    Imported,
-    Message,
-    NewMessage,
-    Progress,
-    Session,
-)
+from secure_memory.records import Added, Importance, Imported, Message, NewMessage, Progress, Session
 
 
 class ArchiveCalls(Calls):

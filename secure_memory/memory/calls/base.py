@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from secure_memory.gate.gate import Gate, Handle
+from secure_memory._core.gate.gate import Gate, Handle
+from secure_memory._core.store.work import Work
 from secure_memory.memory.derive.background import Background
-from secure_memory.store.work import Work
 
 T = TypeVar("T")
 

@@ -3,21 +3,17 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from secure_memory import inputs
+from secure_memory._base import inputs
 from secure_memory.errors import InvalidInput
+from secure_memory.language.judge import judging
 from secure_memory.memory import anchors, archive
 from secure_memory.memory.calls.base import Calls
-from secure_memory.memory.compaction import judging, preserving, recovering
+from secure_memory.memory.compaction import preserving, recovering
 from secure_memory.memory.context import assembly
 from secure_memory.memory.context.quoting import estimate_tokens
 from secure_memory.memory.search.filters import Filters
 from secure_memory.memory.search.recall import Ranking, Search
-from secure_memory.records import (
-    Anchor,
-    AnchorKind,
-    Context,
-    NewMessage,
-)
+from secure_memory.records import Anchor, AnchorKind, Context, NewMessage
 
 
 class ContextCalls(Calls):

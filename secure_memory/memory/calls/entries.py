@@ -7,18 +7,12 @@ from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any, get_args
 
-from secure_memory import inputs
+from secure_memory._base import inputs
+from secure_memory._base.files import StrPath
 from secure_memory.errors import InvalidInput
-from secure_memory.files import StrPath
 from secure_memory.memory import changes, entries, notes, upkeep
 from secure_memory.memory.calls.base import Calls
-from secure_memory.records import (
-    Entry,
-    EntryKind,
-    Importance,
-    Link,
-    Upkeep,
-)
+from secure_memory.records import Entry, EntryKind, Importance, Link, Upkeep
 
 
 class EntryCalls(Calls):
@@ -120,7 +114,7 @@ class EntryCalls(Calls):
         self._access("store.flush", lambda _: None)
         if store_id := self._handle.store_id:
             self._background.finish(self._handle.tenant, store_id)
-        uses = store_id and self._gate.visit(store_id, lambda opened: upkeep.recent_uses(self._gate.authority, opened))
+        uses = store_id and self._gate.visit(store_id, lambda opened: upkeep.recent_uses(self._gate.control, opened))
         return self._access("entry.upkeep", lambda work: upkeep.run(work, uses or Counter(), is_for_a_caller=True))
 
     def export_notes(self, directory: StrPath) -> int:

@@ -3,18 +3,12 @@
 from collections.abc import Iterable
 from datetime import datetime
 
-from secure_memory import inputs
+from secure_memory._base import inputs
 from secure_memory.errors import InvalidInput, Restricted
 from secure_memory.memory.calls.base import Calls
 from secure_memory.memory.search import meaning, recall, reranking, trace
 from secure_memory.memory.search.filters import Filters
-from secure_memory.records import (
-    EmbeddingStatus,
-    Hit,
-    Importance,
-    Layer,
-    Trace,
-)
+from secure_memory.records import EmbeddingStatus, Hit, Importance, Layer, Trace
 
 
 class RecallCalls(Calls):

@@ -8,7 +8,8 @@ from hashlib import sha256
 from itertools import takewhile
 from typing import Any
 
-from secure_memory import inputs
+from secure_memory._base import inputs
+from secure_memory._core.store.work import Work
 from secure_memory.language import masking
 from secure_memory.language.reading import CLOSING, OPENING, role_of, text_of, without_own_blocks
 from secure_memory.memory import archive
@@ -17,7 +18,6 @@ from secure_memory.memory.context.assembly import anchor_lines
 from secure_memory.memory.context.turn import mark_of
 from secure_memory.memory.rows import raw_of
 from secure_memory.records import Anchor
-from secure_memory.store.work import Work
 
 _REQUEST = "Copy each of these items into the summary word for word, with its evidence."
 # The ids that `preserve` assigns show up to where an earlier call has accounted for the session.

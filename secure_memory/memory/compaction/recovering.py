@@ -4,14 +4,14 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
+from secure_memory._core.store.work import Work
 from secure_memory.language import terms
+from secure_memory.language.judge import judging, layout, listing
 from secure_memory.language.reading import CLOSING, OPENING
 from secure_memory.memory import archive
-from secure_memory.memory.compaction import judging, layout, listing
 from secure_memory.memory.context.assembly import anchor_lines, anchor_text
 from secure_memory.memory.context.quoting import one_line
 from secure_memory.records import Anchor, Context
-from secure_memory.store.work import Work
 
 SUMMARY_HEADING = "## Summary"
 _POINTER = "[pinned above]"

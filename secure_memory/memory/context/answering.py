@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from secure_memory import clock
+from secure_memory._base import clock
 from secure_memory.language.reading import label
 from secure_memory.memory import entries
 from secure_memory.memory.context.quoting import Line, quoted

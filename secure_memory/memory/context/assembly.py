@@ -4,7 +4,8 @@ import json
 from collections.abc import Callable, Iterator
 from operator import attrgetter
 
-from secure_memory import clock
+from secure_memory._base import clock
+from secure_memory._core.store.work import Work
 from secure_memory.errors import BudgetTooSmall
 from secure_memory.language.reading import CLOSING, OPENING
 from secure_memory.memory import anchors
@@ -16,7 +17,6 @@ from secure_memory.memory.context.turn import CARRIED, mark_of
 from secure_memory.memory.context.turns import Latest, Turns
 from secure_memory.memory.search.recall import Ranking
 from secure_memory.records import Anchor, Context
-from secure_memory.store.work import Work
 
 _HEADINGS = {"rule": "Rules", "todo": "To do", "decision": "Decisions", "progress": "Progress"}
 _NOTE = "{} more messages and {} entries of this session and person are not shown: use recall."

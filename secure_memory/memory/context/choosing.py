@@ -4,7 +4,8 @@ import heapq
 from collections.abc import Iterable, Iterator
 from operator import attrgetter
 
-from secure_memory import clock
+from secure_memory._base import clock
+from secure_memory._core.store.work import Work
 from secure_memory.memory.context import answering, outdated
 from secure_memory.memory.context.earlier import Earlier
 from secure_memory.memory.context.quoting import Line
@@ -12,7 +13,6 @@ from secure_memory.memory.context.remembered import Remembered
 from secure_memory.memory.context.summaries import ABOUT, EARLIER, IN_FORCE
 from secure_memory.memory.context.turns import Latest, Turns, cost_of
 from secure_memory.memory.search.recall import Ranking
-from secure_memory.store.work import Work
 
 CORE_CHARS = 3500
 SECTIONS = (outdated.CORE, ABOUT, "Remembered", IN_FORCE, answering.SECTION, EARLIER)

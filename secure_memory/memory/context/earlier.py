@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from operator import attrgetter
 
-from secure_memory import clock, inputs
+from secure_memory._base import clock, inputs
+from secure_memory._core.store.work import Work
 from secure_memory.language.masking import mask
 from secure_memory.memory.context.quoting import Line, quoted
 from secure_memory.memory.context.summaries import ABOUT, ASIDE, EARLIER, IN_FORCE, Sentence
-from secure_memory.store.work import Work
 
 # A name is what an agent cannot guess, and a sentence's rating says little about it.
 _WORTH_OF_A_NEW_NAME = 0.5

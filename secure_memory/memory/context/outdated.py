@@ -3,13 +3,13 @@
 import json
 from collections.abc import Iterable, Iterator
 
-from secure_memory import clock
+from secure_memory._base import clock
+from secure_memory._core.store.work import Work
 from secure_memory.language.statements import says_several_things
 from secure_memory.memory.changes import Changes, Outdated
 from secure_memory.memory.context.quoting import Line, one_line, quoted
 from secure_memory.memory.context.summaries import ABOUT, IN_FORCE, WRITTEN
 from secure_memory.memory.rows import said_at
-from secure_memory.store.work import Work
 
 CORE = "Core"
 _LONGEST, _USE_RECALL = 400, "[use recall for what is in force]"

@@ -1,11 +1,11 @@
 """The entries that a context may show, as lines."""
 
-from secure_memory import clock
+from secure_memory._base import clock
+from secure_memory._core.store.schema import IN_CONTEXT
+from secure_memory._core.store.work import Row, Work
 from secure_memory.memory import entries
 from secure_memory.memory.context.quoting import Line, quoted
 from secure_memory.memory.rows import body_of
-from secure_memory.store.schema import IN_CONTEXT
-from secure_memory.store.work import Row, Work
 
 _MOST_ENTRIES = 1000
 # Someone asked for an entry to be remembered, which counts for more than having said it.

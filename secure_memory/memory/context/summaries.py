@@ -5,15 +5,44 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, TypedDict
 
-from secure_memory import clock, inputs
+from secure_memory._base import clock, inputs
+from secure_memory._core.store.work import Row, Work
 from secure_memory.language import answers, masking, named_secrets, names
 from secure_memory.language.importance import classify
 from secure_memory.memory import archive
-from secure_memory.memory.context.corrections import Corrections
 from secure_memory.memory.derive.extraction import HIGH_KINDS
 from secure_memory.memory.derive.said import Said
 from secure_memory.records import Summary
-from secure_memory.store.work import Row, Work
+
+
+class Corrections:
+    """An entry that was a picked sentence takes out that sentence. Any other takes out all of its messages'."""
+
+    def __init__(self, work: Work) -> None:
+        rows = work.select(
+            """SELECT * FROM entries WHERE status = 'corrected' OR instr(body, CAST('"corrects"' AS BLOB))"""
+        )
+        present = {row["entry_id"] for row in rows}
+        self._quotes: list[tuple[str, int]] = []
+        self._touched: set[int] = set()
+        self._wholly: set[int] = set()
+        for row in rows:
+            body, sources = inputs.decode_object(row["body"]), json.loads(row["sources"])
+            if "corrects" in body:
+                # Once the wrong entry is forgotten, only its successor tells that something was wrong there.
+                self._wholly.update(sources * (body["corrects"] not in present))
+            elif row["status"] == "corrected" and row["derived"] and "evidence" not in body:
+                self._quotes.append((body["text"], row["valid_until"]))
+                self._touched.update(sources)
+            elif row["status"] == "corrected":
+                self._wholly.update(sources)
+
+    def void(self, sentence: str, items: list[int], at: int, *, is_picked: bool) -> bool:
+        """Whoever says the same again after the correction means it."""
+        is_touched = not self._touched.isdisjoint(items)
+        is_quoted = any(quote in sentence and (is_touched or at <= until) for quote, until in self._quotes)
+        return is_quoted or (is_touched and not is_picked) or not self._wholly.isdisjoint(items)
+
 
 BLOCK = 20
 # In place of a speaker, for words that a language model wrote.

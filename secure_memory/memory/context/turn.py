@@ -7,12 +7,12 @@ from itertools import groupby
 from operator import attrgetter
 from typing import Any
 
+from secure_memory._core.store.work import Row
 from secure_memory.language import masking, tools
 from secure_memory.language.encoded import without_marks
 from secure_memory.language.reading import label, text_of, without_own_blocks
 from secure_memory.memory.context.quoting import quoted
 from secure_memory.memory.rows import reading_of
-from secure_memory.store.work import Row
 
 # An API checks these against each other, or against the call.
 _WHOLE_KEYS = ("signature", "thinking", "encrypted_content", "id", "call_id", "tool_call_id", "tool_use_id")

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from secure_memory._core.store.work import Work
 from secure_memory.memory import progress, rating
 from secure_memory.memory.changes import Changes
 from secure_memory.memory.context import outdated
 from secure_memory.memory.context.turn import Turn, prepare
 from secure_memory.memory.rows import shown_raw
 from secure_memory.memory.search.index import IS_USERS
-from secure_memory.store.work import Work
 
 _STALE_TOOL_CHARS, _FRESH_GROUPS, _MOST_CACHED, _NEWEST, _FURTHEST_OPENER = 200, 2, 8000, 200, 1000
 _MOST_UNANSWERED, _MOST_GROUPS = 200, 2000

@@ -5,9 +5,9 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from secure_memory._base.logs import log
+from secure_memory._core.gate.gate import Gate
 from secure_memory.errors import Erased, Refused, Restricted, VaultError
-from secure_memory.gate.gate import Gate
-from secure_memory.logs import log
 from secure_memory.memory.derive.tasks import Tasks
 
 # Callers come first: work waits for a pause in their calls, though not for ever.

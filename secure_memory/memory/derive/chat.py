@@ -13,8 +13,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel
 
-from secure_memory import clock
-from secure_memory.policy.model import LanguageModel
+from secure_memory._base import clock
+from secure_memory._core.policy.model import LanguageModel
 
 # Instructions and data together. Ollama's default context is 4,096 tokens, and the reply needs about half of them.
 MOST_PROMPT_CHARS = 6000

@@ -11,17 +11,17 @@ from zlib import crc32
 import numpy as np
 from numpy.typing import NDArray
 
-from secure_memory import clock, inputs
+from secure_memory._base import clock, inputs
+from secure_memory._core.store.work import AMONG, Row, Work
 from secure_memory.language import dates
 from secure_memory.language.change import words
 from secure_memory.language.importance.lasting import use_of
+from secure_memory.language.models import Embedder
 from secure_memory.language.sentences import standalone
 from secure_memory.language.statements import is_specific, told
 from secure_memory.memory.derive.said import Said
 from secure_memory.memory.rows import body_of
 from secure_memory.memory.search.vectors import model_number
-from secure_memory.models import Embedder
-from secure_memory.store.work import AMONG, Row, Work
 
 # Whose word a claim is: a caller's, the person's own, or a caller's under a key or as a correction.
 CALLERS, PERSONS, VOUCHED = range(3)

@@ -4,7 +4,9 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from secure_memory import clock, inputs
+from secure_memory._base import clock, inputs
+from secure_memory._core.store.schema import IS_AN_ENTRYS
+from secure_memory._core.store.work import AMONG, DERIVED_FROM, Work
 from secure_memory.language import dates
 from secure_memory.language.importance import classify
 from secure_memory.memory import entries, rating
@@ -12,8 +14,6 @@ from secure_memory.memory.derive import lessons
 from secure_memory.memory.derive.said import Said
 from secure_memory.memory.rows import body_of, is_a_secret_answer
 from secure_memory.memory.search import index
-from secure_memory.store.schema import IS_AN_ENTRYS
-from secure_memory.store.work import AMONG, DERIVED_FROM, Work
 
 # A rule that was only said, and not pinned, is that speaker's wish.
 _ENTRY_KINDS = {"rule": "preference", "profile": "fact"}

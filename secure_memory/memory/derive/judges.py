@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
+from secure_memory._core.policy.model import LanguageModel
 from secure_memory.language.change import weighing, words
 from secure_memory.language.change.weighing import Pair
+from secure_memory.language.models import ChangeModel
 from secure_memory.memory.derive import chat
-from secure_memory.models import ChangeModel
-from secure_memory.policy.model import LanguageModel
 from secure_memory.records import Judge as JudgeName
 from secure_memory.records import Relation
 

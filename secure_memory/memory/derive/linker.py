@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
-from secure_memory import models
-from secure_memory.logs import log
+from secure_memory._base.logs import log
+from secure_memory._core.store.work import AMONG, DERIVED_FROM, Row, Work
+from secure_memory.language import models
 from secure_memory.memory import changes, progress, rating
 from secure_memory.memory.derive import chat, claims, extraction, judges, pairing
 from secure_memory.memory.derive.claims import Claim, Claims
@@ -16,7 +17,6 @@ from secure_memory.memory.derive.steps import Steps
 from secure_memory.memory.rows import body_of, is_a_secret_answer
 from secure_memory.memory.search import meaning, vectors
 from secure_memory.memory.search.index import IS_USERS
-from secure_memory.store.work import AMONG, DERIVED_FROM, Row, Work
 
 _ITEMS_A_STEP = 50
 _OF_MESSAGES = f"{DERIVED_FROM} AND status IN ('confirmed', 'unconfirmed')"

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from secure_memory import clock
+from secure_memory._base import clock
+from secure_memory._core.store.work import Row
 from secure_memory.language.change import words
 from secure_memory.language.change.weighing import Pair
 from secure_memory.memory.derive import claims
 from secure_memory.memory.derive.claims import CALLERS, PERSONS, VOUCHED, Claim, Claims
 from secure_memory.memory.derive.judges import Judge, Verdict
-from secure_memory.store.work import Row
 
 # The closest few are judged. While that finds changes, so are the next: an old statement may have been repeated.
 _AT_FIRST, _MOST, _MARGIN = 3, 9, 0.15

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from secure_memory._core.store.work import Row
 from secure_memory.language import answers, tools
 from secure_memory.language.importance import Classification, classify
 from secure_memory.language.importance.lasting import Use, UseOf, use_of
@@ -11,7 +12,6 @@ from secure_memory.language.reading import Reading, label
 from secure_memory.language.sentences import sentences, standalone
 from secure_memory.language.statements import Statement, is_outcome, leaning_on, statements_in
 from secure_memory.memory.rows import raw_of, reading_of
-from secure_memory.store.work import Row
 
 _CHARS_AT_EACH_END, _PARTS_AT_EACH_END, _MOST_KEPT = 20_000, 500, 60
 _LONGEST_SENTENCE, _WORDS_OF_A_WHOLE_ANSWER = 2000, 5

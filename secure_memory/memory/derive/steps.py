@@ -4,16 +4,16 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 from typing import TypeVar
 
-from secure_memory.audit.events import from_ranges
+from secure_memory._core.access import permissions
+from secure_memory._core.access.permissions import BACKGROUND, Request
+from secure_memory._core.gate.gate import Gate
+from secure_memory._core.gate.opened import OpenedStore
+from secure_memory._core.store.schema import SEARCHED_TABLES
+from secure_memory._core.store.work import Work
 from secure_memory.errors import Erased
-from secure_memory.gate import marks
-from secure_memory.gate.gate import Gate
-from secure_memory.gate.opened import OpenedStore
-from secure_memory.gate.roles import BACKGROUND, Request
 from secure_memory.memory import rating
 from secure_memory.memory.derive import chat
-from secure_memory.store.schema import SEARCHED_TABLES
-from secure_memory.store.work import Work
+from secure_memory.verify.events import from_ranges
 
 T = TypeVar("T")
 
@@ -24,12 +24,12 @@ class Steps:
     def __init__(self, gate: Gate, tenant: str, store_id: str, may_go_on: Callable[[], bool]) -> None:
         self._gate, self._store_id, self._may_go_on = gate, store_id, may_go_on
         self._request = partial(Request, BACKGROUND, tenant)
-        self.language_model = gate.authority.precheck(self._request("entry.derive")).policy.language_model
+        self.language_model = gate.control.precheck(self._request("entry.derive")).policy.language_model
         self.has_language_model_failed = False
 
     def peek(self, look: Callable[[Work], T]) -> T:
         def task(opened: OpenedStore) -> list[T]:
-            marks.check_use(self._gate.authority.standing, opened.row.subject, opened.row.purpose, "entry.derive")
+            permissions.check_use(self._gate.control.decided, opened.row.subject, opened.row.purpose, "entry.derive")
             with opened.work() as work:
                 return [look(work)]
 
@@ -46,7 +46,7 @@ class Steps:
 
     def rejected(self) -> set[int]:
         """The messages from which nothing is to be extracted again."""
-        forgets = self._gate.authority.standing.forgets.get(self._store_id, ())
+        forgets = self._gate.control.decided.forgets.get(self._store_id, ())
         return {item for forget in forgets for item in from_ranges(forget.details["unmined"])}
 
     def release_to_language_model(self, items: Collection[int]) -> None:
@@ -58,7 +58,7 @@ class Steps:
             return shown.issuperset(items)
 
         is_whole = self.commit("context.send_to_model", release)
-        policy = self._gate.authority.precheck(self._request("entry.derive")).policy
+        policy = self._gate.control.precheck(self._request("entry.derive")).policy
         if not is_whole or policy.language_model != self.language_model:
             raise chat.ChatFailed("withdrawn")
 

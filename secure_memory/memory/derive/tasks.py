@@ -6,9 +6,13 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from operator import itemgetter
 
-from secure_memory.gate.gate import Gate
+from secure_memory._base.logs import log
+from secure_memory._core.gate.gate import Gate
+from secure_memory._core.policy.model import LanguageModel
+from secure_memory._core.store.schema import SEARCHED_TABLES
+from secure_memory._core.store.work import AMONG, Row, Work
 from secure_memory.language.importance import lasting
-from secure_memory.logs import log
+from secure_memory.language.models import Embedder
 from secure_memory.memory import archive, progress, rating
 from secure_memory.memory.context import summaries
 from secure_memory.memory.context.earlier import Earlier
@@ -17,10 +21,6 @@ from secure_memory.memory.derive.said import Said, following, in_turn
 from secure_memory.memory.derive.steps import Steps
 from secure_memory.memory.rows import searchable
 from secure_memory.memory.search import index, meaning, vectors
-from secure_memory.models import Embedder
-from secure_memory.policy.model import LanguageModel
-from secure_memory.store.schema import SEARCHED_TABLES
-from secure_memory.store.work import AMONG, Row, Work
 
 _MESSAGES_A_STEP, _BYTES_A_STEP, _VECTORS_A_STEP, _BLOCKS_A_STEP = 400, 8 * 2**20, 64, 20
 _EMBEDDED_BYTES_A_STEP = 2**17

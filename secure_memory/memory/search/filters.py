@@ -8,7 +8,7 @@ from typing import get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from secure_memory import inputs
+from secure_memory._base import inputs
 from secure_memory.language import terms
 from secure_memory.memory.search import index as indexes
 from secure_memory.memory.search import query

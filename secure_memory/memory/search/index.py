@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from secure_memory import clock
+from secure_memory._base import clock
+from secure_memory._core.store.schema import SEARCHED_TABLES
+from secure_memory._core.store.work import AMONG, Row, Work
 from secure_memory.language import languages, terms
 from secure_memory.language.reading import Reading
 from secure_memory.memory.rows import body_of, entry_text, reading_of
-from secure_memory.store.schema import SEARCHED_TABLES
-from secure_memory.store.work import AMONG, Row, Work
 
 # Stored by position, so add only at the end. A message's role here is that of its origin.
 ROLES = ("person", "assistant", "host", "tool", "entry", "abandoned")

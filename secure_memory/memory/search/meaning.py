@@ -7,12 +7,12 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from secure_memory import models
+from secure_memory._base.logs import log
+from secure_memory._core.store.work import Work
 from secure_memory.errors import ModelUnavailable
-from secure_memory.logs import log
+from secure_memory.language import models
 from secure_memory.memory.search import vectors
 from secure_memory.records import EmbeddingStatus
-from secure_memory.store.work import Work
 
 _MOST_REMEMBERED = 8192
 

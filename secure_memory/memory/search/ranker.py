@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from secure_memory import clock
+from secure_memory._base import clock
 from secure_memory.memory.search.index import ENTRY, SET_ASIDE, Index, is_among
 from secure_memory.memory.search.query import Query
 from secure_memory.memory.search.words import Scores, Words

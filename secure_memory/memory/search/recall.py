@@ -9,8 +9,10 @@ from itertools import islice
 
 import numpy as np
 
-from secure_memory import clock, inputs
+from secure_memory._base import clock, inputs
+from secure_memory._core.store.work import Row, Work
 from secure_memory.language import terms
+from secure_memory.language.models import Embedder
 from secure_memory.language.reading import Reading
 from secure_memory.memory import archive, changes, entries, rating
 from secure_memory.memory.rows import body_of, searchable, shown_reading, source_of
@@ -20,9 +22,7 @@ from secure_memory.memory.search.excerpt import WHOLE_UP_TO, excerpt, matching
 from secure_memory.memory.search.filters import Filters
 from secure_memory.memory.search.index import ENTRY, SET_ASIDE, Index
 from secure_memory.memory.search.vectors import Vectors
-from secure_memory.models import Embedder
 from secure_memory.records import Hit, Origin, Passage
-from secure_memory.store.work import Row, Work
 
 _NEAR_DUPLICATE = 0.9
 _MOST_VERIFIED, _MOST_DUPLICATES = 200, 500

@@ -4,9 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from secure_memory import models
 from secure_memory.errors import Refused
-from secure_memory.language import names
+from secure_memory.language import models, names
 from secure_memory.language.terms import fold
 from secure_memory.records import Hit
 

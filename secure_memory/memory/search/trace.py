@@ -2,13 +2,13 @@
 
 from itertools import islice
 
-from secure_memory import clock, inputs
+from secure_memory._base import clock, inputs
+from secure_memory._core.store.work import Row, Work, gone_id
 from secure_memory.memory import changes, entries
 from secure_memory.memory.rows import searchable
 from secure_memory.memory.search.excerpt import WHOLE_UP_TO
 from secure_memory.memory.search.recall import Ranking, Search
 from secure_memory.records import Trace
-from secure_memory.store.work import Row, Work, gone_id
 
 
 def trace(work: Work, search: Search, limit: int, table: str, wanted: str) -> Trace:

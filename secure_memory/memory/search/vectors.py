@@ -5,9 +5,9 @@ from hashlib import blake2b
 import numpy as np
 from numpy.typing import NDArray
 
+from secure_memory._core.store.work import Row, Work
+from secure_memory.language.models import Embedder
 from secure_memory.language.sentences import passages
-from secure_memory.models import Embedder
-from secure_memory.store.work import Row, Work
 
 MOST_PASSAGES = 500
 _CHUNK_ROWS, _ROWS_READ = 256, 2048

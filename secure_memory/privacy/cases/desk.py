@@ -4,17 +4,16 @@ from collections.abc import Callable, Iterable
 from datetime import datetime, timedelta
 from typing import get_args
 
-from secure_memory import clock, inputs
+from secure_memory._base import clock, inputs
+from secure_memory._base.text import counted
+from secure_memory._core.access.permissions import Caller, Request
+from secure_memory._core.control.dossiers import Dossier, Dossiers, check_note, check_purpose, survey
+from secure_memory._core.control.plane import Transaction
+from secure_memory._core.gate.gate import Gate
 from secure_memory.errors import ApprovalRequired, IllegalState, InvalidInput, NotFound
-from secure_memory.gate.authority import Transaction
-from secure_memory.gate.dossiers import Dossier, Dossiers, survey
-from secure_memory.gate.gate import Gate
-from secure_memory.gate.roles import Caller, Request
 from secure_memory.memory import entries
-from secure_memory.plurals import counted
 from secure_memory.privacy.cases import execution, freezes, mentions, model, planning
 from secure_memory.privacy.cases.model import BEFORE_APPROVAL, COPYING, Case, CaseKind, CaseState, Mention, Plan
-from secure_memory.privacy.dossiers import check_note, check_purpose
 from secure_memory.privacy.export import holdings, package
 from secure_memory.privacy.passages import Terms, check_terms
 from secure_memory.records import Progress
@@ -26,7 +25,7 @@ class Cases:
     """An illegal step raises IllegalState. Every step, and every refusal, is logged."""
 
     def __init__(self, gate: Gate, caller: Caller) -> None:
-        self._gate, self._authority, self._caller = gate, gate.authority, caller
+        self._gate, self._control, self._caller = gate, gate.control, caller
 
     def open(
         self,
@@ -61,9 +60,9 @@ class Cases:
             model.advance(transaction, case, "opened", note, "received")
             return case
 
-        case = self._authority.run(self._caller, tenant, "case.open", record)
+        case = self._control.run(self._caller, tenant, "case.open", record)
         if kind in COPYING:
-            self._authority.run(self._caller, tenant, "case.open", lambda t: freezes.place(t, case.row.id))
+            self._control.run(self._caller, tenant, "case.open", lambda t: freezes.place(t, case.row.id))
         return model.describe(case)
 
     def get(self, tenant: str, case_id: str) -> Case:
@@ -108,7 +107,7 @@ class Cases:
         """A dry run: what an erasure would erase and retain today."""
         case = self._load(tenant, case_id, "case.plan")
         planned = [planning.plan_store(self._gate, row) for row in planning.stores_in_scope(self._gate, case)]
-        approvers = self._authority.standing.tenants[case.row.tenant].policy.approvals.erasure
+        approvers = self._control.decided.tenants[case.row.tenant].policy.approvals.erasure
         is_erasure = case.fields["kind"] == "erasure"
         to_redact = model.describe(case).mentions.get("confirmed", 0) * is_erasure
         return Plan([plan for plan in planned if plan], to_redact, is_erasure and approvers > 1)
@@ -198,7 +197,7 @@ class Cases:
 
     def resume(self, tenant: str, case_id: str) -> Case:
         request = self._request(tenant, "case.execute")
-        with self._authority.logging_refusals(request):
+        with self._control.logging_refusals(request):
             return execution.execute(self._gate, request, inputs.check_id(case_id, "case id"))
 
     def export(self, tenant: str, case_id: str, *, recipient: str | None = None) -> bytes:
@@ -222,9 +221,9 @@ class Cases:
     def list(self, tenant: str, *, include_closed: bool = True) -> list[Case]:
         """Open cases first, each group by due date."""
         request = self._request(tenant, "case.list")
-        with self._authority.logging_refusals(request):
-            cases = [model.describe(case) for case in survey(self._authority, request, "case")]
-            self._authority.transact(request, lambda transaction: transaction.log())
+        with self._control.logging_refusals(request):
+            cases = [model.describe(case) for case in survey(self._control, request, "case")]
+            self._control.transact(request, lambda transaction: transaction.log())
         return sorted((c for c in cases if c.is_open or include_closed), key=lambda c: (not c.is_open, c.due_at))
 
     def _request(self, tenant: str, action: str, case: Dossier | None = None) -> Request:
@@ -236,7 +235,7 @@ class Cases:
             transaction.log()
             return model.load(transaction, inputs.check_id(case_id, "case id"), *states)
 
-        return self._authority.run(self._caller, tenant, action, read)
+        return self._control.run(self._caller, tenant, action, read)
 
     def _step(
         self,
@@ -257,7 +256,7 @@ class Cases:
                 change(transaction, case)
             return model.advance(transaction, case, step, note, state)
 
-        return self._authority.run(self._caller, tenant, "case." + step.replace(" ", "_"), take)
+        return self._control.run(self._caller, tenant, "case." + step.replace(" ", "_"), take)
 
 
 def _require_kind(case: Dossier, *kinds: str) -> None:

@@ -7,21 +7,20 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import TypeVar
 
+from secure_memory._core.access.permissions import LOCAL, Request
+from secure_memory._core.control.catalog import StoreRow
+from secure_memory._core.control.dossiers import Dossiers, lift_mark, place_mark, survey
+from secure_memory._core.control.plane import Transaction
+from secure_memory._core.deletion import erasure, forgetting, periods
+from secure_memory._core.gate.gate import Gate
+from secure_memory._core.keys.decisions import Decision
+from secure_memory._core.store.work import Work
 from secure_memory.errors import Busy, Damaged, IllegalState, NotFound, OnHold, VaultError
-from secure_memory.gate.authority import Transaction
-from secure_memory.gate.catalog import StoreRow
-from secure_memory.gate.dossiers import Dossiers, survey
-from secure_memory.gate.gate import Gate
-from secure_memory.gate.roles import LOCAL, Request
-from secure_memory.keys.decisions import Decision
-from secure_memory.memory import ages, entries, forgetting
-from secure_memory.privacy import erasure
+from secure_memory.memory import entries
 from secure_memory.privacy.cases import mentions, model
 from secure_memory.privacy.cases.model import Case, CaseState
 from secure_memory.privacy.cases.planning import blocking_plan, stores_in_scope, why_kept
-from secure_memory.privacy.dossiers import lift_mark, place_mark
 from secure_memory.privacy.passages import Terms
-from secure_memory.store.work import Work
 
 _PAUSE_SECONDS = 0.1
 
@@ -32,7 +31,7 @@ T = TypeVar("T")
 def turn(gate: Gate, tenant_id: str, *, is_patient: bool = False) -> Iterator[None]:
     """A tenant's cases are carried out one at a time. A cluster gives up waiting soon, unless `is_patient`."""
     while True:
-        with gate.authority.control.lock(f"cases-{tenant_id}", wait=not is_patient) as is_ours:
+        with gate.control.database.lock(f"cases-{tenant_id}", wait=not is_patient) as is_ours:
             if is_ours:
                 yield
                 return
@@ -41,7 +40,7 @@ def turn(gate: Gate, tenant_id: str, *, is_patient: bool = False) -> Iterator[No
 
 def execute(gate: Gate, request: Request, case_id: str) -> Case:
     """A failure is recorded in the case, which the schedule then tries again."""
-    with turn(gate, gate.authority.precheck(request).id):
+    with turn(gate, gate.control.precheck(request).id):
         execution = _Execution(gate, request, case_id)
         try:
             return execution.run()
@@ -54,7 +53,7 @@ def execute(gate: Gate, request: Request, case_id: str) -> Case:
 def resume_unfinished(gate: Gate, tenant: str) -> int:
     """Try again each case that was approved and has not completed. Return how many there were."""
     request = Request(LOCAL, tenant, "case.execute")
-    cases = survey(gate.authority, request, "case")
+    cases = survey(gate.control, request, "case")
     unfinished = [case.row.id for case in cases if case.fields["state"] in model.UNFINISHED]
     for case_id in unfinished:
         with suppress(IllegalState):
@@ -131,7 +130,7 @@ class _Execution:
             scopes = {row.purpose for row in rows} - blocked.keys()
 
         def check(transaction: Transaction) -> None:
-            now = transaction.authority.catalog.of_user(transaction.sql, transaction.tenant.id, self._case.secrets.user)
+            now = transaction.control.catalog.of_user(transaction.sql, transaction.tenant.id, self._case.secrets.user)
             if left is not None and transaction.request.purpose is None and any(r.purpose not in left for r in now):
                 raise Busy("The person has just started afresh for another purpose.")
 
@@ -165,7 +164,7 @@ class _Execution:
 
     def _erase_unprotected(self, row: StoreRow, kept: list[str]) -> None:
         def find(work: Work) -> dict[str, list[int]]:
-            return ages.unprotected(work, ages.protection(work, work.rules).items)
+            return periods.unprotected(work, periods.protection(work, work.rules).items)
 
         self._gate.on_store(self._request, row.id, find, partial(forgetting.decide_to_forget, rekey=True, kept=kept))
 
@@ -197,7 +196,7 @@ class _Execution:
         ]
 
     def _decisions(self) -> list[Decision]:
-        return self._gate.authority.standing.receipts_by_case.get(self._case.row.id, [])
+        return self._gate.control.decided.receipts_by_case.get(self._case.row.id, [])
 
     def _transact(self, job: Callable[[Transaction], T]) -> T:
-        return self._gate.authority.transact(self._request, job)
+        return self._gate.control.transact(self._request, job)

@@ -3,11 +3,10 @@
 from datetime import datetime
 from functools import partial
 
-from secure_memory.gate.authority import Authority, Transaction
-from secure_memory.gate.dossiers import Dossier, Dossiers, survey
-from secure_memory.gate.roles import Request
+from secure_memory._core.access.permissions import Request
+from secure_memory._core.control.dossiers import Dossier, Dossiers, lift_mark, marks_in_force, place_mark, survey
+from secure_memory._core.control.plane import ControlPlane, Transaction
 from secure_memory.privacy.cases.model import COPYING, OPEN, load, outline
-from secure_memory.privacy.dossiers import lift_mark, marks_in_force, place_mark
 
 
 def place(transaction: Transaction, case_id: str) -> None:
@@ -16,12 +15,12 @@ def place(transaction: Transaction, case_id: str) -> None:
         place_mark(transaction, "freeze", case, outline(case, with_progress=False))
 
 
-def reconcile(authority: Authority, request: Request) -> None:
+def reconcile(control: ControlPlane, request: Request) -> None:
     """Cases are in the database and freezes in the ledger, so a crash or a restore can part them."""
-    for case in survey(authority, request, "case"):
-        if _is_needed(case) and case.row.id not in authority.standing.marks:
-            authority.transact(request, partial(place, case_id=case.row.id))
-    authority.transact(request, _lift_needless)
+    for case in survey(control, request, "case"):
+        if _is_needed(case) and case.row.id not in control.decided.marks:
+            control.transact(request, partial(place, case_id=case.row.id))
+    control.transact(request, _lift_needless)
 
 
 def _is_needed(case: Dossier) -> bool:
@@ -34,5 +33,5 @@ def _lift_needless(transaction: Transaction) -> None:
     for case_id, placed in marks_in_force(transaction, "freeze").items():
         case = Dossiers(transaction, "case").if_sound(case_id)
         latest_answer = periods.answer_within.then(periods.extension, datetime.fromisoformat(placed.time))
-        if not (_is_needed(case) if case else transaction.authority.time.read().reached < latest_answer):
+        if not (_is_needed(case) if case else transaction.control.time.read().reached < latest_answer):
             lift_mark(transaction, case_id)

@@ -5,20 +5,21 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from secure_memory import inputs
+from secure_memory._base import inputs
+from secure_memory._core.access import permissions
+from secure_memory._core.access.permissions import Request
+from secure_memory._core.control.catalog import StoreRow
+from secure_memory._core.control.dossiers import Dossiers, survey
+from secure_memory._core.control.plane import Transaction
+from secure_memory._core.deletion import forgetting, periods
+from secure_memory._core.gate.gate import Gate
+from secure_memory._core.gate.opened import OpenedStore
+from secure_memory._core.store.schema import ITEM_TABLES
+from secure_memory._core.store.work import AMONG, Row, Work
 from secure_memory.errors import LimitExceeded
-from secure_memory.gate import marks
-from secure_memory.gate.authority import Transaction
-from secure_memory.gate.catalog import StoreRow
-from secure_memory.gate.dossiers import Dossiers, survey
-from secure_memory.gate.gate import Gate
-from secure_memory.gate.opened import OpenedStore
-from secure_memory.gate.roles import Request
-from secure_memory.memory import ages, archive, entries, forgetting
+from secure_memory.memory import archive, entries
 from secure_memory.privacy.passages import REDACTED, Terms
 from secure_memory.records import Progress
-from secure_memory.store.schema import ITEM_TABLES
-from secure_memory.store.work import AMONG, Row, Work
 
 MOST_MENTIONS = 10_000
 # Summaries only repeat messages, and go with them.
@@ -41,13 +42,13 @@ class Search:
 
     def scan_all(self, progress: Progress | None) -> int:
         """Return how many stores could not be read."""
-        return len(self._gate.visit_all(self._gate.authority.precheck(self._request).id, self._scan, progress))
+        return len(self._gate.visit_all(self._gate.control.precheck(self._request).id, self._scan, progress))
 
     def current_matches(self) -> Found:
         """The mentions by id, after another look at each store that had some and has changed since."""
         for store_id, here in by_store(self._found).items():
-            with self._gate.authority.control.glance() as sql:
-                row = self._gate.authority.catalog.get(sql, store_id)
+            with self._gate.control.database.glance() as sql:
+                row = self._gate.control.catalog.get(sql, store_id)
             if not row or row.head != self._positions[store_id]:
                 for mention_id in here:
                     del self._found[mention_id]
@@ -90,7 +91,7 @@ def passages(gate: Gate, request: Request, found: Found, terms: Terms) -> dict[s
 def other_cases_by_store(gate: Gate, request: Request) -> dict[str, list[str]]:
     """For each store, the ids of the other cases that have mentions in it."""
     found: dict[str, list[str]] = {}
-    for case in survey(gate.authority, request, "case"):
+    for case in survey(gate.control, request, "case"):
         if case.row.id != request.case:
             for store_id in by_store(case.fields["mentions"]):
                 found.setdefault(store_id, []).append(case.row.id)
@@ -101,9 +102,9 @@ def require_redactable(gate: Gate, store_id: str, here: Found) -> None:
     """Raise OnHold without the gate, which would log a refusal each time that a waiting case is tried."""
 
     def check(opened: OpenedStore) -> None:
-        marks.check_deletion(gate.authority.standing, opened.row)
+        permissions.check_deletion(gate.control.decided, opened.row)
         with opened.work() as work:
-            ages.require_unprotected(work, work.with_derived([mention["item"] for mention in here.values()]))
+            periods.require_unprotected(work, work.with_derived([mention["item"] for mention in here.values()]))
 
     gate.visit(store_id, check)
 
@@ -123,7 +124,7 @@ def redact(
 
     def replace_items(work: Work) -> None:
         doomed = work.with_derived(items)
-        ages.require_unprotected(work, doomed)
+        periods.require_unprotected(work, doomed)
         rows = [
             (layer, _row(work, {"layer": layer, "item": item})) for layer in _TEXT_COLUMNS for item in doomed[layer]
         ]
@@ -139,7 +140,7 @@ def redact(
             work.insert("links", [link | ends] * (len(work.existing("entries", ends.values())) == len(ends)))
 
     def admit(transaction: Transaction, store: StoreRow, _: None) -> None:
-        marks.check_deletion(transaction.authority.standing, store)
+        permissions.check_deletion(transaction.control.decided, store)
         _move_mentions(transaction, other_cases, store_id, copies)
 
     gate.on_store(request, store_id, replace_items, admit)

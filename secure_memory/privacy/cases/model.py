@@ -4,11 +4,10 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal
 
-from secure_memory import clock
+from secure_memory._base import clock
+from secure_memory._core.control.dossiers import Dossier, Dossiers, add_history, end_of_keeping, lift_mark
+from secure_memory._core.control.plane import Transaction
 from secure_memory.errors import IllegalState, NotFound
-from secure_memory.gate.authority import Transaction
-from secure_memory.gate.dossiers import Dossier, Dossiers
-from secure_memory.privacy.dossiers import add_history, end_of_keeping, lift_mark
 
 CaseKind = Literal["access", "portability", "rectification", "restriction", "objection", "erasure"]
 CaseState = Literal[

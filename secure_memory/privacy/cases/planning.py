@@ -1,15 +1,15 @@
 """What an erasure may take from each of a person's stores today, and why the rest must stay."""
 
-from secure_memory.gate.catalog import StoreRow
-from secure_memory.gate.dossiers import Dossier
-from secure_memory.gate.gate import Gate
-from secure_memory.memory import ages
+from secure_memory._core.control.catalog import StoreRow
+from secure_memory._core.control.dossiers import Dossier
+from secure_memory._core.deletion import periods
+from secure_memory._core.gate.gate import Gate
+from secure_memory._core.store.work import Work
 from secure_memory.privacy.cases.model import PlannedStore
-from secure_memory.store.work import Work
 
 
 def stores_in_scope(gate: Gate, case: Dossier) -> list[StoreRow]:
-    rows = gate.stores_of(gate.authority.standing.tenants[case.row.tenant], case.secrets.user)
+    rows = gate.stores_of(gate.control.decided.tenants[case.row.tenant], case.secrets.user)
     return [row for row in rows if case.fields["purpose"] in (None, row.purpose)]
 
 
@@ -18,12 +18,12 @@ def plan_store(gate: Gate, row: StoreRow) -> PlannedStore | None:
 
     def plan(work: Work) -> PlannedStore:
         counts = {layer: count for layer, count in work.counts().items() if count}
-        if gate.authority.standing.marks_on(row.subject, row.purpose, "hold"):
+        if gate.control.decided.marks_on(row.subject, row.purpose, "hold"):
             return PlannedStore(row.purpose, {}, counts, "Legal hold", None)
-        protection = ages.protection(work, work.rules)
+        protection = periods.protection(work, work.rules)
         if not protection.items:
             return PlannedStore(row.purpose, counts, {}, None, None)
-        erase = {layer: len(items) for layer, items in ages.unprotected(work, protection.items).items() if items}
+        erase = {layer: len(items) for layer, items in periods.unprotected(work, protection.items).items() if items}
         retain = {layer: left for layer, count in counts.items() if (left := count - erase.get(layer, 0))}
         return PlannedStore(row.purpose, erase, retain, protection.basis, protection.until)
 
@@ -32,9 +32,9 @@ def plan_store(gate: Gate, row: StoreRow) -> PlannedStore | None:
 
 def blocking_plan(gate: Gate, row: StoreRow) -> PlannedStore | None:
     """The plan of a store that cannot go whole. Any other is not opened, so a damaged one can still be erased."""
-    standing = gate.authority.standing
-    is_held = standing.marks_on(row.subject, row.purpose, "hold")
-    plan = plan_store(gate, row) if is_held or standing.tenants[row.tenant].rules_for(row.purpose).has_minimum else None
+    decided = gate.control.decided
+    is_held = decided.marks_on(row.subject, row.purpose, "hold")
+    plan = plan_store(gate, row) if is_held or decided.tenants[row.tenant].rules_for(row.purpose).has_minimum else None
     return plan if plan and plan.basis else None
 
 

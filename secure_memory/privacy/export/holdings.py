@@ -5,18 +5,18 @@ from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 
-from secure_memory.control.log import Log
-from secure_memory.gate.authority import Transaction
-from secure_memory.gate.credentials import labels
-from secure_memory.gate.gate import Gate
-from secure_memory.gate.opened import OpenedStore
-from secure_memory.gate.roles import Request
+from secure_memory._core.access.credentials import labels
+from secure_memory._core.access.permissions import Request
+from secure_memory._core.control.dossiers import check_purpose
+from secure_memory._core.control.log import Log
+from secure_memory._core.control.plane import Transaction
+from secure_memory._core.gate.gate import Gate
+from secure_memory._core.gate.opened import OpenedStore
+from secure_memory._core.policy.prose import retention_of
+from secure_memory._core.store.work import Work
 from secure_memory.memory import anchors, archive, changes, entries
 from secure_memory.memory.context import summaries
-from secure_memory.policy.prose import retention_of
-from secure_memory.privacy.dossiers import check_purpose
 from secure_memory.records import Anchor, Entry, Link, Message, Summary
-from secure_memory.store.work import Work
 
 _NO_LOOKUPS = (
     "store.flush",
@@ -73,8 +73,8 @@ def collect(gate: Gate, request: Request, newest_messages: int | None = None) ->
         transaction.log()
         return labels(transaction)
 
-    names, user = gate.authority.transact(request, begin), request.user or ""
-    tenant = gate.authority.precheck(request)
+    names, user = gate.control.transact(request, begin), request.user or ""
+    tenant = gate.control.precheck(request)
     rows = [row for row in gate.stores_of(tenant, user) if request.purpose in (None, row.purpose)]
     check_purpose(tenant, request.purpose)
     read = partial(_read, gate=gate, request=request, names=names, newest_messages=newest_messages)
@@ -85,9 +85,9 @@ def collect(gate: Gate, request: Request, newest_messages: int | None = None) ->
 def _read(
     opened: OpenedStore, gate: Gate, request: Request, names: dict[str, str], newest_messages: int | None
 ) -> Holding:
-    row, standing = opened.row, gate.authority.standing
+    row, decided = opened.row, gate.control.decided
     lookups, readers = [], Counter[str]()
-    with gate.authority.control.read() as sql:
+    with gate.control.database.read() as sql:
         for event, private in Log(sql, row.tenant).about(opened.secrets.audit_key):
             if ("read" in private or "position" not in private) and event["action"] not in _NO_LOOKUPS:
                 items = sum(last - first + 1 for first, last in private.get("read", ()))
@@ -102,8 +102,8 @@ def _read(
             lawful_basis=work.rules.lawful_basis,
             recipients=work.rules.recipients,
             retention=retention_of(work.rules),
-            is_on_hold=bool(standing.marks_on(row.subject, row.purpose, "hold")),
-            is_restricted=bool(standing.marks_on(row.subject, row.purpose, "restriction")),
+            is_on_hold=bool(decided.marks_on(row.subject, row.purpose, "hold")),
+            is_restricted=bool(decided.marks_on(row.subject, row.purpose, "restriction")),
             counts=work.counts(),
             archive=archive.everything(work, newest_messages),
             entries=entries.everything(work),

@@ -8,12 +8,12 @@ from dataclasses import fields, is_dataclass
 from datetime import datetime
 from typing import Any
 
-from secure_memory import clock
+from secure_memory._base import clock
+from secure_memory._core.access.permissions import Request
+from secure_memory._core.control.dossiers import Dossiers
+from secure_memory._core.control.plane import Transaction
+from secure_memory._core.gate.gate import Gate
 from secure_memory.crypto import recipients
-from secure_memory.gate.authority import Transaction
-from secure_memory.gate.dossiers import Dossiers
-from secure_memory.gate.gate import Gate
-from secure_memory.gate.roles import Request
 from secure_memory.privacy.export import holdings, page
 from secure_memory.privacy.passages import Terms
 
@@ -47,9 +47,9 @@ def export(
     withheld: Iterable[str] = (),
 ) -> bytes:
     seal = None if recipient is None else recipients.Recipient(recipient).seal
-    with gate.authority.logging_refusals(request):
+    with gate.control.logging_refusals(request):
         held = holdings.collect(gate, request)
-        about = gate.authority.transact(request, lambda transaction: _about(transaction, is_portable))
+        about = gate.control.transact(request, lambda transaction: _about(transaction, is_portable))
     documents: dict[str, Any] = {"about.json": about, "mentions.json": list(mentions)}
     for number, store in enumerate(held.stores):
         described = plain(store)

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from html import escape
 from typing import Any
 
+from secure_memory._base.text import judged
 from secure_memory.language import reading as message_text
-from secure_memory.plurals import judged
 
 _HEAD = """<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">

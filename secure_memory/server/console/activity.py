@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any
 
-from secure_memory import clock
+from secure_memory._base import clock
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,14 +6,14 @@ from typing import Any
 
 from fastapi import Response
 
-from secure_memory import clock
-from secure_memory.audit.checkpoints import Note
-from secure_memory.audit.verifier import verify_export
+from secure_memory._base import clock
+from secure_memory._core.lifecycle.policies import policy_in_force
 from secure_memory.errors import ControlDamaged, VerificationFailed
-from secure_memory.privacy.policies import policy_in_force
 from secure_memory.server.console.activity import PERIODS, Activity
 from secure_memory.server.console.rendering import ROWS_A_PAGE, render
 from secure_memory.server.console.visit import Form, Routes, Visit, download
+from secure_memory.verify.checkpoints import Note
+from secure_memory.verify.verifier import verify_export
 
 routes = Routes()
 

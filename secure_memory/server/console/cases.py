@@ -4,10 +4,10 @@ from typing import Any, cast, get_args
 
 from fastapi import Response
 
-from secure_memory import clock
+from secure_memory._base import clock
+from secure_memory._core.lifecycle.policies import policy_in_force
 from secure_memory.errors import Damaged, InvalidInput, NotFound
 from secure_memory.privacy.cases.model import BEFORE_APPROVAL, COPYING, OPEN, UNFINISHED, Case, CaseKind
-from secure_memory.privacy.policies import policy_in_force
 from secure_memory.server.console import timeline
 from secure_memory.server.console.rendering import Slice
 from secure_memory.server.console.visit import Routes, Visit, download

@@ -31,7 +31,7 @@ def sign_in_page(arrival: Arrival, error: VaultError | None = None) -> Response:
 
 @routes.post("/sign-in", "public")
 def sign_in(arrival: Arrival) -> Response:
-    vault = arrival.keeper.vault.acting_as(arrival.form.text("credential").strip())
+    vault = arrival.served.vault.acting_as(arrival.form.text("credential").strip())
     # The origin, which has been checked, also tells of TLS that a proxy ended.
     return _welcome(arrival, vault, go_to(_HOMES.get(vault.caller.role)), arrival.request.headers["origin"])
 
@@ -52,8 +52,8 @@ def leave_for_provider(arrival: Arrival) -> Response:
 def return_from_provider(arrival: Arrival) -> Response:
     provider, answer = _provider(arrival), {name: arrival.form.text(name) for name in arrival.form.values}
     try:
-        vouched = provider.finish(arrival.request.cookies.get(_PENDING_COOKIE, ""), answer)
-        vault = arrival.identities.view_of_vouched(arrival.keeper.vault, vouched)
+        external = provider.finish(arrival.request.cookies.get(_PENDING_COOKIE, ""), answer)
+        vault = arrival.identities.view_of_vouched(arrival.served.vault, external)
         # After a redirect the browser would hold back the strict cookie, so a page of our own takes it further.
         response = _welcome(arrival, vault, render("welcome.html"), provider.origin)
     except VaultError as error:

@@ -6,13 +6,13 @@ from urllib.parse import parse_qs
 from fastapi import Request, Response
 from fastapi.responses import RedirectResponse
 
+from secure_memory._core.access.sessions import Session, csrf_token
 from secure_memory.errors import Forbidden, InvalidInput, LimitExceeded, Unauthenticated, VaultError
-from secure_memory.gate.sessions import Session, csrf_token
+from secure_memory.server.admission import Admission
 from secure_memory.server.console.rendering import logged, render
 from secure_memory.server.console.visit import COOKIE, Arrival, Form, Route, Visit, sessions_of
-from secure_memory.server.door import Door
-from secure_memory.server.keeper import Keeper
 from secure_memory.server.routing import Handler
+from secure_memory.server.served_vault import ServedVault
 
 _MOST_FORM_BYTES = 2**17
 # The middleware adds no-store and nosniff to every answer.
@@ -27,8 +27,8 @@ _HEADERS = {
 
 
 class Reception:
-    def __init__(self, keeper: Keeper, door: Door) -> None:
-        self._keeper, self._door = keeper, door
+    def __init__(self, served: ServedVault, admission: Admission) -> None:
+        self._served, self._admission = served, admission
 
     def handler(self, route: Route) -> Handler:
         async def handle(request: Request) -> Response:
@@ -53,8 +53,8 @@ class Reception:
         if request.method == "POST":
             _require_own_origin(request)
         if route.access == "public":
-            arrival = Arrival(request, await _read_form(request), self._keeper, self._door.identities)
-            return await self._door.for_stranger(request, lambda: route.job(arrival, **request.path_params))
+            arrival = Arrival(request, await _read_form(request), self._served, self._admission.identities)
+            return await self._admission.for_stranger(request, lambda: route.job(arrival, **request.path_params))
         # 2. There is a cookie, and a change carries the token that goes with it.
         if not (cookie := request.cookies.get(COOKIE)):
             raise Unauthenticated("The session has ended.")
@@ -62,16 +62,16 @@ class Reception:
         if request.method == "POST" and not hmac.compare_digest(sent.encode(), csrf_token(cookie).encode()):
             raise Forbidden("This page belongs to another session. Load it again.")
         # 3. The cookie names a session that has not been idle for too long.
-        sessions = sessions_of(self._keeper.vault)
-        session = await self._door.for_stranger(request, lambda: sessions.find(cookie))
+        sessions = sessions_of(self._served.vault)
+        session = await self._admission.for_stranger(request, lambda: sessions.find(cookie))
         form = await _read_form(request)
-        return await self._door.in_thread(lambda: self._perform(route, session, form, request.path_params))
+        return await self._admission.in_thread(lambda: self._perform(route, session, form, request.path_params))
 
     def _perform(self, route: Route, session: Session, form: Form, parameters: dict[str, str]) -> Response:
-        sessions = sessions_of(self._keeper.vault)
+        sessions = sessions_of(self._served.vault)
         try:
             # 4. Its credential has neither expired nor been revoked.
-            vault = self._door.identities.view_of_session(self._keeper.vault, session)
+            vault = self._admission.identities.view_of_session(self._served.vault, session)
         except Unauthenticated:
             sessions.end(session)
             raise

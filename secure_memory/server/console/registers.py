@@ -8,10 +8,10 @@ from dataclasses import replace
 
 from fastapi import Response
 
+from secure_memory._core.lifecycle.policies import policy_in_force
+from secure_memory._core.proof.receipts import unsigned
 from secure_memory.errors import InvalidInput
 from secure_memory.privacy.breach import BreachScope
-from secure_memory.privacy.policies import policy_in_force
-from secure_memory.privacy.receipts import unsigned
 from secure_memory.server.console.rendering import Slice, render
 from secure_memory.server.console.visit import Routes, Visit, download
 

@@ -9,12 +9,12 @@ from fastapi import Response
 from fastapi.responses import HTMLResponse
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from secure_memory import clock
+from secure_memory._base import clock
+from secure_memory._base.logs import log
+from secure_memory._base.text import counted, judged
 from secure_memory.errors import VaultError
 from secure_memory.language import reading as text
-from secure_memory.logs import log
-from secure_memory.plurals import counted, judged
-from secure_memory.server.keeper import loggable
+from secure_memory.server.served_vault import loggable
 
 ROWS_A_PAGE = 50
 _ONE_OF = {"archive": "message", "entries": "entry", "anchors": "anchor", "summaries": "summary", "links": "link"}

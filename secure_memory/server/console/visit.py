@@ -10,11 +10,11 @@ from typing import Any, Literal, TypeVar
 from fastapi import Request, Response
 from fastapi.responses import JSONResponse
 
+from secure_memory._core.access.sessions import Session, Sessions
 from secure_memory.errors import InvalidInput, Unauthenticated
-from secure_memory.gate.sessions import Session, Sessions
 from secure_memory.server.console.rendering import render
 from secure_memory.server.identity import Identities
-from secure_memory.server.keeper import Keeper
+from secure_memory.server.served_vault import ServedVault
 from secure_memory.vault import Vault
 
 COOKIE = "secure_memory_console"
@@ -87,7 +87,7 @@ class Form:
 class Arrival:
     request: Request
     form: Form
-    keeper: Keeper
+    served: ServedVault
     identities: Identities
 
 
@@ -128,7 +128,7 @@ class Visit:
 
 def sessions_of(vault: Vault) -> Sessions:
     """Sessions are the console's alone, and no part of the vault's public interface."""
-    return Sessions(vault._authority)
+    return Sessions(vault._control)
 
 
 def go_to(path: str | None) -> Response:

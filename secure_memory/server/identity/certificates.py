@@ -7,8 +7,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from secure_memory._core.access.external import ExternalCaller
 from secure_memory.errors import InvalidInput, Unauthenticated
-from secure_memory.gate.vouched import Vouched
 from secure_memory.server.connections import Connection
 from secure_memory.server.identity.settings import ClientCertificateSettings
 
@@ -52,13 +52,13 @@ def trusting(ca_file: Path | None, table: str) -> ssl.SSLContext:
         raise InvalidInput(f"`{table}.ca_file` must be a readable PEM file of certificates.") from None
 
 
-def vouch(settings: ClientCertificateSettings, certificate: Certificate) -> Vouched:
+def vouch(settings: ClientCertificateSettings, certificate: Certificate) -> ExternalCaller:
     callers = [caller for caller in settings.callers if caller.name in certificate.names]
     if len(callers) != 1:
         found = "several callers" if callers else "no caller"
         raise Unauthenticated(f"The request has no bearer token, and the settings name {found} for its certificate.")
     [caller] = callers
-    return Vouched(
+    return ExternalCaller(
         caller.tenant,
         caller.role,
         "certificate",

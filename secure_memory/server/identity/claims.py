@@ -8,10 +8,10 @@ from typing import Any
 from joserfc.errors import ExpiredTokenError
 from joserfc.jwt import JWTClaimsRegistry
 
-from secure_memory import clock, inputs
+from secure_memory._base import clock, inputs
+from secure_memory._core.access.external import ExternalCaller, Unmapped
 from secure_memory.errors import Forbidden, InvalidInput, LimitExceeded, Unauthenticated
-from secure_memory.gate.vouched import Unmapped, Vouched
-from secure_memory.server.identity.provider import LEEWAY_SECONDS, MALFORMED, Provider
+from secure_memory.server.identity.provider import LEEWAY_SECONDS, MALFORMED, OidcProvider
 from secure_memory.server.identity.settings import Grant, OidcSettings
 from secure_memory.server.identity.staff import ACCOUNT, Member
 
@@ -30,7 +30,7 @@ SEVERAL_SUBJECTS = (
 )
 
 
-def vouch_for_access_token(provider: Provider, unverified_token: str) -> Vouched | Unmapped:
+def vouch_for_access_token(provider: OidcProvider, unverified_token: str) -> ExternalCaller | Unmapped:
     settings = provider.settings
     # 1. The issuer signed it.
     token = provider.verify(unverified_token)
@@ -64,13 +64,13 @@ def _validate(settings: OidcSettings, claims: Claims, now: float) -> None:
 
 
 def vouch(
-    provider: Provider,
+    provider: OidcProvider,
     claims: Claims,
     role_claim: str,
     wanted: Collection[Grant],
     issued_at: datetime,
     expires_at: datetime,
-) -> Vouched | Unmapped:
+) -> ExternalCaller | Unmapped:
     settings = provider.settings
     tenant, readmitted = _tenant(settings, claims), settings.readmitted(issued_at)
     grants = {
@@ -107,7 +107,9 @@ def vouch(
     if user == label:
         return Unmapped(tenant, "A token for one user must name a user other than its client.")
     account = f"client:{label}"
-    return Vouched(tenant, role, settings.issuer, account, label, expires_at, purposes, user, readmitted=readmitted)
+    return ExternalCaller(
+        tenant, role, settings.issuer, account, label, expires_at, purposes, user, readmitted=readmitted
+    )
 
 
 def person_in(settings: OidcSettings, claims: Claims) -> object:

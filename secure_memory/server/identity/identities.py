@@ -6,9 +6,9 @@ from typing import Any
 
 from fastapi import Request
 
+from secure_memory._core.access.external import ExternalCaller, Unmapped
+from secure_memory._core.access.sessions import Session
 from secure_memory.errors import Unauthenticated
-from secure_memory.gate.sessions import Session
-from secure_memory.gate.vouched import Unmapped, Vouched
 from secure_memory.server.identity import certificates as client_certificates
 from secure_memory.server.identity.certificates import Certificate
 from secure_memory.server.identity.settings import ClientCertificateSettings, OidcSettings
@@ -34,7 +34,7 @@ class Identities:
             # Their libraries are slow to import, and most servers need none of them.
             from secure_memory.server.identity import claims, provider, sign_in
 
-            issuer = provider.Provider(oidc)
+            issuer = provider.OidcProvider(oidc)
             self._vouch_for_token = partial(claims.vouch_for_access_token, issuer)
             self.sign_in = sign_in.SignIn(issuer, oidc.console) if oidc.console else None
 
@@ -60,9 +60,9 @@ class Identities:
             return self.view_of_vouched(vault, self._vouch_for_token(presented.token))
         return vault.acting_as(presented.token)
 
-    def view_of_vouched(self, vault: Vault, vouched: Vouched | Unmapped) -> Vault:
+    def view_of_vouched(self, vault: Vault, external: ExternalCaller | Unmapped) -> Vault:
         assert self._staff
-        return self._staff.view(vault, vouched)
+        return self._staff.view(vault, external)
 
     def view_of_session(self, vault: Vault, session: Session) -> Vault:
         view = vault.acting_as(session)

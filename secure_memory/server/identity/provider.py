@@ -13,9 +13,9 @@ from joserfc import jws, jwt
 from joserfc.errors import InvalidKeyIdError, JoseError
 from joserfc.jwk import KeySet, RSAKey, import_key
 
-from secure_memory import clock
+from secure_memory._base import clock
+from secure_memory._base.logs import log
 from secure_memory.errors import IssuerUnavailable, Unauthenticated
-from secure_memory.logs import log
 from secure_memory.server.identity.certificates import trusting
 from secure_memory.server.identity.settings import OidcSettings, origin_of
 
@@ -38,7 +38,7 @@ class _Published:
     fetched_at: datetime
 
 
-class Provider:
+class OidcProvider:
     def __init__(self, settings: OidcSettings) -> None:
         self.settings = settings
         # Nothing but the settings decides where a request goes: no proxy from the environment, and no redirect.

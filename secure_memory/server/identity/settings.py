@@ -7,9 +7,9 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, AwareDatetime, BaseModel, ConfigDict, Field, model_validator
 
-from secure_memory.gate.roles import Role
-from secure_memory.inputs import NAME_PATTERN, check_id
-from secure_memory.wire.transport import is_loopback
+from secure_memory._base.inputs import NAME_PATTERN, check_id
+from secure_memory._core.access.permissions import Role
+from secure_memory.integrations.wire.transport import is_loopback
 
 # Public-key signatures only: under a shared secret, whoever can check a token could also make one.
 Algorithm = Literal["RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "Ed25519"]

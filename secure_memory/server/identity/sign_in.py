@@ -16,12 +16,12 @@ from authlib.oauth2.claims import ClaimsOption
 from authlib.oidc.core import CodeIDToken
 from joserfc import jws
 
-from secure_memory import clock
+from secure_memory._base import clock
+from secure_memory._core.access.external import ExternalCaller, Unmapped
 from secure_memory.crypto import sealing
 from secure_memory.errors import InvalidInput, IssuerUnavailable, Unauthenticated
-from secure_memory.gate.vouched import Unmapped, Vouched
 from secure_memory.server.identity import claims
-from secure_memory.server.identity.provider import LEEWAY_SECONDS, MALFORMED, Provider
+from secure_memory.server.identity.provider import LEEWAY_SECONDS, MALFORMED, OidcProvider
 from secure_memory.server.identity.settings import ConsoleSettings
 
 _RETURN_PATH = "/console/sign-in/return"
@@ -31,7 +31,7 @@ class SignIn:
     # From leaving for the provider to coming back.
     lifetime = timedelta(minutes=10)
 
-    def __init__(self, provider: Provider, settings: ConsoleSettings) -> None:
+    def __init__(self, provider: OidcProvider, settings: ConsoleSettings) -> None:
         self._provider, self._settings, self.origin = provider, settings, settings.origin
         self._client_secret = _read_secret(settings)
 
@@ -47,7 +47,7 @@ class SignIn:
             )
         return url
 
-    def finish(self, secret: str, answer: Mapping[str, str]) -> Vouched | Unmapped:
+    def finish(self, secret: str, answer: Mapping[str, str]) -> ExternalCaller | Unmapped:
         """`answer` is the query that the provider sent the browser back with."""
         oidc = self._provider.settings
         # 1. This browser began this sign-in, and at this provider.
@@ -74,13 +74,13 @@ class SignIn:
             raise Unauthenticated("The identity provider's ID token does not belong to this sign-in.") from None
         ends_at = now + timedelta(minutes=self._settings.session_minutes)
         role_claim = self._settings.role_claim or oidc.role_claim
-        vouched = claims.vouch(self._provider, checked, role_claim, ("dpo", "auditor"), now, ends_at)
+        external = claims.vouch(self._provider, checked, role_claim, ("dpo", "auditor"), now, ends_at)
         # 4. The API would take them for the same person.
         beside = _unverified_claims(tokens.get("access_token"))
         by_api = claims.person_in(oidc, beside) if beside.get("iss") == oidc.issuer else None
         if by_api not in (None, claims.person_in(oidc, checked)):
-            return Unmapped(vouched.tenant, claims.SEVERAL_SUBJECTS)
-        return vouched
+            return Unmapped(external.tenant, claims.SEVERAL_SUBJECTS)
+        return external
 
     def _redeem(self, code: str, verifier: str) -> Mapping[str, Any]:
         url = self._provider.endpoint("token_endpoint")

@@ -7,8 +7,10 @@ from pathlib import Path
 
 from minilm import remembering
 
-from secure_memory import NewMessage, Vault, evaluation, models
-from secure_memory.models.runtime import OnnxEmbedder
+from secure_memory import NewMessage, Vault
+from secure_memory.cli import evaluation
+from secure_memory.language import models
+from secure_memory.language.models.runtime import OnnxEmbedder
 
 
 def cached_embeddings(job):

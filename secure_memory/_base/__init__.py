@@ -1,0 +1,1 @@
+"""What every part needs: the clock, files, input checks and logging."""

@@ -1,0 +1,205 @@
+"""The control transaction: check against the ledger, act, and log, all in one commit."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any, TypeVar
+
+from secure_memory._base import clock, crashpoints, files
+from secure_memory._base.inputs import check_name
+from secure_memory._core.access.permissions import LOCAL, Caller, Request, authorize, check_credential
+from secure_memory._core.control import recovery
+from secure_memory._core.control.catalog import Catalog
+from secure_memory._core.control.database import ControlDatabase, Sql
+from secure_memory._core.control.log import Log
+from secure_memory._core.control.sealed_rows import SealedRows
+from secure_memory._core.keys.decisions import Decision, Tenant
+from secure_memory._core.keys.keyring import Keyring
+from secure_memory._core.keys.ledger import Ledger, RehearsedLedger
+from secure_memory._core.keys.timekeeper import Timekeeper
+from secure_memory._core.store.folder import StoreFolder
+from secure_memory.crypto.envelope import EpochKey
+from secure_memory.errors import (
+    Forbidden,
+    Refused,
+    StorageFailed,
+    StoreDamaged,
+    TenantRemoved,
+    UnknownTenant,
+    VaultError,
+)
+from secure_memory.verify.events import Event
+
+_CAUGHT_UP = "caught up"
+# What the holder of the keyring can still do in a tenant that has been removed.
+_AFTER_REMOVAL = ("audit.", "receipt.", "tenant.remove")
+
+T = TypeVar("T")
+
+
+class ControlPlane:
+    def __init__(self, directory: Path, database: ControlDatabase, keyring: Keyring, ledger: Ledger) -> None:
+        self.directory, self.database, self.keyring, self.ledger = directory, database, keyring, ledger
+        self.decided = ledger.decided
+        self.catalog = Catalog(keyring, self.decided)
+        last_decision = datetime.fromisoformat(ledger.decisions[-1].time)
+        self.time = Timekeeper(
+            keyring.storage, self.decided, last_decision, may_write=not isinstance(ledger, RehearsedLedger)
+        )
+        self.folder = StoreFolder(directory)
+        self._locks = str(directory / "locks")
+        # Called inside the transaction that first sees a decision, whichever process made it.
+        self.listeners: list[Callable[[Decision], None]] = []
+        self.known_credentials: dict[tuple[str, str], dict[str, Any]] = {}
+        self._announced = len(ledger.decisions)
+        self._swept = 0
+
+    def commit(self, job: Callable[[Sql], T]) -> T:
+        """Run a job against a control database that has caught up with the ledger."""
+
+        def caught_up(sql: Sql) -> tuple[T, int]:
+            # Once for all the jobs of a commit, since each of them had arrived before it began.
+            if _CAUGHT_UP not in sql.memo:
+                self.catch_up(sql)
+            return job(sql), len(self.ledger.decisions)
+
+        result, decisions = self.database.commit(caught_up)
+        if decisions > self._swept:
+            # The keys are gone already, so files that cannot be removed now wait for the next decision or opening.
+            self._swept = decisions
+            with suppress(VaultError):
+                self.sweep()
+        return result
+
+    def catch_up(self, sql: Sql) -> None:
+        self.ledger.refresh()
+        recovery.roll_forward(sql, self.keyring, self.ledger, self.catalog)
+        while self._announced < len(self.ledger.decisions):
+            decision = self.ledger.decisions[self._announced]
+            self._announced += 1
+            if decision.kind == "keys.retire":
+                self.keyring.drop_cached_epochs(decision.tenant or "", below=decision.details["below"])
+            for listener in self.listeners:
+                listener(decision)
+        sql.memo[_CAUGHT_UP] = True
+
+    def local_lock(self, name: str, *, wait: bool = True) -> files.Lock:
+        """A lock on what lies in the vault's directory. `control.lock` reaches other nodes too."""
+        return files.Lock(f"{self._locks}/{name}", wait=wait)
+
+    def refresh(self) -> None:
+        self.commit(lambda _: None)
+
+    def sweep(self) -> None:
+        """Remove the files whose keys have been destroyed."""
+        with self.database.read() as sql:
+            garbage = sql.execute("SELECT store, below_generation FROM garbage").fetchall()
+            # An edit of this table must not be able to delete a live file.
+            live = {store_id: row.generation for store_id, _ in garbage if (row := self.catalog.get(sql, store_id))}
+        removed = []
+        for store_id, below in garbage:
+            with suppress(StorageFailed):
+                self.folder.remove(store_id, below_generation=live.get(store_id, below))
+                removed.append((store_id, below))
+                crashpoints.reach("store files removed")
+        if garbage:
+            delete = "DELETE FROM garbage WHERE store = ? AND below_generation = ?"
+            self.database.commit(lambda sql: sql.executemany(delete, removed).rowcount)
+            self.database.scrub_log()
+
+    def admit(self, request: Request) -> Tenant:
+        """Check a request against the ledger as last seen. It binds only inside a transaction."""
+        check_credential(request.caller, self.decided)
+        tenant_id = self.decided.tenant_ids.get(request.tenant)
+        if request.caller.tenant_id not in (None, tenant_id):
+            raise Forbidden("The credential is for another tenant.")
+        if tenant_id is None:
+            raise UnknownTenant(f"The vault has no tenant `{request.tenant}`.")
+        tenant = self.decided.tenants[tenant_id]
+        if tenant.is_removed and not (request.caller == LOCAL and request.action.startswith(_AFTER_REMOVAL)):
+            raise TenantRemoved
+        authorize(request, tenant)
+        return tenant
+
+    def precheck(self, request: Request) -> Tenant:
+        """Refuse before any store is opened, but never on an outdated view of the ledger."""
+        try:
+            return self.admit(request)
+        except Refused:
+            self.refresh()
+            return self.admit(request)
+
+    def transact(self, request: Request, job: Callable[["Transaction"], T]) -> T:
+        return self.commit(lambda sql: job(Transaction(self, sql, request, self.admit(request))))
+
+    def run(self, caller: Caller, tenant: str, action: str, job: Callable[["Transaction"], T]) -> T:
+        """A whole operation on a tenant that needs one transaction."""
+        request = Request(caller, check_name(tenant, "tenant"), action)
+        with self.logging_refusals(request):
+            return self.transact(request, job)
+
+    def permit(self, caller: Caller, tenant: str, action: str) -> Tenant:
+        return self.run(caller, tenant, action, lambda transaction: transaction.tenant)
+
+    def log_everywhere(self, action: str, detail: dict[str, Any]) -> None:
+        """Log in every tenant what the holder of the keyring did to the whole vault."""
+        self.commit(lambda sql: self.log_to_all(sql, action, detail))
+
+    def log_to_all(self, sql: Sql, action: str, detail: dict[str, Any]) -> None:
+        for tenant in self.decided.living:
+            Transaction(self, sql, Request(LOCAL, tenant.name, action), tenant).log(detail=detail)
+
+    @contextmanager
+    def logging_refusals(self, request: Request) -> Iterator[None]:
+        try:
+            yield
+        except (Refused, StoreDamaged) as refusal:
+            # In the caller's own log, so that one tenant cannot write into another's.
+            tenant_id = request.caller.tenant_id or self.decided.tenant_ids.get(request.tenant)
+            if tenant_id and not (tenant := self.decided.tenants[tenant_id]).is_removed:
+                code = refusal.code
+                self.commit(lambda sql: Transaction(self, sql, request, tenant).log(outcome=code))
+            raise
+
+
+@dataclass(slots=True)
+class Transaction:
+    """An admitted request, inside the control transaction."""
+
+    control: ControlPlane
+    sql: Sql
+    request: Request
+    tenant: Tenant
+
+    @property
+    def epoch(self) -> EpochKey:
+        return self.control.catalog.epoch(self.sql, self.tenant.id)
+
+    def rows(self, kind: str) -> SealedRows:
+        return SealedRows(self.sql, self.control.keyring.mac_key, self.tenant.id, kind)
+
+    def log(self, action: str | None = None, detail: dict[str, Any] | None = None, *, outcome: str = "ok") -> None:
+        Log(self.sql, self.tenant.id).append(self._event(action, outcome, detail or {}))
+
+    def log_for_store(self, store_id: str, audit_key: bytes, head: int, events: int, private: dict[str, Any]) -> None:
+        """Log an event that only the store's audit key ties to it, after its `events` so far, and move its head."""
+        self.sql.execute("UPDATE stores SET head = ?, events = ? WHERE id = ?", (head, events + 1, store_id))
+        Log(self.sql, self.tenant.id).append(self._event(None, "ok", {}), audit_key, private | {"count": events + 1})
+
+    def _event(self, action: str | None, outcome: str, detail: dict[str, Any]) -> Event:
+        request, policy, time = self.request, self.tenant.policy_hash, clock.to_text(clock.now())
+        return Event(action or request.action, request.caller.id, policy, time, outcome, self.purpose, detail)
+
+    def decide(self, kind: str, details: dict[str, Any], document: dict[str, Any] | None = None) -> Decision:
+        """Record a decision and carry it out. Call it last: nothing after it can undo it."""
+        details = {"policy": self.tenant.policy_hash, "purpose": self.purpose, "case": self.request.case} | details
+        decision = self.control.ledger.append(kind, self.tenant.id, self.request.caller.id, details, document)
+        self.control.catch_up(self.sql)
+        return decision
+
+    @property
+    def purpose(self) -> str | None:
+        """An undeclared purpose is the caller's own text, which stays out of the log."""
+        return self.request.purpose if self.request.purpose in self.tenant.policy.purposes else None

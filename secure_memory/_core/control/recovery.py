@@ -1,0 +1,118 @@
+"""Carrying the ledger's decisions into the control database. A first attempt and a recovery run the same code."""
+
+from contextlib import suppress
+from typing import Any
+
+from secure_memory._core.control import schema
+from secure_memory._core.control.catalog import HAS_FILE, Catalog
+from secure_memory._core.control.database import Sql
+from secure_memory._core.control.log import Log
+from secure_memory._core.control.sealed_rows import SealedRows
+from secure_memory._core.keys.decisions import Decision
+from secure_memory._core.keys.keyring import Keyring
+from secure_memory._core.keys.ledger import Ledger
+from secure_memory.crypto import sealing
+from secure_memory.crypto.envelope import StoreSecrets
+from secure_memory.errors import (
+    ControlDamaged,
+    EpochRetired,
+    LedgerDamaged,
+    NewerFormat,
+    TenantRemoved,
+    VaultFenced,
+    WrongKeyring,
+)
+from secure_memory.verify.events import Event
+from secure_memory.verify.receipts import facts_digest
+
+# What a decision's event may show. Store and subject ids would let a reader follow one person.
+_PUBLIC_DETAILS = ("credential", "below", "epoch")
+
+
+def check_pairing(sql: Sql, keyring: Keyring, ledger: Ledger) -> tuple[str, int]:
+    """Return the control database's instance, and how many of this ledger's decisions it has carried out."""
+    # All columns, so that a newer version is named whatever it has changed.
+    match sql.execute("SELECT * FROM vault").fetchone():
+        case (int(version), *_) if version > schema.VERSION:
+            raise NewerFormat("The vault was written by a newer version.")
+        case (int(), str(vault_id), str(instance), int(done), str(done_hash)):
+            pass
+        case _:
+            raise ControlDamaged
+    if vault_id != keyring.vault_id:
+        raise WrongKeyring("The keyring belongs to another vault.")
+    if ledger.hashes[done : done + 1] != [done_hash]:
+        raise LedgerDamaged("The ledger lacks decisions that this vault has carried out.")
+    return instance, done
+
+
+def roll_forward(sql: Sql, keyring: Keyring, ledger: Ledger, catalog: Catalog) -> None:
+    instance, done = check_pairing(sql, keyring, ledger)
+    if instance != ledger.decided.instance:
+        raise VaultFenced
+    if done == len(ledger.decisions):
+        return
+    for decision in ledger.decisions[done:]:
+        if decision.tenant:
+            _carry_out(sql, decision, keyring, ledger, catalog)
+    sql.execute("UPDATE vault SET decisions = ?, decisions_hash = ?", (len(ledger.decisions), ledger.hashes[-1]))
+
+
+def _carry_out(sql: Sql, decision: Decision, keyring: Keyring, ledger: Ledger, catalog: Catalog) -> None:
+    tenant = ledger.decided.tenants[decision.tenant or ""]
+    details, log = decision.details, Log(sql, tenant.id)
+    if not tenant.is_removed and not sql.execute("SELECT 1 FROM tenants WHERE id = ?", (tenant.id,)).fetchone():
+        if decision.kind != "tenant.create":
+            raise ControlDamaged("A tenant's row is missing.")
+        # After a restore from before the tenant existed, its first epoch may be retired already.
+        catalog.set_epoch(
+            sql, tenant.id, keyring.epoch(tenant.id, max(keyring.epoch_numbers(tenant.id), default=1)), decision.time
+        )
+    if outline := (decision.document or {}).get("dossier"):
+        with suppress(ControlDamaged, EpochRetired, TenantRemoved):
+            _catch_up_dossier(sql, outline, catalog)
+    shown: dict[str, Any] = {name: details[name] for name in _PUBLIC_DETAILS if name in details}
+    if decision.kind in ("erase", "destroy"):
+        shown["events_unlinked"] = _erase(sql, details, log, catalog)
+    if decision.kind == "tenant.remove":
+        # The rest may be too much for one transaction, and without this row no store is found.
+        sql.execute("DELETE FROM tenants WHERE id = ?", (tenant.id,))
+    if receipt := details.get("receipt"):
+        shown |= {"receipt": receipt["id"], "facts": facts_digest(receipt)}
+    purpose = details.get("purpose") if details.get("purpose") in tenant.policy.purposes else None
+    seq = log.append(Event(decision.kind, decision.credential, details["policy"], decision.time, "ok", purpose, shown))
+    if receipt:
+        sql.execute("INSERT INTO receipts VALUES (?, ?) ON CONFLICT DO NOTHING", (receipt["id"], seq))
+
+
+def _erase(sql: Sql, details: dict[str, Any], log: Log, catalog: Catalog) -> int:
+    """Return how many events lose their link, since the deep check must account for every event about a store."""
+    # By subject, because a restored backup may hold a store of the person's that the deciding vault had lost.
+    query = f"SELECT id FROM stores WHERE subject = ? AND purpose = coalesce(?, purpose) AND {HAS_FILE}"
+    of_subject = [store_id for (store_id,) in sql.execute(query, (details["subject"], details["purpose"]))]
+    unlinked = 0
+    for store_id in {*details["stores"], *of_subject}:
+        unlinked += sum(count for (count,) in sql.execute("SELECT events FROM stores WHERE id = ?", (store_id,)))
+        for row in catalog.envelopes_of(sql, store_id):
+            # A damaged envelope must not block an erasure, and without its key the links lead nowhere.
+            with suppress(ControlDamaged, EpochRetired, TenantRemoved):
+                log.unlink(catalog.open(row).audit_key)
+        catalog.remove(sql, store_id)
+    return unlinked
+
+
+def _catch_up_dossier(sql: Sql, outline: dict[str, Any], catalog: Catalog) -> None:
+    """A crash or a restore may have lost a decision's dossier, or its last steps.
+
+    The ledger has no user id, so a lost one is rebuilt only if another envelope of the person has survived.
+    """
+    dossier_id, bare, progress = outline["id"], outline["fields"], outline["progress"]
+    if catalog.has_row(sql, dossier_id):
+        if progress and (row := catalog.get(sql, dossier_id)):
+            rows = SealedRows(sql, catalog.open(row).store_key, row.tenant, "dossier")
+            if (fields := rows.get(dossier_id)) and any(fields.get(name) != progress[name] for name in progress):
+                rows.put(dossier_id, fields | progress | {"history": fields["history"] + bare["history"]})
+    elif known := catalog.newest_envelope_about(sql, outline["subject"]):
+        secrets = StoreSecrets(sealing.new_key(), sealing.new_key(), catalog.open(known).user)
+        catalog.enrol(sql, known.tenant, dossier_id, outline["purpose"], secrets, subject=known.subject)
+        SealedRows(sql, secrets.store_key, known.tenant, "dossier").put(dossier_id, bare | progress)

@@ -1,0 +1,40 @@
+"""Small records, such as credentials, each sealed and bound to its row so that an edit or a move shows."""
+
+from typing import Any
+
+import msgpack
+
+from secure_memory._core.control.database import Sql
+from secure_memory.crypto import sealing
+from secure_memory.errors import ControlDamaged
+
+
+class SealedRows:
+    def __init__(self, sql: Sql, key: bytes, tenant_id: str, kind: str) -> None:
+        self._sql, self._key, self._place = sql, key, (tenant_id, kind)
+
+    def put(self, row_id: str, fields: dict[str, Any]) -> None:
+        sealed = sealing.seal(self._key, msgpack.packb(fields), "row", *self._place, row_id)
+        self._sql.execute(
+            "INSERT INTO sealed_rows VALUES (?, ?, ?, ?)"
+            " ON CONFLICT (tenant, kind, id) DO UPDATE SET sealed = excluded.sealed",
+            (*self._place, row_id, sealed),
+        )
+
+    def delete(self, row_id: str) -> None:
+        self._sql.execute("DELETE FROM sealed_rows WHERE tenant = ? AND kind = ? AND id = ?", (*self._place, row_id))
+
+    def get(self, row_id: str) -> dict[str, Any] | None:
+        query = "SELECT sealed FROM sealed_rows WHERE tenant = ? AND kind = ? AND id = ?"
+        row = self._sql.execute(query, (*self._place, row_id)).fetchone()
+        return self._open(row_id, row[0]) if row else None
+
+    def all(self) -> dict[str, dict[str, Any]]:
+        rows = self._sql.execute("SELECT id, sealed FROM sealed_rows WHERE tenant = ? AND kind = ?", self._place)
+        return {row_id: self._open(row_id, sealed) for row_id, sealed in rows}
+
+    def _open(self, row_id: str, sealed: bytes) -> dict[str, Any]:
+        try:
+            return dict(msgpack.unpackb(sealing.unseal(self._key, sealed, "row", *self._place, row_id)))
+        except (sealing.NotAuthentic, TypeError):
+            raise ControlDamaged(f"A {self._place[1]} row fails authentication.") from None

@@ -1,0 +1,1 @@
+"""Erasing, forgetting and expiry, and what must be kept from them."""

@@ -1,0 +1,247 @@
+"""An open store, and the steps that keep it in agreement with the journal, the log and the ledger."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from secure_memory._base import crashpoints
+from secure_memory._core.access.permissions import LOCAL, Request
+from secure_memory._core.control import journal
+from secure_memory._core.control.catalog import StoreRow
+from secure_memory._core.control.database import Sql
+from secure_memory._core.control.plane import ControlPlane, Transaction
+from secure_memory._core.store.file import StoreFile
+from secure_memory._core.store.folder import StoreFolder, StoreName
+from secure_memory._core.store.work import Work
+from secure_memory.crypto import sealing
+from secure_memory.errors import ControlDamaged, StorageFailed, StoreAhead, VaultError
+from secure_memory.verify.events import from_ranges
+
+_TRIM_RECORDS, _TRIM_BYTES = 256, 4 * 2**20
+# Key generations begin anew above this after each restore, so that one name never has two keys.
+_GENERATION_SHIFT = 20
+
+
+class Stale(Exception):
+    """Another process got in between the preparation and the transaction. Start again."""
+
+
+class Overtaken(Stale):
+    """Another node wrote first. The open store is only behind, and can catch up."""
+
+
+class Change(NamedTuple):
+    """An operation's work, ready for the log and the journal. A read has nothing `sealed`."""
+
+    work: Work
+    before: int
+    private: dict[str, Any]
+    sealed: bytes | None
+
+
+class OpenedStore:
+    """Use under the person's lock, except for `close`."""
+
+    def __init__(self, control: ControlPlane, row: StoreRow, folder: StoreFolder) -> None:
+        self._control, self.row, self._folder = control, row, folder
+        self.secrets = control.catalog.open(row)
+        self.is_usable = True
+        self._position, self._durable, self._untrimmed_bytes = row.head, row.durable, 0
+        self._forgets = 0
+        self._open()
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether nothing is left in the file that the ledger, as last seen, has decided to remove."""
+        decided = self._control.decided
+        is_gone = self.row.id in decided.erased or decided.tenants[self.row.tenant].is_removed
+        return not is_gone and self._forgets == len(decided.forgets.get(self.row.id, ()))
+
+    @contextmanager
+    def work(self) -> Iterator[Work]:
+        time = self._control.time.read()
+        with self.file.work(self._control.decided.instances) as work:
+            work.rules = self._control.decided.tenants[self.row.tenant].rules_for(self.row.purpose)
+            work.now, work.reached = time.now, time.reached
+            yield work
+
+    def catch_up(self) -> None:
+        """Apply the acknowledged writes that the file lacks."""
+        with self._control.database.read() as sql:
+            self._replay(sql)
+
+    def check_current(self, sql: Sql, position: int, *, is_write: bool = False) -> int:
+        """Return the number of the store's events."""
+        head, _, events = self._positions(sql)
+        if head != position:
+            raise Stale
+        return events
+
+    def commit(self, request: Request, work: Work, *steps: Callable[[Transaction], object] | None) -> None:
+        """Pass the gate: check, log and journal in one control transaction, and only then commit the store.
+
+        The steps run last in that transaction.
+        """
+        change = self.change_of(work)
+
+        def admitted(transaction: Transaction) -> None:
+            self.record(transaction, change, self.check(transaction, change))
+            for step in filter(None, steps):
+                step(transaction)
+
+        self._control.transact(request, admitted)
+        self.keep([change])
+
+    def change_of(self, work: Work) -> Change:
+        before, private, sealed = work.position, work.for_the_log(), None
+        if work.has_changes:
+            sealed = journal.seal(self.secrets.store_key, self.row.id, before + 1, work.finish())
+            private["position"] = work.position
+        return Change(work, before, private, sealed)
+
+    def check(self, transaction: Transaction, change: Change) -> int:
+        """Raise Stale unless all that the change rests on still holds. Return the number of the store's events."""
+        events = self.check_current(transaction.sql, change.before, is_write=bool(change.sealed))
+        is_settled = change.work.forgets == len(self._control.decided.forgets.get(self.row.id, ()))
+        if not is_settled or change.work.rules is not transaction.tenant.rules_for(self.row.purpose):
+            raise Stale
+        return events
+
+    def record(self, transaction: Transaction, change: Change, events: int) -> None:
+        position = change.work.position
+        transaction.log_for_store(self.row.id, self.secrets.audit_key, position, events, change.private)
+        if change.sealed:
+            journal.append(transaction.sql, self.row.id, position, change.sealed)
+
+    def keep(self, changes: list[Change]) -> None:
+        """Commit the store's transaction, once the control transaction has its changes."""
+        self._position, self._forgets = changes[-1].work.position, changes[-1].work.forgets
+        if size := sum(len(change.sealed or b"") for change in changes):
+            self._untrimmed_bytes += size
+            try:
+                self.file.commit()
+                crashpoints.reach("store committed")
+            except VaultError:
+                # The write is safe in the journal, so the caller may be told so. The next opening applies it.
+                self.is_usable = False
+
+    def settle(self) -> None:
+        """Carry out what the ledger has decided about this store: after `forget`, a crash or a restore."""
+        decided = self._control.decided
+        forgets = list(decided.forgets.get(self.row.id, ()))
+        if self._forgets < len(forgets):
+            with self.work() as work:
+                items = [item for forget in forgets[work.forgets :] for item in from_ranges(forget.details["items"])]
+                work.delete(work.with_derived(items), "forgotten")
+                self._forgets = work.forgets = len(forgets)
+                if work.has_changes:
+                    self.commit(self.own_request("store.purge"), work)
+            if not self.is_usable:
+                raise Stale
+            self.file.cache.clear()
+            self.make_durable(scrub=True)
+            self._control.refresh()
+            self._control.database.scrub_log()
+        if forgets and decided.is_key_condemned(self.row.id, self.row.generation):
+            self._rekey()
+
+    def make_durable(self, *, scrub: bool = False) -> None:
+        """Save the store, after which the journal may drop its records. `scrub` leaves no trace of deleted items."""
+        if self.is_usable and (scrub or self._position > self._durable):
+            self._save(scrub=scrub)
+
+    def trim_if_due(self) -> None:
+        if self._is_trim_due():
+            with suppress(VaultError, Stale):
+                self.make_durable()
+
+    def close(self) -> None:
+        with suppress(VaultError):
+            self.make_durable()
+        self.is_usable = False
+        self.file.close()
+
+    def own_request(self, action: str) -> Request:
+        return Request(LOCAL, self._control.decided.tenants[self.row.tenant].name, action)
+
+    def _open(self) -> None:
+        with self._control.database.read() as sql:
+            self._open_file(sql)
+
+    def _open_file(self, sql: Sql) -> None:
+        self.file = StoreFile(self._folder, self.row.name, self.secrets.store_key)
+        try:
+            self._replay(sql)
+        except BaseException:
+            self.file.close()
+            raise
+
+    def _replay(self, sql: Sql) -> None:
+        with self.work() as work:
+            head, _, _ = self._positions(sql)
+            if work.position > head:
+                raise StoreAhead
+            for record in journal.records(sql, self.secrets.store_key, self.row.id, after=work.position, head=head):
+                work.replay(record)
+                self._untrimmed_bytes += len(record)
+            self.file.commit()
+            self._position, self._forgets = head, work.forgets
+
+    def _save(self, *, scrub: bool) -> None:
+        name, position = self.row.name, self._position
+
+        def trim(sql: Sql) -> None:
+            # A running backup needs every record since it copied this store.
+            with self._control.local_lock("backup", wait=False) as is_free:
+                if is_free:
+                    journal.trim(sql, name.id, name.generation, position)
+                else:
+                    self._durable = min(self._durable, position - 1)
+
+        if self.file.checkpoint(scrub=scrub):
+            crashpoints.reach("store synced")
+            self._durable, self._untrimmed_bytes = position, 0
+            self._control.database.defer(trim)
+
+    def _is_trim_due(self) -> bool:
+        return self._position - self._durable >= _TRIM_RECORDS or self._untrimmed_bytes >= _TRIM_BYTES
+
+    def _keep_exported(self, sql: Sql, name: StoreName) -> None:
+        """The new file already lies where it belongs."""
+
+    def _positions(self, sql: Sql) -> tuple[int, int, int]:
+        """The head, the durable position and the number of events. Raise Stale once erased or re-keyed."""
+        query = "SELECT head, durable, events FROM stores WHERE id = ? AND generation = ?"
+        found = sql.execute(query, (self.row.id, self.row.generation)).fetchone()
+        if not found or self.row.id in self._control.decided.erased:
+            raise Stale
+        head, durable, events = found
+        if not (isinstance(head, int) and isinstance(durable, int) and isinstance(events, int)):
+            raise ControlDamaged("A store's position is damaged.")
+        return head, durable, events
+
+    def _rekey(self) -> None:
+        control = self._control
+        generation = max(self.row.generation + 1, control.decided.instances - 1 << _GENERATION_SHIFT)
+        row, secrets = replace(self.row, generation=generation), replace(self.secrets, store_key=sealing.new_key())
+        with self.work() as work:
+            position = work.position
+        self.file.export(row.name, secrets.store_key)
+        crashpoints.reach("store exported")
+
+        def switch(transaction: Transaction) -> None:
+            events = self.check_current(transaction.sql, position, is_write=True)
+            transaction.log_for_store(row.id, secrets.audit_key, position, events, {})
+            control.catalog.switch_key(transaction.sql, control.catalog.sealed(row, secrets, transaction.epoch))
+            self._keep_exported(transaction.sql, row.name)
+
+        control.transact(self.own_request("store.rekey"), switch)
+        self.is_usable = False
+        control.sweep()
+        with suppress(StorageFailed):
+            self._folder.remove(row.id, below_generation=generation)
+        old_file, self.file = self.file, StoreFile(self._folder, row.name, secrets.store_key)
+        old_file.close()
+        self.row, self.secrets, self.is_usable = row, secrets, True
+        self._position = self._durable = position

@@ -1,0 +1,78 @@
+"""What the vault remembers of its backups, and whether the proof of one still holds."""
+
+import os
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from secure_memory._core.control.database import Sql
+from secure_memory._core.control.plane import ControlPlane
+from secure_memory._core.control.sealed_rows import SealedRows
+from secure_memory._core.keys.ledger import RehearsedLedger
+from secure_memory._core.keys.storage import KEYRING
+from secure_memory._core.lifecycle import backup_file
+from secure_memory._core.lifecycle.backup_file import Manifest
+from secure_memory.errors import RetirementUnsafe, VaultError
+
+
+@dataclass(frozen=True, slots=True)
+class Backup:
+    """`epochs` has each tenant's key epoch.
+
+    A backup is proven once it has opened with a second copy of the keyring, for as long as both stay where they were.
+    """
+
+    id: str
+    path: str
+    begun_at: datetime
+    stores: int
+    unreadable_stores: list[str]
+    epochs: dict[str, int]
+    is_proven: bool
+
+
+def known_backups(control: ControlPlane) -> list[Backup]:
+    rows = control.commit(lambda sql: _rows(control, sql).all())
+    return sorted(map(_backup, rows.values()), key=lambda found: found.begun_at)
+
+
+def remember_backup(
+    control: ControlPlane, sql: Sql, path: Path, manifest: Manifest, proven_with: Path | None
+) -> Backup:
+    rows = _rows(control, sql)
+    copy = bytes(proven_with.resolve()) if proven_with else (rows.get(manifest["id"]) or {}).get("proven_with")
+    rows.put(manifest["id"], row := {"path": bytes(path.resolve()), "manifest": manifest, "proven_with": copy})
+    return _backup(row)
+
+
+def require_proof(control: ControlPlane, tenant_id: str, epoch: int) -> None:
+    """Read a proven backup of this epoch again, with the copy that proved it. Either may have gone since."""
+    name, cause = control.decided.tenants[tenant_id].name, None
+    for row in control.commit(lambda sql: _rows(control, sql).all()).values():
+        if row.get("proven_with") and row["manifest"]["epochs"].get(name) == epoch:
+            try:
+                copy = control.keyring.open_copy(_path(row["proven_with"]))
+                RehearsedLedger.open(copy)
+                is_same_key = copy.epoch(tenant_id, epoch).key_id == control.keyring.epoch(tenant_id, epoch).key_id
+                if is_same_key and backup_file.read_through(_path(row["path"]), copy) == row["manifest"]:
+                    return
+                cause = "The proven backup, or the copy of the keyring that proved it, has been replaced by another."
+            except VaultError as error:
+                cause = f"The proof of a backup no longer holds. {error}"
+    raise RetirementUnsafe(cause)
+
+
+def _rows(control: ControlPlane, sql: Sql) -> SealedRows:
+    return SealedRows(sql, control.keyring.mac_key, "", "backup")
+
+
+def _path(name: bytes) -> Path:
+    return Path(name.decode(errors="surrogateescape"))
+
+
+def _backup(row: dict[str, Any]) -> Backup:
+    manifest, path, copy = row["manifest"], _path(row["path"]), row.get("proven_with")
+    is_proven = bool(copy and os.path.isfile(path) and os.path.isfile(_path(copy) / KEYRING))  # noqa: PTH113
+    begun_at, epochs = datetime.fromisoformat(manifest["begun_at"]), manifest["epochs"]
+    return Backup(manifest["id"], str(path), begun_at, manifest["stores"], manifest["unreadable"], epochs, is_proven)

@@ -1,0 +1,150 @@
+"""Creating and opening a vault with its keyring, on one machine or as a node of a cluster."""
+
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import partial
+from pathlib import Path
+
+from secure_memory._base import clock, files
+from secure_memory._base.inputs import check_path, is_postgres_url
+from secure_memory._core.control import schema
+from secure_memory._core.control.log import Log, parse_event
+from secure_memory._core.control.plane import ControlPlane
+from secure_memory._core.control.sqlite import FILE, SqliteControl
+from secure_memory._core.gate.gate import Gate
+from secure_memory._core.keys.keyring import Keyring
+from secure_memory._core.keys.ledger import Ledger
+from secure_memory._core.keys.providers import Custody
+from secure_memory._core.keys.storage import KeyringDirectory, KeyringStorage
+from secure_memory._core.lifecycle.snapshot import clear_abandoned_scratch
+from secure_memory.crypto import mlkem
+from secure_memory.errors import AlreadyExists, ControlDamaged, InvalidInput
+
+
+@dataclass(frozen=True, slots=True)
+class Site:
+    """Where a vault lies. With a `database`, `directory` is only this node's cache."""
+
+    directory: Path
+    keyring: KeyringStorage
+    database: str | None = field(repr=False)
+
+
+def site(path: files.StrPath, keyring: files.StrPath, database: str | None) -> Site:
+    mlkem.backend()
+    # Also a URL of another kind, whose password would show in errors and in a directory's name.
+    if "://" in str(path):
+        raise InvalidInput("The vault's path must be a directory. In a cluster it holds the node's cache.")
+    if database is not None:
+        storage = cluster_keyring(keyring, database)
+    elif "://" in str(keyring):
+        raise InvalidInput("A keyring at a URL belongs to a cluster, which also needs `database`.")
+    else:
+        storage = KeyringDirectory(check_path(keyring, "keyring").resolve())
+    found = Site(check_path(path, "vault").resolve(), storage, database)
+    keys = found.keyring.directory
+    if keys and (keys.is_relative_to(found.directory) or found.directory.is_relative_to(keys)):
+        raise InvalidInput("Keep the keyring and the vault in separate directories, neither inside the other.")
+    if database and (found.directory / FILE).exists():
+        raise InvalidInput(f"{found.directory} holds an embedded vault. Give a node a directory of its own.")
+    return found
+
+
+def cluster_keyring(keyring: object, database: object) -> KeyringStorage:
+    if not (is_postgres_url(database) and is_postgres_url(keyring)):
+        raise InvalidInput("A cluster needs two postgresql:// URLs, one for the database and another for the keyring.")
+    # Here and below, since psycopg is optional.
+    from secure_memory._core.keys.postgres import KeyringDatabase
+
+    return KeyringDatabase(str(keyring))
+
+
+@contextmanager
+def undone_on_failure(directory: Path) -> Iterator[None]:
+    """Demand an empty or absent directory, and leave it so if what follows fails."""
+    files.require_vacant(directory)
+    existed = directory.exists()
+    try:
+        yield
+    except AlreadyExists:
+        # Another creator got there first, and what lies there is theirs.
+        raise
+    except BaseException:
+        shutil.rmtree(directory, ignore_errors=True)
+        if existed:
+            directory.mkdir(mode=0o700, exist_ok=True)
+        raise
+
+
+def create(at: Site, custody: Custody, most_open_stores: int) -> Gate:
+    try:
+        keyring = _create(at, custody)
+    except BaseException:
+        at.keyring.close()
+        raise
+    return _open(at, lambda: keyring, most_open_stores)
+
+
+def open_existing(at: Site, custody: Custody, most_open_stores: int) -> Gate:
+    return _open(at, lambda: Keyring(at.keyring, custody), most_open_stores)
+
+
+def _create(at: Site, custody: Custody) -> Keyring:
+    with ExitStack() as stack:
+        for directory in (at.directory, at.keyring.directory) if at.keyring.directory else ():
+            stack.enter_context(undone_on_failure(directory))
+        stack.enter_context(files.named_os_errors())
+        if at.database:
+            from secure_memory._core.lifecycle import cluster
+
+            sql = stack.enter_context(cluster.creating(at.database, at.keyring))
+        at.keyring.require_vacant()
+        keyring = Keyring.create(at.keyring, custody)
+        ledger = Ledger(keyring)
+        instance = ledger.begin_instance(None if at.database else at.directory)
+        row = (schema.VERSION, keyring.vault_id, instance, 1, ledger.hashes[1])
+        if at.database:
+            schema.insert(sql, "vault", [row])
+        else:
+            opened = stack.enter_context(closing(SqliteControl.create(at.directory)))
+            opened.commit(lambda sql: schema.insert(sql, "vault", [row]))
+    return keyring
+
+
+def _last_event_time(control: ControlPlane) -> datetime:
+    times = [clock.from_micros(0)]
+    with control.database.read() as sql:
+        for log in (Log(sql, tenant.id) for tenant in control.decided.living):
+            with suppress(ControlDamaged, ValueError, TypeError):
+                times += [
+                    datetime.fromisoformat(parse_event(line, 0)["time"])
+                    for line in log.page(max(0, log.size - 1), log.size)
+                ]
+    return max(times)
+
+
+def _open(at: Site, open_keyring: Callable[[], Keyring], most_open_stores: int) -> Gate:
+    """The keyring comes second, so that a missing vault is named before a passphrase or PIN is tried."""
+    with ExitStack() as undo:
+        undo.callback(at.keyring.close)
+        if at.database:
+            from secure_memory._core.control.postgres import PostgresControl
+            from secure_memory._core.gate.node import NodeGate
+
+            shared = undo.enter_context(closing(PostgresControl(at.database)))
+            shared.require_vault()
+            gate: Gate = NodeGate(at.directory, shared, open_keyring(), most_open_stores)
+        else:
+            opened = undo.enter_context(closing(SqliteControl(at.directory)))
+            keyring = open_keyring()
+            gate = Gate(ControlPlane(at.directory, opened, keyring, Ledger.open(keyring)), most_open_stores)
+        undo.callback(gate.close)
+        gate.control.time.begin(partial(_last_event_time, gate.control))
+        gate.control.refresh()
+        gate.control.time.read()
+        clear_abandoned_scratch(gate.control)
+        undo.pop_all()
+    return gate

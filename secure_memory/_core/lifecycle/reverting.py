@@ -1,0 +1,85 @@
+"""Putting an older backup's stores into a restored vault, whose keys can still open them."""
+
+import shutil
+from contextlib import closing
+from pathlib import Path
+
+from secure_memory._core.access.permissions import LOCAL, Request
+from secure_memory._core.control import journal
+from secure_memory._core.control.catalog import HAS_FILE, StoreRow
+from secure_memory._core.control.database import Sql
+from secure_memory._core.control.log import Log
+from secure_memory._core.control.plane import ControlPlane, Transaction
+from secure_memory._core.control.sqlite import SqliteControl
+from secure_memory._core.store import file as store_file
+from secure_memory._core.store.folder import StoreFolder, StoreName
+from secure_memory.errors import BackupForeign, StoreDamaged
+
+
+def revert_stores(control: ControlPlane, directory: Path) -> tuple[list[int], list[str]]:
+    """Use up the older backup that is unpacked in `directory`.
+
+    Return how many writes each store that went back gave up, and the stores whose older copy cannot be read.
+    """
+    abandoned: list[int] = []
+    unreadable: list[str] = []
+    with closing(SqliteControl(directory)) as opened, opened.read() as older:
+        _require_ancestor(control, older)
+        for store_id, generation, head in older.execute(
+            f"SELECT id, generation, head FROM stores WHERE {HAS_FILE}"
+        ).fetchall():
+            with control.database.read() as sql:
+                row = control.catalog.get(sql, store_id)
+            if row and row.generation == generation and not control.decided.marks_on(row.subject, row.purpose, "hold"):
+                try:
+                    _revert(control, row, older, StoreFolder(directory), head)
+                    abandoned += [row.head - head] if row.head > head else []
+                except StoreDamaged:
+                    unreadable.append(store_id)
+    shutil.rmtree(directory)
+    return abandoned, unreadable
+
+
+def caught_up_file(older: Sql, folder: StoreFolder, name: StoreName, key: bytes) -> store_file.StoreFile:
+    """Open a store of an unpacked backup, as it stood at that backup's snapshot."""
+    head, durable = older.execute("SELECT head, durable FROM stores WHERE id = ?", (name.id,)).fetchone()
+    if not durable and not folder.path(name).exists():
+        store_file.create(folder, name, key)
+    file = store_file.StoreFile(folder, name, key)
+    try:
+        with file.work(1) as work:
+            for record in journal.records(older, key, name.id, after=work.position, head=head):
+                work.replay(record)
+            file.commit()
+    except BaseException:
+        file.close()
+        raise
+    return file
+
+
+def _require_ancestor(control: ControlPlane, older: Sql) -> None:
+    with control.database.read() as sql:
+        for (tenant_id,) in older.execute("SELECT id FROM tenants").fetchall():
+            then, now = Log(older, tenant_id), Log(sql, tenant_id)
+            if then.size > now.size or then.root(then.size) != now.root(then.size):
+                raise BackupForeign("The backup named by --keys-from does not continue the older one's log.")
+
+
+def _revert(control: ControlPlane, row: StoreRow, older: Sql, folder: StoreFolder, older_head: int) -> None:
+    secrets, position = control.catalog.open(row), row.head + 1
+    with closing(caught_up_file(older, folder, row.name, secrets.store_key)) as file:
+        if not file.is_intact():
+            raise StoreDamaged
+        # The store goes on from a new position, so that none is used twice.
+        with file.work(control.decided.instances) as work:
+            work.save_state(position)
+            file.commit()
+    folder.path(row.name).rename(control.folder.prepare(row.name))
+
+    def declare(transaction: Transaction) -> None:
+        [[events]] = transaction.sql.execute("SELECT events FROM stores WHERE id = ?", (row.id,))
+        private = {"position": position, "back_to": older_head}
+        transaction.log_for_store(row.id, secrets.audit_key, position, events, private)
+        journal.trim(transaction.sql, row.id, row.generation, position)
+
+    control.transact(Request(LOCAL, control.decided.tenants[row.tenant].name, "store.revert"), declare)

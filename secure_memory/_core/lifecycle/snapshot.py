@@ -1,0 +1,150 @@
+"""Writing one consistent backup while the vault serves.
+
+Stores are copied first and the control database last. The journal is not trimmed meanwhile, so it carries each copy
+forward to the moment of the control database's snapshot. In a cluster, one view of the database holds everything.
+"""
+
+import io
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from secure_memory._base import clock, crashpoints, files
+from secure_memory._core.control import snapshots, sqlite
+from secure_memory._core.control.catalog import HAS_FILE
+from secure_memory._core.control.database import Sql
+from secure_memory._core.control.plane import ControlPlane
+from secure_memory._core.gate.gate import Gate
+from secure_memory._core.gate.opened import OpenedStore, Stale
+from secure_memory._core.gate.stores import retrying
+from secure_memory._core.lifecycle import backup_file
+from secure_memory._core.lifecycle.backup_file import Manifest
+from secure_memory._core.store.folder import StoreName
+from secure_memory.crypto.sealing import new_id
+from secure_memory.errors import AlreadyExists, Damaged, StorageFailed
+from secure_memory.records import Progress
+
+# Each tenant's id with its epoch, and the number of stores.
+_Counted = tuple[list[tuple[str, int]], int]
+
+
+@contextmanager
+def scratch(control: ControlPlane, name: str) -> Iterator[Path]:
+    """A working directory inside the vault, under the lock of that name."""
+    directory = control.directory / "scratch" / name
+    with control.local_lock(name):
+        shutil.rmtree(directory, ignore_errors=True)
+        try:
+            with files.named_os_errors():
+                files.make_private_directory(directory)
+            yield directory
+        finally:
+            shutil.rmtree(directory, ignore_errors=True)
+
+
+def clear_abandoned_scratch(control: ControlPlane) -> None:
+    """A crash leaves copies there, which an erasure would not reach."""
+    for directory in (control.directory / "scratch").glob("*"):
+        with control.local_lock(directory.name, wait=False) as is_abandoned:
+            if is_abandoned:
+                shutil.rmtree(directory, ignore_errors=True)
+
+
+def write_backup(gate: Gate, path: Path, progress: Progress | None) -> Manifest:
+    with scratch(gate.control, "backup") as directory:
+        if path.exists():
+            raise AlreadyExists(f"{path} exists.")
+        with files.replacing(path) as file:
+            writer = backup_file.Writer(file, gate.control.keyring, backup_id := new_id())
+            manifest = _Snapshot(gate, directory, writer).write(backup_id, progress)
+            crashpoints.reach("backup written")
+    return manifest
+
+
+def _names(sql: Sql) -> list[StoreName]:
+    return [StoreName(*row) for row in sql.execute(f"SELECT id, generation FROM stores WHERE {HAS_FILE}")]
+
+
+class _Snapshot:
+    def __init__(self, gate: Gate, directory: Path, writer: backup_file.Writer) -> None:
+        self._gate, self._control, self._directory, self._writer = gate, gate.control, directory, writer
+        self._handled: set[StoreName] = set()
+        self._unreadable: list[str] = []
+
+    def write(self, backup_id: str, progress: Progress | None) -> Manifest:
+        begun_at = clock.to_text(clock.now())
+        self._control.refresh()
+        epochs, stores = self._copy_cluster(progress) if self._gate.is_node else self._copy_embedded(progress)
+        self._move_in(self._directory / sqlite.FILE, sqlite.FILE)
+        self._control.refresh()
+        self._writer.add(backup_file.LEDGER, io.BytesIO(self._control.ledger.contents()))
+        tenants = self._control.decided.tenants
+        named = {tenants[tenant_id].name: epoch for tenant_id, epoch in epochs}
+        manifest = Manifest(id=backup_id, begun_at=begun_at, epochs=named, stores=stores, unreadable=self._unreadable)
+        self._writer.finish(manifest)
+        return manifest
+
+    def _copy_cluster(self, progress: Progress | None) -> _Counted:
+        target = self._directory / "store"
+        with self._control.database.read() as sql:
+            names = _names(sql)
+            for done, name in enumerate(names, 1):
+                if snapshots.load(sql, name.id, target):
+                    self._move_in(target, self._member(name))
+                if progress:
+                    progress(done, len(names))
+            self._control.database.copy_snapshot(sql, self._directory / sqlite.FILE)
+            return sql.execute("SELECT id, epoch FROM tenants").fetchall(), len(names)
+
+    def _copy_embedded(self, progress: Progress | None) -> _Counted:
+        with self._control.database.read() as sql:
+            names = _names(sql)
+        for done, name in enumerate(names, 1):
+            self._copy(name)
+            if progress:
+                progress(done, len(names))
+        return retrying(self._copy_control)
+
+    def _copy_control(self) -> _Counted:
+        with self._control.database.read() as sql:
+            rows = sql.execute(f"SELECT id, generation, durable FROM stores WHERE {HAS_FILE}").fetchall()
+            # A store made meanwhile lies wholly in the journal; one re-keyed meanwhile must be copied again.
+            late = {
+                StoreName(store_id, generation) for store_id, generation, durable in rows if durable
+            } - self._handled
+            if not late:
+                self._control.database.copy_snapshot(sql, self._directory / sqlite.FILE)
+                epochs = sql.execute("SELECT id, epoch FROM tenants").fetchall()
+        if late:
+            for name in late:
+                self._copy(name)
+            raise Stale
+        return epochs, len(rows)
+
+    def _copy(self, name: StoreName) -> None:
+        target = self._directory / "store"
+
+        def copy(opened: OpenedStore) -> StoreName:
+            target.unlink(missing_ok=True)
+            opened.file.copy(target)
+            return opened.row.name
+
+        try:
+            copied = self._gate.visit(name.id, copy)
+        except (Damaged, StorageFailed):
+            # One damaged store must not cost everyone else their backup.
+            self._unreadable.append(name.id)
+            copied = None
+        if copied and copied not in self._handled:
+            self._move_in(target, self._member(copied))
+            crashpoints.reach("store backed up")
+        self._handled |= {name, copied or name}
+
+    def _member(self, name: StoreName) -> str:
+        return self._control.folder.path(name).relative_to(self._control.directory).as_posix()
+
+    def _move_in(self, path: Path, member: str) -> None:
+        with path.open("rb") as content:
+            self._writer.add(member, content)
+        path.unlink()

@@ -1,0 +1,180 @@
+"""What a tenant's policy file may say. Encryption, read logging and ledger replay have no switch."""
+
+from typing import Annotated, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from secure_memory._base.inputs import NAME_PATTERN
+from secure_memory._core.policy.periods import Period
+from secure_memory.errors import UnreadableFile
+from secure_memory.verify.checkpoints import COSIGNATURE, VerifierKey
+
+
+def _is_filled_in(text: str, info: ValidationInfo) -> str:
+    """Only for a new policy: one in the ledger is parsed at every opening, and must stay valid."""
+    if info.context and info.context["is_new"] and not text.strip():
+        raise ValueError("this must not be blank")
+    return text
+
+
+Words = Annotated[str, AfterValidator(_is_filled_in)]
+Name = Annotated[str, Field(pattern=f"^{NAME_PATTERN}$")]
+Span = Annotated[Period, PlainValidator(Period.parse, json_schema_input_type=str), PlainSerializer(str, str)]
+RetainedLayer = Literal["archive", "entries", "anchors"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", strict=True)
+
+
+class Controller(Section):
+    name: Words = "Not named"
+    contact: Words = "Not named"
+
+
+class Retention(Section):
+    """Counted from when an item was stored."""
+
+    at_least: Span | None = None
+    at_most: Span | None = None
+    basis: Words | None = None
+
+    @model_validator(mode="after")
+    def _is_possible(self) -> Self:
+        if self.at_least and self.at_most and self.at_least.mean_days > self.at_most.mean_days:
+            raise ValueError("at_least is longer than at_most")
+        if self.at_least and not self.basis:
+            raise ValueError("at_least overrides a person's erasure, so it needs a basis")
+        return self
+
+
+class Purpose(Section):
+    description: Words
+    lawful_basis: Words
+    readers: list[Name] | None = None
+    recipients: list[Words] = []
+    special_categories: Literal["allow", "quarantine", "refuse"] = "allow"
+    secrets: Literal["keep", "drop"] = "keep"
+    retention: dict[RetainedLayer, Retention] = {}
+    temporary_for: Span = Period(1, "day")
+
+    @property
+    def hides_special(self) -> bool:
+        return self.special_categories != "allow"
+
+    @property
+    def has_minimum(self) -> bool:
+        return any(rule.at_least for rule in self.retention.values())
+
+
+UNDECLARED = Purpose(description="Not declared by the policy.", lawful_basis="None declared.")
+
+
+class Requests(Section):
+    basis: str | None = None
+    acknowledge_within: Span | None = None
+    answer_within: Span = Period(1, "month")
+    extension: Span = Period(2, "month")
+    keep_cases_for: Span = Period(3, "year")
+
+
+class Approvals(Section):
+    erasure: Literal[1, 2] = 1
+    lifting_a_hold: Literal[1, 2] = 1
+
+
+class Erasure(Section):
+    tombstone: Span | None = None
+
+
+class Keys(Section):
+    rotate_every: Span | None = None
+    retire_after: Span | None = None
+
+    @model_validator(mode="after")
+    def _retires_before_the_next_rotation(self) -> Self:
+        if self.rotate_every and self.retire_after and self.retire_after.mean_days > self.rotate_every.mean_days:
+            raise ValueError("retire_after is longer than rotate_every, so no epoch would ever be retired")
+        return self
+
+
+class Witness(Section):
+    url: str
+    key: str
+
+    @field_validator("key")
+    @classmethod
+    def _is_a_witness_key(cls, key: str) -> str:
+        try:
+            if VerifierKey.parse(key).kind == COSIGNATURE:
+                return key
+        except UnreadableFile:
+            pass
+        raise ValueError("this is not a key that a witness printed")
+
+
+class Audit(Section):
+    checkpoint_every: Span = Period(1, "minute")
+    witnesses: list[Witness] = []
+
+
+class LanguageModel(Section):
+    """An OpenAI-compatible endpoint that writes summaries and entries. `url` ends before `/chat/completions`."""
+
+    url: str
+    name: str
+    timeout: Span = Period(60, "second")
+
+
+class Policy(Section):
+    version: Literal[1]
+    name: Name
+    production: bool = True
+    not_covered: str | None = None
+    controller: Controller = Controller()
+    purposes: dict[Name, Purpose]
+    default_purpose: Name
+    requests: Requests = Requests()
+    approvals: Approvals = Approvals()
+    erasure: Erasure = Erasure()
+    keys: Keys = Keys()
+    outbound_hosts: list[str] = []
+    audit: Audit = Audit()
+    language_model: LanguageModel | None = None
+
+    @field_validator("default_purpose")
+    @classmethod
+    def _is_declared(cls, purpose: str, info: ValidationInfo) -> str:
+        if purpose not in info.data.get("purposes", [purpose]):
+            raise ValueError("this is not among the purposes")
+        return purpose
+
+    @field_validator("audit")
+    @classmethod
+    def _witnesses_are_allowed(cls, audit: Audit, info: ValidationInfo) -> Audit:
+        for witness in audit.witnesses:
+            _require_allowed(witness.url, info)
+        return audit
+
+    @field_validator("language_model")
+    @classmethod
+    def _model_is_allowed(cls, model: LanguageModel, info: ValidationInfo) -> LanguageModel:
+        _require_allowed(model.url, info)
+        return model
+
+
+def _require_allowed(url: str, info: ValidationInfo) -> None:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or parts.hostname not in info.data.get("outbound_hosts", ()):
+        raise ValueError("a URL must be http or https, and outbound_hosts must list its host")

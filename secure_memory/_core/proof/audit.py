@@ -1,0 +1,165 @@
+"""The log as an auditor gets it: keys, checkpoints, proofs, listings and exports."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from secure_memory._base import clock, files, inputs
+from secure_memory._core.access.permissions import Caller
+from secure_memory._core.control.log import Log, parse_event
+from secure_memory._core.control.plane import Transaction
+from secure_memory._core.gate.gate import Gate
+from secure_memory._core.keys.decisions import Tenant
+from secure_memory._core.proof import witnessing
+from secure_memory._core.proof.checkpointing import read_lines, sign_checkpoint
+from secure_memory._core.proof.deep_check import DeepCheck, deep_check
+from secure_memory.records import Progress
+from secure_memory.verify import merkle, verifier
+from secure_memory.verify.checkpoints import Checkpoint, encode
+
+_MOST_LISTED, _MOST_SCANNED = 1000, 200_000
+
+
+@dataclass(frozen=True, slots=True)
+class EventPage:
+    """`next` is where to go on listing, or None at the end of the log."""
+
+    events: list[dict[str, Any]]
+    next: int | None
+    log_size: int
+
+
+@dataclass(frozen=True, slots=True)
+class Export:
+    """An export's parts. `lines` streams the events from `first` up to the checkpoint's size."""
+
+    checkpoint: str
+    start: str | None
+    first: int
+    size: int
+    lines: Iterator[bytes]
+
+
+class Audit:
+    """Reading the log adds no event to it; a refusal does."""
+
+    def __init__(self, gate: Gate, caller: Caller) -> None:
+        self._gate, self._control, self._caller = gate, gate.control, caller
+
+    def key(self, tenant: str) -> str:
+        """The log's public keys. An auditor must get them separately from any export."""
+        return str(self._control.keyring.log_key(self._control.permit(self._caller, tenant, "audit.key").id))
+
+    def checkpoint(self, tenant: str) -> str:
+        """A fresh checkpoint, signed with Ed25519 and ML-DSA."""
+        return sign_checkpoint(self._control, self._control.permit(self._caller, tenant, "audit.checkpoint").id)[1]
+
+    def collect_cosignatures(self, tenant: str) -> witnessing.Witnessed:
+        """A fresh checkpoint, cosigned by those of the policy's witnesses that answer. The others are reported."""
+        found = self._control.permit(self._caller, tenant, "audit.cosign")
+        _, witnessed = self._cosigned(found)
+        fields = asdict(witnessed)
+        self._control.run(self._caller, tenant, "audit.cosign", lambda t: t.rows("witnessed").put("last", fields))
+        return witnessed
+
+    def witnessed(self, tenant: str) -> witnessing.Witnessed | None:
+        """The last result of `collect_cosignatures`, which the schedule also calls."""
+        fields = self._control.run(self._caller, tenant, "audit.cosign", lambda t: t.rows("witnessed").get("last"))
+        return witnessing.Witnessed(**fields) if fields else None
+
+    def deep_check(self, tenant: str, *, progress: Progress | None = None) -> DeepCheck:
+        """Compare every store with the log's commitments, in both directions. The result holds no content."""
+        result = deep_check(self._gate, self._control.permit(self._caller, tenant, "check").id, progress)
+        self._control.run(self._caller, tenant, "check", lambda t: t.log(detail={"findings": len(result.findings)}))
+        return result
+
+    def inclusion_proof(self, tenant: str, event: int, size: int) -> list[str]:
+        def prove(log: Log) -> list[bytes]:
+            inputs.check_count(size, "size", most=log.size)
+            return merkle.inclusion_proof(inputs.check_count(event, "event", least=0, most=size - 1), size, log.subtree)
+
+        return self._proof(tenant, prove)
+
+    def consistency_proof(self, tenant: str, old_size: int, size: int) -> list[str]:
+        def prove(log: Log) -> list[bytes]:
+            inputs.check_count(size, "size", most=log.size)
+            return merkle.consistency_proof(inputs.check_count(old_size, "old_size", most=size), size, log.subtree)
+
+        return self._proof(tenant, prove)
+
+    def events(
+        self,
+        tenant: str,
+        *,
+        first: int = 0,
+        limit: int = 100,
+        action: str | None = None,
+        outcome: str | None = None,
+        credential: str | None = None,
+        purpose: str | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+    ) -> EventPage:
+        """The events from `first` that match every filter given. A page may be short and still not the last."""
+        inputs.check_count(first, "first", least=0)
+        inputs.check_count(limit, "limit", most=_MOST_LISTED)
+        filters = {"action": action, "outcome": outcome, "credential": credential, "purpose": purpose}
+        wanted = {name: value for name, value in filters.items() if value is not None}.items()
+        earliest = clock.to_text(inputs.check_time(since, "since")) if since else ""
+        latest = clock.to_text(inputs.check_time(until, "until")) if until else "~"
+        tenant_id, size = self._control.run(self._caller, tenant, "audit.list", _id_and_size)
+        found, seq = [], first
+        for line in read_lines(self._control, tenant_id, first, min(size, first + _MOST_SCANNED)):
+            event, seq = parse_event(line, seq), seq + 1
+            if earliest <= event["time"] < latest and all(event[name] == value for name, value in wanted):
+                found.append(event)
+                if len(found) == limit:
+                    break
+        return EventPage(found, seq if seq < size else None, size)
+
+    def _stream(self, tenant: str, *, first: int = 0) -> Export:
+        """What `export` writes, for sending elsewhere."""
+        found = self._control.permit(self._caller, tenant, "audit.export")
+        tenant_id, (checkpoint, witnessed) = found.id, self._cosigned(found)
+        inputs.check_count(first, "first", least=0, most=checkpoint.size)
+        with self._control.database.read() as sql:
+            peaks = merkle.peaks(0, first, Log(sql, tenant_id).subtree)
+        start = "\n".join([str(first), *map(encode, peaks), ""]) if first else None
+        lines = read_lines(self._control, tenant_id, first, checkpoint.size)
+        return Export(witnessed.checkpoint, start, first, checkpoint.size, lines)
+
+    def export(self, tenant: str, directory: files.StrPath, *, first: int = 0, progress: Progress | None = None) -> int:
+        """Write the events from `first` on, with a checkpoint that covers exactly them, and return the log's size."""
+        files.require_vacant(inputs.check_path(directory, "directory"))
+        export = self._stream(tenant, first=first)
+        write_export(export, Path(directory), progress)
+        return export.size
+
+    def _cosigned(self, tenant: Tenant) -> tuple[Checkpoint, witnessing.Witnessed]:
+        # A witness refuses a checkpoint once it has seen a later one, so they must reach it in order.
+        with self._control.database.lock(f"witness-{tenant.id}", is_brief=True):
+            checkpoint, note = sign_checkpoint(self._control, tenant.id)
+            return checkpoint, witnessing.collect(self._control, tenant, checkpoint, note)
+
+    def _proof(self, tenant: str, prove: Callable[[Log], list[bytes]]) -> list[str]:
+        proof = self._control.run(self._caller, tenant, "audit.proof", lambda t: prove(Log(t.sql, t.tenant.id)))
+        return [encode(step) for step in proof]
+
+
+def write_export(export: Export, directory: Path, progress: Progress | None) -> None:
+    with files.named_os_errors():
+        directory.mkdir(parents=True, exist_ok=True)
+    with files.replacing(directory / verifier.EVENTS_FILE) as file:
+        for done, line in enumerate(export.lines):
+            file.write(line + b"\n")
+            if progress and not done % 4096:
+                progress(done, export.size - export.first)
+    if export.start:
+        files.write_atomically(directory / verifier.START_FILE, export.start.encode())
+    files.write_atomically(directory / verifier.CHECKPOINT_FILE, export.checkpoint.encode())
+
+
+def _id_and_size(transaction: Transaction) -> tuple[str, int]:
+    return transaction.tenant.id, Log(transaction.sql, transaction.tenant.id).size

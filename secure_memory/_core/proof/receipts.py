@@ -1,0 +1,102 @@
+"""Issuing receipts. Each is built afresh from the ledger and the log, so it always shows the current state."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from secure_memory._base import clock
+from secure_memory._base.inputs import check_id
+from secure_memory._core.access.permissions import Caller
+from secure_memory._core.control.log import Log
+from secure_memory._core.control.plane import ControlPlane, Transaction
+from secure_memory._core.keys.decisions import Decision
+from secure_memory._core.proof.checkpointing import sign_checkpoint
+from secure_memory.crypto.sealing import new_id
+from secure_memory.errors import ControlDamaged, NotFound
+from secure_memory.verify import merkle
+from secure_memory.verify.checkpoints import encode
+from secure_memory.verify.receipts import OUT_OF_REACH, Receipt, sign_document
+
+
+class Receipts:
+    def __init__(self, control: ControlPlane, caller: Caller) -> None:
+        self._control, self._caller = control, caller
+
+    def get(self, tenant: str, receipt_id: str) -> Receipt:
+        """Issue a receipt again, with its current state."""
+        check_id(receipt_id, "receipt id")
+
+        def find(transaction: Transaction) -> Decision:
+            decision = self._control.decided.receipts.get(receipt_id)
+            if not decision or decision.tenant != transaction.tenant.id:
+                raise NotFound("The tenant has no receipt with this id.")
+            return decision
+
+        decision = self._control.run(self._caller, tenant, "receipt.get", find)
+        return issuer(self._control, decision.tenant or "")(decision)
+
+    def list(self, tenant: str) -> list[Receipt]:
+        """Every receipt of the tenant, oldest first."""
+        decisions, issue = unsigned(self, tenant)
+        return [*map(issue, decisions)]
+
+
+def unsigned(view: Receipts, tenant: str) -> tuple[list[Decision], Callable[[Decision], Receipt]]:
+    """For a page that shows a few of many. Not a method, which would make decisions public."""
+    control = view._control
+    tenant_id = control.permit(view._caller, tenant, "receipt.list").id
+    decisions = [found for found in tuple(control.decided.receipts.values()) if found.tenant == tenant_id]
+    control.refresh()
+    return decisions, issuer(control, tenant_id)
+
+
+def issuer(control: ControlPlane, tenant_id: str) -> Callable[[Decision], Receipt]:
+    """Issues receipts for decisions that have been committed, all under one checkpoint."""
+    checkpoint, note = sign_checkpoint(control, tenant_id)
+
+    def issue(decision: Decision) -> Receipt:
+        facts = decision.details["receipt"]
+        with control.database.read() as sql:
+            row = sql.execute("SELECT seq FROM receipts WHERE id = ?", (facts["id"],)).fetchone()
+            if not row:
+                raise ControlDamaged("A receipt's row is missing.")
+            log = Log(sql, tenant_id)
+            [line] = log.page(row[0], row[0] + 1)
+            proof = merkle.inclusion_proof(row[0], checkpoint.size, log.subtree)
+        document = facts | {
+            "version": 1,
+            "tenant": control.decided.tenants[tenant_id].name,
+            "erased_at": decision.time,
+            "state": "final" if control.decided.is_final(decision) else "effective",
+            "issued_at": clock.to_text(clock.now()),
+            "out_of_reach": OUT_OF_REACH,
+            "event": line.decode(),
+            "inclusion_proof": [encode(step) for step in proof],
+            "checkpoint": note,
+        }
+        return Receipt(**sign_document("receipt", document, control.keyring.signers(tenant_id)))
+
+    return issue
+
+
+def receipt_facts(
+    transaction: Transaction,
+    scope: str,
+    counts: dict[str, int],
+    *,
+    stores: int,
+    uncounted: int = 0,
+    kept: Iterable[str] = (),
+) -> dict[str, Any]:
+    tenant = transaction.tenant
+    return {
+        "id": new_id(),
+        "scope": scope,
+        "purpose": transaction.request.purpose,
+        "stores": stores,
+        "uncounted_stores": uncounted,
+        "counts": counts,
+        "kept": ["Audit events, to show what was done. They hold no content and no user id.", *kept],
+        # The newest and not the current one: a rotation under way may have sealed the key to it already.
+        "last_epoch": transaction.control.keyring.epoch_numbers(tenant.id)[-1],
+        "production": tenant.policy.production,
+    }

@@ -1,0 +1,165 @@
+"""Everything that can be called over HTTP. One line here adds a method to the server, OpenAPI and both clients.
+
+The gate decides who may call what. Nothing that takes a path, or is for the keyring's holder alone, belongs here.
+"""
+
+from secure_memory._base import inputs
+from secure_memory._core.access.credentials import Credentials
+from secure_memory._core.lifecycle.policies import Policies
+from secure_memory._core.lifecycle.rotation import Keys
+from secure_memory._core.proof.audit import Audit
+from secure_memory._core.proof.receipts import Receipts
+from secure_memory.integrations.wire.operation import OPERATIONS as OPERATIONS
+from secure_memory.integrations.wire.operation import Calls, Download, Link, Mode, Operation, Sync
+from secure_memory.memory.memory import Memory
+from secure_memory.privacy.cases.desk import Cases
+from secure_memory.privacy.holds import Holds
+from secure_memory.vault import Vault
+
+
+class MemoryCalls(Calls[Mode]):
+    """A remote `Memory`. From its first answer on, it stays with the store that it met, and so notices an erasure."""
+
+    _group = "memory"
+
+    add = Operation(Memory.add)
+    add_many = Operation(Memory.add_many)
+    recall = Operation(Memory.recall)
+    messages = Operation(Memory.messages)
+    sessions = Operation(Memory.sessions)
+    remember = Operation(Memory.remember)
+    correct = Operation(Memory.correct)
+    entries = Operation(Memory.entries)
+    pin = Operation(Memory.pin)
+    finish = Operation(Memory.finish)
+    anchors = Operation(Memory.anchors)
+    forget = Operation(Memory.forget)
+    discard = Operation(Memory.discard)
+    flush = Operation(Memory.flush)
+    trace = Operation(Memory.trace)
+    embedding_status = Operation(Memory.embedding_status)
+    context = Operation(Memory.context)
+    preserve = Operation(Memory.preserve)
+    recover = Operation(Memory.recover)
+    confirm = Operation(Memory.confirm)
+    links = Operation(Memory.links)
+    unlink = Operation(Memory.unlink)
+    profile = Operation(Memory.profile)
+    index = Operation(Memory.index)
+    related = Operation(Memory.related)
+    upkeep = Operation(Memory.upkeep)
+
+    @property
+    def binding(self) -> str | None:
+        return self._handle.get("binding")
+
+
+AnyMemory = Memory | MemoryCalls[Sync]
+
+
+class AuditCalls(Calls[Mode]):
+    _group = "audit"
+
+    key = Operation(Audit.key)
+    checkpoint = Operation(Audit.checkpoint)
+    inclusion_proof = Operation(Audit.inclusion_proof)
+    consistency_proof = Operation(Audit.consistency_proof)
+    events = Operation(Audit.events)
+    export = Download(Audit.export, source=Audit._stream)
+    witnessed = Operation(Audit.witnessed)
+    collect_cosignatures = Operation(Audit.collect_cosignatures)
+    deep_check = Operation(Audit.deep_check)
+
+
+class ReceiptCalls(Calls[Mode]):
+    _group = "receipts"
+
+    get = Operation(Receipts.get)
+    list = Operation(Receipts.list)
+
+
+class CaseCalls(Calls[Mode]):
+    _group = "cases"
+
+    open = Operation(Cases.open)
+    list = Operation(Cases.list)
+    get = Operation(Cases.get)
+    request_identity = Operation(Cases.request_identity)
+    confirm_identity = Operation(Cases.confirm_identity)
+    extend = Operation(Cases.extend)
+    holdings = Operation(Cases.holdings)
+    plan = Operation(Cases.plan)
+    search_mentions = Operation(Cases.search_mentions)
+    mentions = Operation(Cases.mentions)
+    review_mentions = Operation(Cases.review_mentions)
+    withhold = Operation(Cases.withhold)
+    correct = Operation(Cases.correct)
+    approve = Operation(Cases.approve)
+    resume = Operation(Cases.resume)
+    export = Operation(Cases.export)
+    release = Operation(Cases.release)
+    refuse = Operation(Cases.refuse)
+    withdraw = Operation(Cases.withdraw)
+
+
+class HoldCalls(Calls[Mode]):
+    _group = "holds"
+
+    place = Operation(Holds.place)
+    list = Operation(Holds.list)
+    lift = Operation(Holds.lift)
+    restrictions = Operation(Holds.restrictions)
+    lift_restriction = Operation(Holds.lift_restriction)
+
+
+class PolicyCalls(Calls[Mode]):
+    _group = "policies"
+
+    purposes = Operation(Policies.purposes)
+    explain = Operation(Policies.explain)
+    record_of_processing = Operation(Policies.record_of_processing)
+
+
+class KeyCalls(Calls[Mode]):
+    _group = "keys"
+
+    status = Operation(Keys.status)
+    rotate = Operation(Keys.rotate)
+    retire = Operation(Keys.retire)
+
+
+class CredentialCalls(Calls[Mode]):
+    _group = "credentials"
+
+    list = Operation(Credentials.list)
+    revoke = Operation(Credentials.revoke)
+
+
+class VaultCalls(Calls[Mode]):
+    erase = Operation(Vault.erase)
+    export = Operation(Vault.export)
+    breach_scope = Operation(Vault.breach_scope)
+
+    def __init__(self, link: Link) -> None:
+        super().__init__(link)
+        self.audit = AuditCalls[Mode](link)
+        self.cases = CaseCalls[Mode](link)
+        self.holds = HoldCalls[Mode](link)
+        self.policies = PolicyCalls[Mode](link)
+        self.credentials = CredentialCalls[Mode](link)
+        self.keys = KeyCalls[Mode](link)
+        self.receipts = ReceiptCalls[Mode](link)
+
+    def memory(
+        self, tenant: str, user: str, *, purpose: str | None = None, temporary: bool = False, binding: str | None = None
+    ) -> MemoryCalls[Mode]:
+        """A handle on a person's memory. Nothing is sent until one of its methods is called."""
+        memory: MemoryCalls[Mode] = MemoryCalls(self._link)
+        memory._handle = {
+            "tenant": inputs.check_name(tenant, "tenant"),
+            "user": inputs.check_id(user, "user id"),
+            "purpose": purpose,
+            "temporary": bool(temporary),
+            "binding": binding,
+        }
+        return memory

@@ -1,0 +1,1 @@
+"""Grading what a summary has kept of some anchors."""

@@ -1,7 +1,0 @@
-"""How an installation is set up: one TOML file, under the environment, under flags."""
-
-from secure_memory.settings.model import Allowance, Settings
-from secure_memory.settings.reading import secret
-from secure_memory.settings.sources import PREFIX, Sources
-
-__all__ = ["PREFIX", "Allowance", "Settings", "Sources", "secret"]

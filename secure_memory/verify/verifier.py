@@ -1,0 +1,195 @@
+"""The offline check of an audit export. It streams, and needs only the export and a public key."""
+
+import re
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from secure_memory._base.files import StrPath, named_os_errors
+from secure_memory._base.text import counted
+from secure_memory.errors import NewerFormat, UnreadableFile, VerificationFailed
+from secure_memory.verify import diagnosis, events, merkle
+from secure_memory.verify.checkpoints import COSIGNATURE, Checkpoint, LogKey, VerifierKey, decode, encode
+
+EVENTS_FILE, CHECKPOINT_FILE, START_FILE = "events.jsonl", "checkpoint", "start"
+_MAX_LINE_BYTES = 16 * 2**20
+_MAX_NOTE_BYTES = 2**20
+_START = re.compile(r"([1-9][0-9]{0,17})\n((?:[A-Za-z0-9+/]{43}=\n)+)")
+
+
+@dataclass(frozen=True, slots=True)
+class DeclaredRestore:
+    """A restore from backup, which began log generation `generation` at event `event`."""
+
+    generation: int
+    event: int
+    events_lost_at_least: int
+
+
+@dataclass(frozen=True, slots=True)
+class Verified:
+    """The events from `first` up to `size` are those that the checkpoint signs."""
+
+    origin: str
+    first: int
+    size: int
+    restores: list[DeclaredRestore]
+
+
+def verify_export(
+    directory: StrPath,
+    key: str,
+    *,
+    since: str | None = None,
+    witnesses: Iterable[str] = (),
+    accept_restores: Collection[int] = (),
+) -> Verified:
+    """Check an export against the text of `audit key`, and of an earlier checkpoint if `since` is given.
+
+    Raises VerificationFailed, whose `damage` names the kind of fault and whose `event` is the first bad one.
+    """
+    folder, log_key = Path(directory), LogKey.parse(key)
+    # 1. Both checkpoints carry both of the log's signatures, and the new one each witness's.
+    checkpoint = log_key.verify(_read_small(folder / CHECKPOINT_FILE), [*map(_witness_key, witnesses)])
+    earlier = None if since is None else _earlier_checkpoint(since, log_key)
+    # 2. The events form one chain, whose tree has the signed root.
+    with named_os_errors():
+        tree = _starting_tree(folder / START_FILE)
+    first = tree.size
+    if first > checkpoint.size:
+        raise VerificationFailed("The export starts after the end of its checkpoint.")
+    if first and (earlier is None or earlier.size < first):
+        raise VerificationFailed(
+            f"The export starts at event {first}; it needs an earlier checkpoint that covers the events before.",
+            damage="incomplete",
+        )
+    with named_os_errors(), _present(folder / EVENTS_FILE).open("rb") as file:
+        lines = iter(partial(file.readline, _MAX_LINE_BYTES), b"")
+        earlier_root, restores, is_newer = _walk(lines, tree, checkpoint, earlier.size if earlier else -1)
+    if tree.root() != checkpoint.root:
+        if first == checkpoint.size:
+            raise VerificationFailed("The export has no events, and does not start at the signed root.", damage="edit")
+        last = checkpoint.size - 1
+        cause = f"Event {last} was edited, or an earlier one was and the chain recomputed."
+        raise VerificationFailed(cause, damage="edit", event=last)
+    # Only now, so that an edit cannot pass for a newer version. Such events may declare a restore in another way.
+    if is_newer:
+        raise NewerFormat("The log has events that were written by a newer version.")
+    # 3. Each change of generation was declared.
+    began_in = 1 if not first or earlier is None else earlier.generation
+    if first and not restores and checkpoint.generation > began_in:
+        cause = "The log changed generation before the export's first event; export it from the start."
+        raise VerificationFailed(cause, damage="incomplete")
+    # A generation below the earlier checkpoint's is a rollback, which the next step names.
+    if began_in <= checkpoint.generation != (restores[-1].generation if restores else began_in):
+        raise VerificationFailed("The log changed generation without declaring a restore.", damage="fork")
+    # 4. The log extends the earlier checkpoint, except where a declared restore cut that off.
+    if earlier:
+        restores = _compare(earlier, earlier_root, checkpoint, restores, began_in)
+    # 5. The auditor has accepted each restore.
+    for restore in restores:
+        if restore.generation not in accept_restores:
+            raise VerificationFailed(
+                f"Declared restore, at least {restore.events_lost_at_least} events lost. "
+                f"Accept it with --accept-restore {restore.generation}.",
+                damage="restore",
+                event=restore.event,
+            )
+    return Verified(checkpoint.origin, first, checkpoint.size, restores)
+
+
+def _witness_key(text: str) -> VerifierKey:
+    key = VerifierKey.parse(text.strip())
+    if key.kind != COSIGNATURE:
+        raise UnreadableFile("This is not a key that a witness printed.")
+    return key
+
+
+def _earlier_checkpoint(text: str, log_key: LogKey) -> Checkpoint:
+    try:
+        # The auditor's own copy may have passed through a shell or a mail program.
+        return log_key.verify("\n".join(text.strip().splitlines()) + "\n")
+    except VerificationFailed as failure:
+        raise VerificationFailed(f"The earlier checkpoint fails. {failure}", damage=failure.damage) from None
+
+
+def _present(path: Path) -> Path:
+    if not path.is_file():
+        raise VerificationFailed(f"The export has no file `{path.name}`.")
+    return path
+
+
+def _read_small(path: Path) -> str:
+    with named_os_errors(), _present(path).open("rb") as file:
+        return file.read(_MAX_NOTE_BYTES).decode(errors="replace")
+
+
+def _starting_tree(path: Path) -> merkle.GrowingTree:
+    """An incremental export gives the subtree roots of the events that it leaves out."""
+    if not path.exists():
+        return merkle.GrowingTree()
+    match = _START.fullmatch(_read_small(path))
+    if not match or match[2].count("\n") != int(match[1]).bit_count():
+        raise VerificationFailed(f"The export's `{START_FILE}` file is malformed.")
+    return merkle.GrowingTree(int(match[1]), [*map(decode, match[2].split())])
+
+
+def _walk(
+    lines: Iterator[bytes], tree: merkle.GrowingTree, checkpoint: Checkpoint, earlier_size: int
+) -> tuple[bytes | None, list[DeclaredRestore], bool]:
+    """Grow the tree. Return its root at the earlier size, the restores on the way, and whether any event is newer."""
+    previous = None if tree.size else events.NO_PREVIOUS
+    earlier_root = tree.root() if tree.size == earlier_size else None
+    size, is_newer = checkpoint.size, False
+    restores: list[DeclaredRestore] = []
+    for seq, line in enumerate(lines, tree.size):
+        event = diagnosis.parse(line)
+        if event.get("seq") != seq or (previous and event.get("prev") != previous) or line[-1] != 0x0A or seq >= size:
+            raise diagnosis.diagnose(line, lines, previous, tree, checkpoint)
+        if isinstance(version := event.get("v"), int) and version > events.VERSION:
+            is_newer = True
+        elif event.get("action") == events.RESTORE_ACTION:
+            restores.append(_declared_restore(event, tree, restores[-1].generation if restores else 1))
+        leaf = merkle.leaf_hash(line[:-1])
+        previous = leaf.hex()
+        tree.append(leaf)
+        if tree.size == earlier_size:
+            earlier_root = tree.root()
+    if tree.size < size:
+        cause = f"The export was truncated: it ends before event {tree.size} of {size}."
+        raise VerificationFailed(cause, damage="truncation", event=tree.size)
+    return earlier_root, restores, is_newer
+
+
+def _declared_restore(event: dict[str, Any], tree: merkle.GrowingTree, generation_before: int) -> DeclaredRestore:
+    seq = tree.size
+    match detail := event.get("detail", {}):
+        case {"generation": int(generation), "events_lost_at_least": int(lost)}:
+            names_this_tree = (detail.get("restored_size"), detail.get("restored_root")) == (seq, encode(tree.root()))
+            if names_this_tree and generation > generation_before and lost >= 0:
+                return DeclaredRestore(generation, seq, lost)
+    raise VerificationFailed(f"Event {seq} declares a restore that does not fit the log.", damage="edit", event=seq)
+
+
+def _compare(
+    earlier: Checkpoint, root_then: bytes | None, checkpoint: Checkpoint, restores: list[DeclaredRestore], began_in: int
+) -> list[DeclaredRestore]:
+    """Return the restores, with any loss that the earlier checkpoint proves."""
+    cut = next((restore for restore in restores if restore.generation > earlier.generation), None)
+    is_ancestor = earlier.generation in (began_in, *(restore.generation for restore in restores))
+    if cut and checkpoint.generation > earlier.generation and (earlier.size > cut.event or not is_ancestor):
+        proven = DeclaredRestore(cut.generation, cut.event, max(cut.events_lost_at_least, earlier.size - cut.event))
+        return [proven if restore is cut else restore for restore in restores]
+    if earlier.generation > checkpoint.generation or earlier.size > checkpoint.size:
+        raise VerificationFailed(
+            f"The log was rolled back: it has {counted(checkpoint.size, 'event')} "
+            f"of generation {checkpoint.generation}, and once had {earlier.size} of generation {earlier.generation}.",
+            damage="rollback",
+            event=checkpoint.size,
+        )
+    if root_then != earlier.root:
+        cause = f"The log has forked: up to size {earlier.size} it is not the log of the earlier checkpoint."
+        raise VerificationFailed(cause, damage="fork")
+    return restores
