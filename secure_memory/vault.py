@@ -1,19 +1,19 @@
 """The vault: the way in to everything else."""
 
-from contextlib import closing
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Self
 
 from secure_memory._base import clock, inputs
 from secure_memory._base.files import StrPath
 from secure_memory._core.access.credentials import Credentials, Proof, authenticate, require_known
-from secure_memory._core.access.permissions import LOCAL, Caller, Request, check_credential, require_local
+from secure_memory._core.access.permissions import LOCAL, Caller, Request, require_local
+from secure_memory._core.access.sessions import Sessions
 from secure_memory._core.deletion import erasure, retention
 from secure_memory._core.gate.gate import Gate
 from secure_memory._core.keys.decisions import ERASING
 from secure_memory._core.keys.hsm import Hsm
-from secure_memory._core.keys.keyring import Keyring
 from secure_memory._core.keys.providers import Custody
 from secure_memory._core.lifecycle import opening, restore, schedule, tenants
 from secure_memory._core.lifecycle.backups import Backups
@@ -25,7 +25,7 @@ from secure_memory._core.store.file import wipe_freed_memory
 from secure_memory.language import models
 from secure_memory.memory.derive.background import Background
 from secure_memory.memory.memory import Memory
-from secure_memory.privacy import breach
+from secure_memory.privacy import breach, chores
 from secure_memory.privacy.cases.desk import Cases
 from secure_memory.privacy.export import package
 from secure_memory.privacy.holds import Holds
@@ -50,6 +50,8 @@ class Vault:
         self.keys = Keys(gate, caller)
         self.credentials = Credentials(self._control, caller)
         self.receipts = Receipts(self._control, caller)
+        # For the server.
+        self.sessions, self.count_usage = Sessions(self._control), self._control.count_usage
 
     @classmethod
     def create(
@@ -112,9 +114,15 @@ class Vault:
         """
         at, file = opening.site(path, keyring, database), inputs.check_path(backup, "backup")
         newer = None if keys_from is None else inputs.check_path(keys_from, "newer backup")
-        with closing(at.keyring):
-            keys = Keyring(at.keyring, Custody(passphrase, hsm))
-            return restore.restore(restore.Plan(file, keys, newer, accept_older_ledger, accept_abandoned, progress), at)
+        plan = partial(
+            restore.Plan,
+            file,
+            keys_from=newer,
+            accept_older_ledger=accept_older_ledger,
+            accept_abandoned=accept_abandoned,
+            progress=progress,
+        )
+        return restore.restore(plan, at, Custody(passphrase, hsm), chores.apply_retention)
 
     @staticmethod
     def migrate(
@@ -168,10 +176,7 @@ class Vault:
 
     def tenants(self) -> list[str]:
         """The tenants' names; for a credential, its own tenant's alone."""
-        self._control.refresh()
-        check_credential(self._caller, self._control.decided)
-        known = self._control.decided.living
-        return [tenant.name for tenant in known if self._caller.tenant_id in (None, tenant.id)]
+        return self._control.tenant_names(self._caller)
 
     def memory(
         self, tenant: str, user: str, *, purpose: str | None = None, temporary: bool = False, binding: str | None = None
@@ -182,7 +187,7 @@ class Vault:
         """
         request = self._about(tenant, "memory", purpose, user)
         binding = None if binding is None else inputs.check_name(binding, "binding")
-        return Memory(self._gate, self._background, self._gate.handle(request, binding, is_temporary=bool(temporary)))
+        return Memory(self._background, self._gate.handle(request, binding, is_temporary=bool(temporary)))
 
     def erase(self, tenant: str, user: str, *, purpose: str | None = None) -> Receipt:
         """Destroy a person's keys and files, for all purposes or one. Someone unknown gets zero counts.
@@ -212,13 +217,13 @@ class Vault:
         span = [clock.to_text(inputs.check_time(*time)) for time in ((since, "since"), (until, "until"))]
         inputs.check_name(credential, "credential id")
         self._control.run(self._caller, tenant, "breach", lambda transaction: require_known(transaction, credential))
-        return breach.scope(self._control, Request(self._caller, tenant, "breach"), credential, *span)
+        return breach.scope(self._gate, Request(self._caller, tenant, "breach"), credential, *span)
 
     def apply_retention(self, tenant: str, *, progress: Progress | None = None) -> retention.Expired:
         """Delete what has outlived its period now, without waiting for the schedule. Raises ClockDoubted."""
         require_local(self._caller)
         self.check_time()
-        return retention.apply(self._gate, tenant, progress)
+        return chores.apply_retention(self._gate, tenant, progress)
 
     def check_time(self) -> None:
         """Raise ClockDoubted if the clock has jumped, or the vault has lain unused, for too long to be believed."""
@@ -226,9 +231,7 @@ class Vault:
 
     def confirm_time(self) -> datetime:
         """Declare that the clock is right, and return its time. What has outlived its period by then will expire."""
-        require_local(self._caller)
-        self._control.log_everywhere("time.confirm", {})
-        return self._control.time.confirm()
+        return self._control.confirm_time(self._caller)
 
     def _about(self, tenant: str, action: str, purpose: str | None, user: str) -> Request:
         purpose = None if purpose is None else inputs.check_name(purpose, "purpose")
@@ -239,14 +242,13 @@ class Vault:
     def run_scheduled(self) -> list[schedule.TaskRun]:
         """Do whatever the tenants' policies say is due. The server calls this by itself."""
         require_local(self._caller)
-        return schedule.run_scheduled(self._gate)
+        return schedule.run_scheduled(self._gate, chores.CHORES)
 
     def close(self) -> None:
         """Close the vault. On a view from `acting_as` this does nothing."""
-        if self._caller == LOCAL and self._control.database.is_ours:
+        if self._caller == LOCAL and self._control.is_open:
             self._background.close()
-            self._gate.close()
-            self._control.keyring.storage.close()
+            opening.close(self._gate)
 
     def __enter__(self) -> Self:
         return self

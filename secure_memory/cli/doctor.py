@@ -22,7 +22,6 @@ from rich.text import Text
 
 from secure_memory import Vault, VaultError
 from secure_memory._core.lifecycle.known_backups import Backup
-from secure_memory._core.lifecycle.policies import policy_in_force
 from secure_memory._core.policy.model import LanguageModel
 from secure_memory.cli import opening, output
 from secure_memory.cli.options import common
@@ -238,7 +237,7 @@ def _upkeep(vault: Vault) -> Iterator[Finding]:
         yield Finding("Key custody", "advice", detail, "Run `secure-memory keys move --to passphrase` or `pkcs11`.")
     else:
         yield Finding("Key custody", "ok", f"The keyring's provider is {provider}.")
-    for token in vault._control.keyring.unfinished_moves():
+    for token in vault.keys.unfinished_moves():
         detail = f"An interrupted move may have left keys in the token {token}, where they keep old copies alive."
         yield Finding(
             "Unfinished move", "advice", detail, "Run `secure-memory keys move` again, with the same variables."
@@ -262,7 +261,7 @@ def _language_models(vault: Vault) -> Iterator[Finding]:
     """A failure is only advice, since summaries are then picked without the model."""
     failures: dict[LanguageModel, str | None] = {}
     for tenant in vault.tenants():
-        if not (model := policy_in_force(vault.policies, tenant).language_model):
+        if not (model := vault.policies.in_force(tenant).language_model):
             continue
         if model not in failures:
             failures[model] = _failure_of(model)
@@ -302,7 +301,7 @@ def _log(vault: Vault, tenant: str) -> Finding:
 
 
 def _tenant_advice(vault: Vault, tenant: str) -> Iterator[tuple[str, str]]:
-    policy, keys = policy_in_force(vault.policies, tenant), vault.keys.status(tenant)
+    policy, keys = vault.policies.in_force(tenant), vault.keys.status(tenant)
     witnessed = vault.audit.witnessed(tenant)
     if not policy.production:
         yield f"Its policy, {policy.name}, is not for production.", "policy set FILE"

@@ -1,10 +1,12 @@
 """Anchors: text that an explicit call has pinned, kept byte for byte."""
 
 from dataclasses import replace
+from itertools import compress
 from typing import get_args
 
 from secure_memory._base import clock, inputs
-from secure_memory._core.store.work import Row, Work
+from secure_memory._core.store.reader import Row
+from secure_memory._core.store.work import Work
 from secure_memory.crypto.sealing import new_id
 from secure_memory.errors import AnchorClosed, NotFound
 from secure_memory.memory import rating
@@ -27,12 +29,10 @@ def prepare(session: str | None, text: str, kind: str, evidence: str | None, ver
 def pin(work: Work, prepared: Row, supersedes: str | None) -> Anchor:
     """Text that is pinned already stays as it is, so a stale writer can neither reopen nor revive it."""
     prepared = prepared | {"stored_at": clock.to_micros(work.now)}
-    text = as_anchor(prepared).text
-    rows = work.select("SELECT * FROM anchors WHERE session IS :session AND kind = :kind ORDER BY id DESC", prepared)
-    same = next((row for row in rows if as_anchor(row).text == text), None)
+    same = _with_the_same_text(work, prepared)
     # Leaving out a rule that someone has just asked for would be the worse mistake.
     same = None if same and (same["kind"], same["status"]) == ("rule", "done") else same
-    old = None if supersedes is None else _row(work, supersedes)
+    old = None if supersedes is None else _outline(work, supersedes)
     if old and old["status"] == "open":
         work.update("anchors", old["id"], status="superseded")
         if same and same["status"] == "open" and same["anchor_id"] != supersedes:
@@ -53,7 +53,7 @@ def _repeated(work: Work, stored: Row, prepared: Row) -> Anchor:
     own = as_anchor(prepared | {"anchor_id": stored["anchor_id"]})
     if not work.may_release:
         return own
-    [found] = _released(work, [stored])
+    [found] = _read(work, "id = ?", stored["id"])
     return replace(
         found,
         evidence=own.evidence if own.evidence == found.evidence else None,
@@ -62,18 +62,17 @@ def _repeated(work: Work, stored: Row, prepared: Row) -> Anchor:
 
 
 def finish(work: Work, anchor_id: str) -> Anchor:
-    row = _row(work, anchor_id)
-    work.release([row["id"]])
-    return as_anchor(work.update("anchors", row["id"], status="done") if row["status"] == "open" else row)
+    if (row := _outline(work, anchor_id))["status"] == "open":
+        work.update("anchors", row["id"], status="done")
+    return _read(work, "id = ?", row["id"])[0]
 
 
 def listed(work: Work, session: str | None, *, history: bool = False) -> list[Anchor]:
-    query = "SELECT * FROM anchors WHERE (session IS NULL OR session = ?) AND (status = 'open' OR ?) ORDER BY id"
-    return _released(work, work.select(query, (session, history)))
+    return _read(work, "(session IS NULL OR session = ?) AND (status = 'open' OR ?)", session, history)
 
 
 def everything(work: Work) -> list[Anchor]:
-    return _released(work, work.select("SELECT * FROM anchors ORDER BY id"))
+    return _read(work, "1")
 
 
 def as_anchor(row: Row) -> Anchor:
@@ -81,12 +80,17 @@ def as_anchor(row: Row) -> Anchor:
     return Anchor(row["anchor_id"], row["session"], kind=row["kind"], stored_at=stored_at, status=row["status"], **body)
 
 
-def _row(work: Work, anchor_id: str) -> Row:
-    for row in work.select("SELECT * FROM anchors WHERE anchor_id = ?", (anchor_id,)):
+def _outline(work: Work, anchor_id: str) -> Row:
+    for row in work.select("SELECT id, anchor_id, kind, status FROM anchors WHERE anchor_id = ?", (anchor_id,)):
         return row
     raise NotFound("No anchor has this id.")
 
 
-def _released(work: Work, rows: list[Row]) -> list[Anchor]:
-    work.release(row["id"] for row in rows)
-    return [as_anchor(row) for row in rows]
+def _with_the_same_text(work: Work, prepared: Row) -> Row | None:
+    text, among = as_anchor(prepared).text, "FROM anchors WHERE session IS :session AND kind = :kind ORDER BY id DESC"
+    is_same = work.compare(lambda: [as_anchor(row).text == text for row in work.stream(f"SELECT * {among}", prepared)])
+    return next(compress(work.select(f"SELECT id, anchor_id, kind, status {among}", prepared), is_same), None)
+
+
+def _read(work: Work, condition: str, *parameters: object) -> list[Anchor]:
+    return [*map(as_anchor, work.stream(f"SELECT * FROM anchors WHERE {condition} ORDER BY id", parameters))]

@@ -3,11 +3,13 @@
 import json
 import os
 from dataclasses import dataclass
+from functools import partial
 from hashlib import sha256
 from typing import Any
 
 from secure_memory._base import clock, inputs
-from secure_memory._core.store.work import AMONG, Row, Work
+from secure_memory._core.store.reader import AMONG, Row
+from secure_memory._core.store.work import Work
 from secure_memory.crypto.sealing import new_id
 from secure_memory.errors import InvalidInput, LimitExceeded, MessageConflict, NotFound
 from secure_memory.language import masking
@@ -16,7 +18,7 @@ from secure_memory.memory.rows import is_abandoned, raw_of, reading_of, source_o
 from secure_memory.memory.search import index
 from secure_memory.records import Added, Message, NewMessage, Session, Source
 
-_PLACE_OF_LAST = "SELECT coalesce(max(place), 0) FROM messages WHERE session = ?"
+_PLACE_OF_LAST = "SELECT coalesce(max(place), 0) FROM message_outlines WHERE session = ?"
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,34 +71,40 @@ def add(work: Work, batch: list[Prepared], *, keep_conflicts: bool = False) -> A
     seen: dict[str, Row] = {}
     places: dict[str, int] = {}
 
-    def holder(message_id: str) -> Row | None:
-        if message_id in seen:
-            return seen[message_id]
-        return next(work.stream("SELECT * FROM messages WHERE message_id = ?", (message_id,)), None)
+    def is_repeat(row: Row) -> bool | None:
+        """None if its id is free."""
+        if earlier := seen.get(row["message_id"]):
+            return _is_repeat(work, earlier, row)
+        for earlier in work.select("SELECT * FROM messages WHERE message_id = :message_id", row):
+            if (is_same := _is_repeat(work, earlier, row)) and row["source"]:
+                _follow_branch(work, earlier, row["source"])
+            return is_same
+        return None
 
     ids, search_rows = [], []
     for prepared in (_under_policy(work, prepared) for prepared in batch):
         row, session = dict(prepared.row), prepared.row["session"]
         row["stored_at"] = clock.to_micros(work.now)
-        while (earlier := holder(row["message_id"])) and not _is_repeat(work, earlier, row):
+        while (repeats := work.compare(partial(is_repeat, row))) is False:
             if not keep_conflicts:
                 raise MessageConflict
             row["message_id"] = id_beside(prepared.row["message_id"], row["message_id"], session, raw_of(row))
         ids.append(row["message_id"])
-        if not earlier:
-            last = places.get(session) or work.execute(_PLACE_OF_LAST, (session,)).fetchone()[0]
+        if not repeats:
+            last = places.get(session) or work.values(_PLACE_OF_LAST, (session,)).fetchone()[0]
             row["place"] = places[session] = last + 1
             seen[row["message_id"]] = row
             search_rows.append(prepared.search_row)
-        elif "id" in earlier and row["source"] and is_abandoned(row) != is_abandoned(earlier):
-            _change_branch(work, earlier["id"], row["source"])
     index.save(work, work.insert("messages", list(seen.values())), search_rows)
     return Added(ids, len(seen), len(batch) - len(seen))
 
 
-def _change_branch(work: Work, item: int, source: bytes) -> None:
-    """A later export shows that a message was edited away, or has come back. What was made of it is made anew."""
-    row = work.update("messages", item, source=source)
+def _follow_branch(work: Work, stored: Row, source: bytes) -> None:
+    """A later export may show that a message was edited away, or has come back. What was made of it is made anew."""
+    item, row = stored["id"], stored | {"source": source}
+    if is_abandoned(row) == is_abandoned(stored):
+        return
+    work.update("messages", item, source=source)
     index.replace(work, [item], [index.row_for(row)])
     derived = work.with_derived([item])
     unconfirmed = work.existing("entries", derived["entries"], "derived AND status = 'unconfirmed'")
@@ -119,9 +127,10 @@ def insert_changed(work: Work, row: Row, raw: dict[str, Any]) -> None:
 
 
 def messages(work: Work, session: str, after: str | None, limit: int | None) -> list[Message]:
-    start = 0 if after is None else row_of(work, items_of(work, [after])[0])["place"]
-    query = f"SELECT * FROM messages WHERE session = ? AND place > ? AND {rating.visible(work)} ORDER BY place LIMIT ?"
-    return [released(work, row) for row in work.select(query, (session, start, limit or -1))]
+    place_of = "SELECT place FROM message_outlines WHERE id = ?"
+    [start] = [0] if after is None else work.values(place_of, items_of(work, [after])).fetchone()
+    query = "SELECT * FROM messages WHERE session = ? AND place > ? ORDER BY place LIMIT ?"
+    return [_as_message(row) for row in work.select(query, (session, start, limit or -1))]
 
 
 def everything(work: Work, newest: int | None = None) -> list[Message]:
@@ -129,34 +138,28 @@ def everything(work: Work, newest: int | None = None) -> list[Message]:
         OR id IN (SELECT id FROM messages ORDER BY id DESC LIMIT coalesce(:newest, 0))
         OR id IN (SELECT s.value FROM entries e, json_each(e.sources) s)
         ORDER BY (SELECT min(id) FROM messages m WHERE m.session = messages.session AND m.place = 1), session, place"""
-    return [released(work, row) for row in work.select(query, {"newest": newest})]
-
-
-def row_of(work: Work, item: int) -> Row:
-    return work.select("SELECT * FROM messages WHERE id = ?", (item,))[0]
+    return [_as_message(row) for row in work.select(query, {"newest": newest})]
 
 
 def sessions(work: Work) -> list[Session]:
-    query = f"""SELECT session, count(*), min(at), max(at) FROM messages WHERE {rating.visible(work)}
-        GROUP BY session ORDER BY min(id)"""
-    return [Session(name, count, *map(clock.from_micros, times)) for name, count, *times in work.execute(query)]
+    query = "SELECT session, count(*), min(at), max(at) FROM messages GROUP BY session ORDER BY min(id)"
+    return [Session(name, count, *map(clock.from_micros, times)) for name, count, *times in work.values(query)]
 
 
 def items_of(work: Work, message_ids: list[str]) -> list[int]:
-    query = f"SELECT id FROM messages WHERE message_id {AMONG} ORDER BY id"
-    items = [item for (item,) in work.execute(query, (json.dumps(message_ids),))]
+    query = f"SELECT id FROM message_outlines WHERE message_id {AMONG} ORDER BY id"
+    items = [item for (item,) in work.values(query, (json.dumps(message_ids),))]
     if len(items) != len(set(message_ids)):
         raise NotFound("No message has this id.")
     return items
 
 
 def ids_of(work: Work, items_json: str) -> list[str]:
-    query = f"SELECT message_id FROM messages WHERE id {AMONG} ORDER BY id"
-    return [message_id for (message_id,) in work.execute(query, (items_json,))]
+    query = f"SELECT message_id FROM message_outlines WHERE id {AMONG} ORDER BY id"
+    return [message_id for (message_id,) in work.values(query, (items_json,))]
 
 
-def released(work: Work, row: Row) -> Message:
-    work.release([row["id"]])
+def _as_message(row: Row) -> Message:
     return Message(
         id=row["message_id"],
         session=row["session"],
@@ -186,7 +189,8 @@ def _under_policy(work: Work, prepared: Prepared) -> Prepared:
 
 
 def rate_the_rest(work: Work) -> None:
-    save_ratings(work, [rated(row) for row in work.stream("SELECT * FROM messages WHERE importance IS NULL")])
+    with work.unshown():
+        save_ratings(work, [rated(row) for row in work.stream("SELECT * FROM messages WHERE importance IS NULL")])
 
 
 def rated(row: Row) -> Prepared:
@@ -198,7 +202,7 @@ def rated(row: Row) -> Prepared:
 def save_ratings(work: Work, batch: list[Prepared]) -> None:
     """For those that are still as they were read."""
     query = f"SELECT id, salt FROM messages WHERE id {AMONG}"
-    unchanged = set(work.execute(query, (json.dumps([found.row["id"] for found in batch]),)))
+    unchanged = set(work.values(query, (json.dumps([found.row["id"] for found in batch]),)))
     if batch := [found for found in batch if (found.row["id"], found.row["salt"]) in unchanged]:
         work.put("messages", [found.row | {"salt": os.urandom(16)} for found in batch])
         index.replace(work, [found.row["id"] for found in batch], [found.search_row for found in batch])

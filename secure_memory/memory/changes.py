@@ -8,10 +8,13 @@ import json
 from bisect import bisect
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import takewhile
+from operator import itemgetter
 from typing import Literal, NamedTuple
 
 from secure_memory._base import clock
-from secure_memory._core.store.work import AMONG, DERIVED_FROM, Row, Work
+from secure_memory._core.store.reader import AMONG, DERIVED_FROM, Row
+from secure_memory._core.store.work import Work
 from secure_memory.crypto.sealing import new_id
 from secure_memory.errors import NotFound
 from secure_memory.language.change import words
@@ -25,8 +28,7 @@ _NEVER = 2**62
 # A link lapses with either end, and when its later statement was only meant for a while.
 _ENDS = f"""e.id, n.id, n.valid_from, n.derived OR n.valid_from = n.stored_at,
     min(coalesce(e.expires_at, {_NEVER}), coalesce(n.expires_at, {_NEVER})),
-    coalesce(iif(n.derived OR n.status <> 'confirmed', NULL, n.valid_until), {_NEVER}), e.sources, n.sources,
-    e.special OR n.special"""
+    coalesce(iif(n.derived OR n.status <> 'confirmed', NULL, n.valid_until), {_NEVER}), e.sources, n.sources"""
 _LINKED = f"""SELECT {_ENDS}, relation, judge, certainty, link_id
     FROM links l CROSS JOIN entries e ON e.id = earlier CROSS JOIN entries n ON n.id = later
     WHERE l.status = 'active'"""
@@ -35,8 +37,8 @@ _KEYED = f"""SELECT {_ENDS}, 'replaces', 'key', 1.0, NULL FROM entries e CROSS J
         SELECT id FROM entries WHERE key = e.key AND (valid_from, id) > (e.valid_from, e.id) ORDER BY valid_from, id)
     WHERE e.key IN (SELECT key FROM entries WHERE key > '' AND (sources <> '[]' OR id IN (SELECT later FROM links)))
     AND e.status <> 'corrected'"""
-_REPLY = f"""SELECT r.id FROM messages m CROSS JOIN messages r ON r.session = m.session
-    AND r.place BETWEEN m.place + 1 AND m.place + 5 CROSS JOIN search s ON s.id = r.id
+_REPLY = f"""SELECT r.id, {IS_ASSISTANTS} FROM message_outlines m CROSS JOIN message_outlines r ON r.session = m.session
+    AND r.place BETWEEN m.place + 1 AND m.place + 5 CROSS JOIN search_outlines s ON s.id = r.id
     WHERE m.id = ? AND ({IS_USERS} OR {IS_ASSISTANTS}) ORDER BY r.place"""
 _ENOUGH_OF_A_QUOTE, _CHARS_READ = 40, 20_000
 
@@ -50,7 +52,7 @@ class Edge(NamedTuple):
     until: int
     sources: str
     later_sources: str
-    is_special: bool
+
     relation: Relation
     judge: Judge
     certainty: float
@@ -74,15 +76,13 @@ class Outdated(NamedTuple):
 class Changes:
     """It stays in memory with the open store, until an entry or a link changes."""
 
-    def __init__(self, work: Work, replies: dict[int, list[int]], *, hides_special: bool) -> None:
-        self._version = (work.revisions, work.removals, hides_special)
+    def __init__(self, work: Work, replies: dict[int, list[int]]) -> None:
+        self._version = (work.revisions, work.removals)
         self._of_entry: dict[int, list[Edge]] = defaultdict(list)
         self._of_message: dict[int, list[Edge]] = defaultdict(list)
         self._of_reply: dict[int, list[Edge]] = defaultdict(list)
         self._replies, self._entries = replies, dict[int, Row]()
-        for edge in map(Edge._make, work.execute(f"{_LINKED} UNION ALL {_KEYED}")):
-            if hides_special and edge.is_special:
-                continue
+        for edge in map(Edge._make, work.values(f"{_LINKED} UNION ALL {_KEYED}")):
             self._of_entry[edge.earlier].append(edge)
             # A correction keeps the wrong entry's sources. Otherwise a shared source says the new thing too.
             kept = json.loads(edge.later_sources) * (edge.judge != "correction")
@@ -94,7 +94,7 @@ class Changes:
         query = (
             f"SELECT id, json_extract(sources, '$[#-1]') FROM entries WHERE {DERIVED_FROM} AND status = 'unconfirmed'"
         )
-        self._source_of: dict[int, int] = dict(work.execute(query, (json.dumps(list(self._of_message)),)))
+        self._source_of: dict[int, int] = dict(work.values(query, (json.dumps(list(self._of_message)),)))
         edges = [edge for some in self._of_entry.values() for edge in some]
         self._turning_points = sorted({at for edge in edges for at in (edge.since, edge.until, edge.expires_at)})
         self._ends_for: object = None
@@ -104,9 +104,9 @@ class Changes:
     @classmethod
     def of(cls, work: Work) -> "Changes":
         kept: Changes | None = work.cache.get("changes")
-        if not kept or kept._version != (work.revisions, work.removals, work.rules.hides_special):
+        if not kept or kept._version != (work.revisions, work.removals):
             replies = kept._replies if kept and kept._version[1] == work.removals else {}
-            kept = cls(work, replies, hides_special=work.rules.hides_special)
+            kept = cls(work, replies)
             # What this transaction has changed may yet be rolled back.
             if not work.has_changes:
                 work.cache["changes"] = kept
@@ -147,7 +147,8 @@ class Changes:
         if entry["derived"] and entry["sources"] == f"[{message}]":
             return [entry["fields"].get("evidence", entry["text"])]
         if message not in self._sentences:
-            rows = work.select("SELECT * FROM messages WHERE id = ?", (message,))
+            with work.unshown():
+                rows = work.select("SELECT * FROM messages WHERE id = ?", (message,))
             self._sentences[message] = [one for row in rows for one in sentences(reading_of(row).text[:_CHARS_READ])]
         said = self._sentences[message]
         return [one for one in said if len(said) == 1 or one in entry["text"] or _echoes(one, old)]
@@ -178,7 +179,8 @@ class Changes:
 
     def _entry(self, work: Work, item: int) -> Row:
         if item not in self._entries:
-            [row] = work.select("SELECT * FROM entries WHERE id = ?", (item,))
+            with work.unshown():
+                [row] = work.select("SELECT * FROM entries WHERE id = ?", (item,))
             self._entries[item] = row | {"text": (body := body_of(row))["text"], "fields": body}
         return self._entries[item]
 
@@ -186,12 +188,11 @@ class Changes:
         """The assistant's messages up to the person's next. Until that has come, more may follow."""
         if message in self._replies:
             return self._replies[message]
-        following = [item for (item,) in work.execute(_REPLY, (message,))]
-        assistants = work.existing("search", following, IS_ASSISTANTS)
-        end = next((place for place, item in enumerate(following) if item not in assistants), None)
-        if end is not None:
-            self._replies[message] = following[:end]
-        return following[:end]
+        following = work.values(_REPLY, (message,)).fetchall()
+        replies = [item for item, _ in takewhile(itemgetter(1), following)]
+        if len(replies) < len(following):
+            self._replies[message] = replies
+        return replies
 
 
 def _latest_first(edges: list[Edge], moment: int | None, now: int) -> list[Edge]:
@@ -238,7 +239,7 @@ def released(work: Work, old: Outdated | None) -> Change | None:
 def link(work: Work, earlier: int, later: int, relation: Relation, judge: Judge, certainty: float, status: str) -> None:
     """A pair is linked once, so that a link stays undone, and no two entries outdate each other."""
     query = "SELECT 1 FROM links WHERE earlier IN (?1, ?2) AND later IN (?1, ?2)"
-    if earlier != later and not work.execute(query, (earlier, later)).fetchone():
+    if earlier != later and not work.values(query, (earlier, later)).fetchone():
         row = {"link_id": new_id(), "earlier": earlier, "later": later, "relation": relation, "judge": judge}
         row |= {"certainty": certainty, "status": status, "stored_at": clock.to_micros(work.now)}
         work.insert("links", [row])
@@ -251,19 +252,19 @@ def doubt(work: Work, earlier: int, later: int) -> None:
 
 
 def doubted_by(work: Work, item: int) -> list[int]:
-    return [later for (later,) in work.execute("SELECT later FROM doubts WHERE id = ?", (item,))]
+    return [later for (later,) in work.values("SELECT later FROM doubts WHERE id = ?", (item,))]
 
 
 def drop_doubts(work: Work, end: Literal["id", "later"], items: list[int]) -> None:
-    if found := work.execute(f"SELECT id FROM doubts WHERE {end} {AMONG}", (json.dumps(items),)).fetchall():
+    if found := work.values(f"SELECT id FROM doubts WHERE {end} {AMONG}", (json.dumps(items),)).fetchall():
         work.delete_rows("doubts", [item for (item,) in found])
 
 
-def listed(work: Work, *, hides_special: bool, condition: str = "1", **parameters: object) -> list[Link]:
+def listed(work: Work, condition: str = "1", **parameters: object) -> list[Link]:
     query = f"""SELECT l.*, e.entry_id AS earlier_id, n.entry_id AS later_id FROM links l
         CROSS JOIN entries e ON e.id = earlier CROSS JOIN entries n ON n.id = later
-        WHERE NOT (:hides AND (e.special OR n.special)) AND {condition} ORDER BY n.valid_from, l.id"""
-    rows = work.select(query, {"hides": hides_special} | parameters)
+        WHERE {condition} ORDER BY n.valid_from, l.id"""
+    rows = work.select(query, parameters)
     work.release(row["id"] for row in rows)
     return [
         Link(
@@ -279,15 +280,15 @@ def listed(work: Work, *, hides_special: bool, condition: str = "1", **parameter
 
 def undo(work: Work, link_id: str) -> Link:
     wanted = "link_id = :wanted AND judge <> 'correction'"
-    if not listed(work, hides_special=work.rules.hides_special, condition=wanted, wanted=link_id):
+    if not listed(work, condition=wanted, wanted=link_id):
         raise NotFound("No link that can be undone has this id. To take back a correction, correct the entry again.")
     undo_where(work, "link_id = ?", link_id)
-    return listed(work, hides_special=False, condition=wanted, wanted=link_id)[0]
+    return listed(work, condition=wanted, wanted=link_id)[0]
 
 
 def undo_where(work: Work, condition: str, *parameters: object) -> None:
-    query = f"""SELECT l.id, earlier, sources FROM links l CROSS JOIN entries e ON e.id = earlier
+    query = f"""SELECT l.id, earlier, sources FROM links l CROSS JOIN entry_outlines e ON e.id = earlier
         WHERE {condition} AND l.status <> 'undone' AND judge <> 'correction'"""
-    for item, earlier, sources in work.execute(query, parameters).fetchall():
+    for item, earlier, sources in work.values(query, parameters).fetchall():
         work.update("links", item, status="undone")
         drop_doubts(work, "id", [earlier, *json.loads(sources)])

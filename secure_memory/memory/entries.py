@@ -7,7 +7,9 @@ from datetime import datetime, timedelta
 from typing import Any, get_args
 
 from secure_memory._base import clock, inputs
-from secure_memory._core.store.work import AMONG, Row, Work
+from secure_memory._core.deletion import periods
+from secure_memory._core.store.reader import AMONG, Reader, Row
+from secure_memory._core.store.work import Work
 from secure_memory.crypto.sealing import new_id
 from secure_memory.errors import InvalidInput, NotFound
 from secure_memory.language import masking, names, statements
@@ -17,7 +19,7 @@ from secure_memory.memory.rows import body_of, said_at
 from secure_memory.memory.search import index
 from secure_memory.records import Entry, EntryKind
 
-_LATER = "FROM entries n WHERE n.key = e.key AND (n.valid_from, n.id) > (e.valid_from, e.id)"
+_LATER = "FROM entry_outlines n WHERE n.key = e.key AND (n.valid_from, n.id) > (e.valid_from, e.id)"
 # An entry that was given no start is valid from its writing. That has happened, whatever the clock says now.
 # A keyed entry ends where the next with its key begins, whatever the order in which they arrived.
 _WITH_END = f"""
@@ -29,6 +31,7 @@ SELECT * FROM (
     FROM entries e
 )
 """
+_OUTLINES_WITH_END = _WITH_END.replace("FROM entries", "FROM entry_outlines")
 _NOT_ENDED = "NOT has_ended AND (ends IS NULL OR ends > :now)"
 VALID = f"""CASE WHEN :moment IS NULL THEN (has_begun OR valid_from <= :now) AND {_NOT_ENDED}
     ELSE valid_from <= :moment AND status <> 'retired' AND (ends IS NULL OR ends > :moment) END"""
@@ -111,23 +114,23 @@ def remember(work: Work, prepared: Prepared) -> Entry:
     row["sources"] = json.dumps(archive.items_of(work, prepared.message_ids))
     # The time is taken under the person's lock, so that its order is that of the writes.
     row |= moved(row, now := clock.to_micros(work.now))
-    ahead = "SELECT id FROM entries WHERE key = ? AND valid_from > ? AND valid_from = stored_at"
-    for (item,) in work.execute(ahead, (row["key"], now)).fetchall():
+    ahead = "SELECT id FROM entry_outlines WHERE key = ? AND valid_from > ? AND valid_from = stored_at"
+    for (item,) in work.values(ahead, (row["key"], now)).fetchall():
         move_back(work, item, now)
     index.save(work, work.insert("entries", [row]), [index.row_for_entry(row, prepared.body)])
     link_correction(work, row)
     # Where another entry ends this one, saying when is a read of that one.
-    query = "SELECT id, valid_from FROM entries WHERE key = :key AND valid_from > :valid_from"
+    query = "SELECT id, valid_from FROM entry_outlines WHERE key = :key AND valid_from > :valid_from"
     query += " AND coalesce(valid_from < :valid_until, 1) ORDER BY valid_from LIMIT 1"
-    successor = work.execute(query, row).fetchone() if work.may_release else None
+    successor = work.values(query, row).fetchone() if work.may_release else None
     work.release(successor[:1] if successor else ())
     return as_entry(work, row | {"ends": successor[1] if successor else row["valid_until"]})
 
 
 def link_correction(work: Work, row: Row) -> None:
     if wrong_id := inputs.decode_object(row["body"]).get("corrects"):
-        query = "SELECT id FROM entries WHERE entry_id = ? AND status = 'corrected'"
-        for (wrong,) in work.execute(query, (wrong_id,)).fetchall():
+        query = "SELECT id FROM entry_outlines WHERE entry_id = ? AND status = 'corrected'"
+        for (wrong,) in work.values(query, (wrong_id,)).fetchall():
             changes.link(work, wrong, row["id"], "corrects", "correction", 1.0, "active")
 
 
@@ -143,9 +146,13 @@ def moved(row: Row, stored_at: int) -> Row:
 
 def move_back(work: Work, item: int, now: int) -> None:
     """Date an entry anew that seems to have been stored later than now, because the clock was ahead."""
-    [row] = work.select("SELECT * FROM entries WHERE id = ?", (item,))
-    row = work.update("entries", item, **moved(row, now))
-    index.replace(work, [item], [index.row_for_entry(row, body_of(row))])
+
+    def redate() -> None:
+        [row] = work.select("SELECT * FROM entries WHERE id = ?", (item,))
+        work.update("entries", item, **moved(row, now))
+        index.replace(work, [item], [index.row_for_entry(row | moved(row, now), body_of(row))])
+
+    work.compare(redate)
 
 
 def insert_changed(work: Work, row: Row, body: dict[str, Any]) -> None:
@@ -156,7 +163,7 @@ def insert_changed(work: Work, row: Row, body: dict[str, Any]) -> None:
 def shown(work: Work, condition: str = VALID, order: str = "valid_from, id", **parameters: object) -> list[Row]:
     """The rows that an agent may see, by default those valid at `moment`, which by default is now."""
     now = clock.to_micros(clock.now())
-    query = f"{_WITH_END} WHERE {condition} AND coalesce(expires_at > :now, 1) AND {rating.visible(work)}"
+    query = f"{_WITH_END} WHERE {condition} AND coalesce(expires_at > :now, 1) "
     return work.select(f"{query} ORDER BY {order}", {"now": now, "moment": None} | parameters)
 
 
@@ -172,7 +179,8 @@ def listed(
     """The entries valid at a moment, by default now, or with `history` all of them."""
     wanted = {"key = :key": key, "kind = :kind": kind, VALID: None if history else True}
     conditions = " AND ".join([condition for condition, value in wanted.items() if value is not None] or ["1"])
-    rows = shown(work, conditions, key=key, kind=kind, moment=moment)
+    with work.unshown():
+        rows = shown(work, conditions, key=key, kind=kind, moment=moment)
     rows = rows if history else in_force(work, rows, moment)
     return released(work, [row for row in rows if entity is None or involves(row, entity)], moment)
 
@@ -190,7 +198,6 @@ def _can_be_set_aside(row: Row) -> bool:
 
 def profile(work: Work) -> dict[str, str]:
     rows, now = shown(work, f"key IS NOT NULL AND {VALID}"), clock.to_micros(clock.now())
-    work.release(row["id"] for row in rows)
     marks = [", ".join(filter(None, [doubt(row, now), outdating(work, row)])) for row in rows]
     return {row["key"]: body_of(row)["text"] + f" ({mark})" * bool(mark) for row, mark in zip(rows, marks, strict=True)}
 
@@ -220,12 +227,12 @@ def involves(row: Row, entity: str) -> bool:
 
 def everything(work: Work) -> list[Entry]:
     rows = work.select(f"{_WITH_END} ORDER BY valid_from, id")
-    return released(work, rows, known=changes.Changes(work, {}, hides_special=False))
+    return released(work, rows)
 
 
-def current(work: Work, entry_id: str) -> Row:
-    """An entry that has not been superseded, quarantined or not."""
-    query = f"{_WITH_END} WHERE entry_id = :wanted AND {_NOT_ENDED}"
+def current(work: Reader, entry_id: str) -> Row:
+    """The outline of an entry that has not been superseded, quarantined or not."""
+    query = f"{_OUTLINES_WITH_END} WHERE entry_id = :wanted AND {_NOT_ENDED}"
     for row in work.select(query, {"wanted": entry_id, "now": clock.to_micros(clock.now())}):
         return row
     raise NotFound("No current entry has this id.")
@@ -237,7 +244,7 @@ def visible_by_id(work: Work, entry_id: str) -> Row:
     raise NotFound("No current entry has this id.")
 
 
-def is_current(work: Work, entry_id: str) -> bool:
+def is_current(work: Reader, entry_id: str) -> bool:
     try:
         return bool(current(work, entry_id))
     except NotFound:
@@ -246,64 +253,67 @@ def is_current(work: Work, entry_id: str) -> bool:
 
 def correct(work: Work, entry_id: str, text: str) -> Entry:
     """Supersede an entry by one that differs in its text alone. The old one's mark keeps it out of summaries."""
-    row = current(work, entry_id)
-    [old], now = released(work, [row]), clock.to_micros(work.now)
-    is_planned = not row["has_begun"] and row["valid_from"] > now
-    notes: dict[str, Any] = {
-        "metadata": old.metadata,
-        "rationale": old.rationale,
+    row, now, whole = current(work, entry_id), clock.to_micros(work.now), "SELECT * FROM entries WHERE id = :id"
+    is_planned, notes = not row["has_begun"] and row["valid_from"] > now, dict[str, Any]()
+    # The notes of an entry in quarantine must not come out with its correction.
+    for old in map(body_of, [] if row["special"] and work.rules.hides_special else work.select(whole, row)):
+        notes = {name: old.get(name) for name in ("metadata", "rationale", "by")}
         # What a derived entry gives as evidence is the statement that is now found wrong.
-        "evidence": None if old.derived else old.evidence,
-        "by": old.by,
-        "entities": [name for name in old.entities if name not in old.text],
-    }
+        notes["evidence"] = None if row["derived"] else old.get("evidence")
+        notes["entities"] = [name for name in old["entities"] if name not in old["text"]]
+
+    def look() -> tuple[bool, list[int]]:
+        """Whether it was about live state, and the summaries that have its sentence from elsewhere too."""
+        [old] = map(body_of, work.select(whole, row))
+        quoted = inputs.encode_object({"": old["text"]}, "entry").partition(b":")[2].strip(b' "}')
+        repeats = work.values("SELECT id FROM summaries WHERE instr(body, ?)", (quoted,))
+        return old["live_state"], [item for (item,) in repeats]
+
+    is_live_state, repeats = work.compare(look)
     prepared = prepare(
         text,
-        kind=old.kind,
-        key=old.key,
-        valid_from=old.valid_from if is_planned else None,
+        kind=row["kind"],
+        key=row["key"],
+        valid_from=clock.from_micros(row["valid_from"]) if is_planned else None,
         valid_until=row["valid_until"] and clock.from_micros(row["valid_until"]),
-        message_ids=old.message_ids,
-        importance=old.importance if old.score == rating.SCORE_OF_LABEL[old.importance] else None,
-        core=old.tier == "core",
-        live_state=old.live_state,
-        corrects=old.id,
-        **({} if row["special"] and work.rules.hides_special else notes),
+        message_ids=archive.ids_of(work, row["sources"]),
+        importance=row["importance"] if row["score"] == rating.SCORE_OF_LABEL[row["importance"]] else None,
+        core=row["tier"] == "core",
+        live_state=is_live_state,
+        corrects=entry_id,
+        **notes,
     )
     prepared.row.update(moved(prepared.row, now), expires_at=row["expires_at"])
     start = prepared.row["valid_from"]
     work.update("entries", row["id"], valid_from=min(row["valid_from"], start), valid_until=start, status="corrected")
-    # The same sentence may have been said elsewhere too.
-    quoted = inputs.encode_object({"": old.text}, "entry").partition(b":")[2].strip(b' "}')
-    repeats = [item for (item,) in work.execute("SELECT id FROM summaries WHERE instr(body, ?)", (quoted,))]
     work.delete({"summaries": sorted({*repeats, *work.with_derived(json.loads(row["sources"]))["summaries"]})})
     return remember(work, prepared)
 
 
-def sources_of(work: Work, items: Iterable[int]) -> list[int]:
-    query = f"SELECT s.value FROM entries e, json_each(e.sources) s WHERE e.id {AMONG}"
-    return [source for (source,) in work.execute(query, (json.dumps(list(items)),))]
+def before_expiry(work: Work) -> None:
+    for table, item in list(periods.from_the_future(work)):
+        if table == "entries":
+            move_back(work, item, clock.to_micros(work.now))
+    _end_predecessors(work, periods.expired(work, work.rules)["entries"])
 
 
-def end_predecessors(work: Work, expiring: list[int]) -> None:
+def _end_predecessors(work: Work, expiring: list[int]) -> None:
     """An entry that expires must not bring back the value that it superseded."""
     query = f"""SELECT e.id, max(e.valid_from, min(n.valid_from)) FROM links l CROSS JOIN entries e ON e.id = earlier
         CROSS JOIN entries n ON n.id = later WHERE later {AMONG} AND l.status = 'active'
         AND e.derived AND e.status = 'unconfirmed' GROUP BY e.id"""
-    for item, ends in work.execute(query, (json.dumps(expiring),)).fetchall():
+    for item, ends in work.values(query, (json.dumps(expiring),)).fetchall():
         work.update("entries", item, valid_until=ends)
-    query = f"{_WITH_END} WHERE key IN (SELECT key FROM entries WHERE id {AMONG}) AND ends IS NOT valid_until"
+    query = f"{_OUTLINES_WITH_END} WHERE key IN (SELECT key FROM entries WHERE id {AMONG}) AND ends IS NOT valid_until"
     for row in work.select(query, (json.dumps(expiring),)):
         if row["id"] not in expiring:
             ends = min(row["ends"], clock.to_micros(work.reached)) if row["has_ended"] else row["ends"]
             work.update("entries", row["id"], valid_until=ends)
 
 
-def released(
-    work: Work, rows: list[Row], moment: int | None = None, known: changes.Changes | None = None
-) -> list[Entry]:
+def released(work: Work, rows: list[Row], moment: int | None = None) -> list[Entry]:
     work.release(row["id"] for row in rows)
-    known = known or changes.Changes.of(work)
+    known = changes.Changes.of(work)
     return [as_entry(work, row, known.of_entry(work, row["id"], moment)) for row in rows]
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from secure_memory import formats
-from secure_memory._core.gate.gate import Gate, Handle
+from secure_memory._core.gate.gate import Handle
 from secure_memory._core.store.work import Work
 from secure_memory.errors import SpecialCategoryRefused, UnreadableFile
 from secure_memory.formats import Found, FoundEntry, Notice, Reading
@@ -28,7 +28,7 @@ class _Message(NamedTuple):
     queued_id: str | None
 
 
-def import_files(gate: Gate, handle: Handle, paths: list[Path], progress: Progress | None) -> Imported:
+def import_files(handle: Handle, paths: list[Path], progress: Progress | None) -> Imported:
     sizes = [formats.size_of(path) for path in paths]
     for path in paths:
         formats.check_expansion(path, handle.purpose)
@@ -48,9 +48,9 @@ def import_files(gate: Gate, handle: Handle, paths: list[Path], progress: Progre
     for _, run in groupby(read(1, reading), type):
         for batch in _batches(run):
             if isinstance(batch[0], notes.Incoming):
-                counts.update(gate.access(handle, "entry.add", partial(_store_entries, batch, renamed)))
+                counts.update(handle.call("entry.add", partial(_store_entries, batch, renamed)))
             else:
-                stored, new_ids = gate.access(handle, "message.import", partial(_store_messages, batch))
+                stored, new_ids = handle.call("message.import", partial(_store_messages, batch))
                 counts.update(stored)
                 renamed |= new_ids
     return Imported(counts["messages"] + counts["entries"], counts["skipped"], counts["entries"], reading.notices())
@@ -107,7 +107,7 @@ def _is_wanted(work: Work, message: _Message, counts: _Counts) -> bool:
     """A prompt archived from the queue stands for the line that delivers it. If withdrawn, it is only marked so."""
     if message.queued_id is None:
         return True
-    is_held = bool(work.execute("SELECT 1 FROM messages WHERE message_id = ?", (message.queued_id,)).fetchone())
+    is_held = bool(work.values("SELECT 1 FROM message_outlines WHERE message_id = ?", (message.queued_id,)).fetchone())
     is_wanted: bool = is_held == (message.queued_id == message.prepared.row["message_id"])
     counts["skipped" if is_held else Notice.EVENTS] += not is_wanted
     return is_wanted
@@ -116,7 +116,9 @@ def _is_wanted(work: Work, message: _Message, counts: _Counts) -> bool:
 def _store_entries(batch: list[notes.Incoming], renamed: dict[str, str], work: Work) -> _Counts:
     counts: _Counts = Counter()
     for incoming in batch:
-        is_stored = _unless_refused(partial(notes.store, work, incoming, renamed, counts), counts)
+        is_stored = _unless_refused(
+            partial(work.compare, partial(notes.store, work, incoming, renamed, counts)), counts
+        )
         if is_stored is not None:
             counts["entries" if is_stored else "skipped"] += 1
     return counts

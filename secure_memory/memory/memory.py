@@ -1,26 +1,348 @@
 """The handle through which an agent uses one person's memory."""
 
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable
+from datetime import datetime, timedelta
+from functools import partial
+from pathlib import Path
+from typing import Any, get_args
+
+from secure_memory._base import inputs
+from secure_memory._base.files import StrPath
 from secure_memory._core.deletion import forgetting, periods
-from secure_memory._core.gate.opened import OpenedStore
-from secure_memory.errors import InvalidInput
-from secure_memory.memory.calls.archive import ArchiveCalls
-from secure_memory.memory.calls.context import ContextCalls
-from secure_memory.memory.calls.entries import EntryCalls
-from secure_memory.memory.calls.recall import RecallCalls
-from secure_memory.records import Forgotten
+from secure_memory._core.gate.gate import Call, Handle
+from secure_memory.errors import InvalidInput, Restricted
+from secure_memory.language.judge import judging
+from secure_memory.memory import anchors, archive, changes, entries, importing, notes, upkeep
+from secure_memory.memory.compaction import preserving, recovering
+from secure_memory.memory.context import assembly
+from secure_memory.memory.context.quoting import estimate_tokens
+from secure_memory.memory.derive.background import Background
+from secure_memory.memory.search import meaning, recall, reranking, trace
+from secure_memory.memory.search.filters import Filters
+from secure_memory.memory.search.recall import Ranking, Search
+from secure_memory.records import (
+    Added,
+    Anchor,
+    AnchorKind,
+    Context,
+    EmbeddingStatus,
+    Entry,
+    EntryKind,
+    Forgotten,
+    Hit,
+    Importance,
+    Imported,
+    Layer,
+    Link,
+    Message,
+    NewMessage,
+    Progress,
+    Session,
+    Trace,
+    Upkeep,
+)
 
 
-class Memory(ArchiveCalls, EntryCalls, RecallCalls, ContextCalls):
+class Memory:
     """One person's memory for one purpose; get it from `Vault.memory`. Threads may share it.
 
     Every call is checked and logged. A write is durable when it returns, and every later read sees it.
     Once the person is erased, every call raises Erased.
     """
 
+    def __init__(self, background: Background, handle: Handle) -> None:
+        self._background, self._handle, self._gate, self._call = background, handle, handle.gate, handle.call
+
     @property
     def binding(self) -> str | None:
         """A random id of the store that this handle has met. Pass it to `Vault.memory` to continue the handle."""
         return self._handle.store_id
+
+    def add(
+        self,
+        session: str,
+        message: dict[str, Any],
+        *,
+        id: str | None = None,
+        at: datetime | None = None,
+        importance: Importance | None = None,
+    ) -> str:
+        """Archive a message and return its id. `at` is when it was said.
+
+        A repeat of an id with the same session and content is skipped; any other raises MessageConflict.
+        """
+        return self.add_many(session, [NewMessage(message, id, at, None, importance)]).ids[0]
+
+    def add_many(self, session: str, messages: Iterable[dict[str, Any] | NewMessage]) -> Added:
+        """Archive all of the messages or none. Wrap one in NewMessage to give its id or time."""
+        inputs.check_id(session, "session id")
+        given = inputs.check_list(messages, "messages")
+        batch = archive.prepare_batch(session, [m if isinstance(m, NewMessage) else NewMessage(m) for m in given])
+        return self._call("message.add", lambda work: archive.add(work, batch))
+
+    def import_files(self, *paths: StrPath, progress: Progress | None = None) -> Imported:
+        """Import files, zips or folders. Nothing is stored unless all can be read; a repeat adds only what is new."""
+        if not all(isinstance(path, str | os.PathLike) for path in paths):
+            raise InvalidInput("Each file must be a path.")
+        with self._background.standing_back():
+            return importing.import_files(self._handle, [Path(path) for path in paths], progress)
+
+    def messages(self, session: str, *, after: str | None = None, limit: int | None = None) -> list[Message]:
+        """A session's messages in the order stored, from the one following the id `after`."""
+        inputs.check_id(session, "session id")
+        after = None if after is None else inputs.check_id(after, "message id")
+        limit = None if limit is None else inputs.check_count(limit, "limit")
+        return self._call("message.list", lambda w: archive.messages(w, session, after, limit))
+
+    def sessions(self) -> list[Session]:
+        return self._call("message.sessions", archive.sessions)
+
+    def remember(
+        self,
+        text: str,
+        *,
+        kind: EntryKind = "fact",
+        key: str | None = None,
+        valid_from: datetime | None = None,
+        valid_until: datetime | None = None,
+        message_ids: Iterable[str] = (),
+        metadata: dict[str, Any] | None = None,
+        importance: Importance | None = None,
+        rationale: str | None = None,
+        evidence: str | None = None,
+        by: str | None = None,
+        entities: Iterable[str] = (),
+        core: bool = False,
+        live_state: bool = False,
+        ttl: timedelta | None = None,
+    ) -> Entry:
+        """Store an entry. With a `key` it supersedes by `valid_from`; it is forgotten with any of its `message_ids`.
+
+        `core` loads it into every context. `live_state` marks a claim that may have gone stale. `ttl` deletes it.
+        """
+        prepared = entries.prepare(
+            text,
+            kind=kind,
+            key=key,
+            valid_from=valid_from,
+            valid_until=valid_until,
+            message_ids=message_ids,
+            metadata=metadata,
+            importance=importance,
+            rationale=rationale,
+            evidence=evidence,
+            by=by,
+            entities=entities,
+            core=core,
+            live_state=live_state,
+            ttl=ttl,
+        )
+        entries.refuse_secret_key(prepared)
+        return self._call("entry.add", lambda work: entries.remember(work, prepared))
+
+    def correct(self, entry_id: str, text: str) -> Entry:
+        """Supersede an entry with another text. The old one stays as history, and is not extracted again."""
+        inputs.check_id(entry_id, "entry id")
+        return self._call("entry.correct", lambda work: entries.correct(work, entry_id, text))
+
+    def confirm(self, entry_id: str, *, core: bool | None = None) -> Entry:
+        """Vouch that an entry holds; `core` puts it into every context, or takes it out. To reject it, `forget` it."""
+        inputs.check_id(entry_id, "entry id")
+        return self._call("entry.confirm", lambda work: upkeep.confirm(work, entry_id, core))
+
+    def entries(
+        self,
+        *,
+        key: str | None = None,
+        kind: EntryKind | None = None,
+        entity: str | None = None,
+        as_of: datetime | None = None,
+        history: bool = False,
+    ) -> list[Entry]:
+        """The entries valid now or at `as_of`, oldest first. `history` gives every version instead."""
+        key = None if key is None else inputs.check_id(key, "key")
+        kind = None if kind is None else inputs.check_choice(kind, "kind", get_args(EntryKind))
+        entity = None if entity is None else inputs.check_id(entity, "entity")
+        if history and as_of is not None:
+            raise InvalidInput("Give `as_of` or `history`, not both.")
+        moment = None if as_of is None else inputs.check_micros(as_of, "as_of")
+        return self._call("entry.list", lambda work: entries.listed(work, key, kind, entity, moment, history=history))
+
+    def links(self) -> list[Link]:
+        """Which entries were judged to outdate which, the doubtful and the undone included."""
+        return self._call("entry.list", changes.listed)
+
+    def unlink(self, link_id: str) -> Link:
+        """Undo a wrong link, so that it no longer outdates the earlier entry. It is not made again."""
+        inputs.check_id(link_id, "link id")
+        return self._call("entry.unlink", lambda work: changes.undo(work, link_id))
+
+    def profile(self) -> dict[str, str]:
+        """The current text under each key. A claim about live state is followed by its mark and age."""
+        return self._call("entry.list", entries.profile)
+
+    def index(self) -> str:
+        """A block for a prompt, with one quoted line for each current entry; empty if there are none."""
+        return self._call("entry.index", upkeep.index)
+
+    def related(self, entity: str) -> dict[str, int]:
+        """The other entities and people of the entries that involve this one, with how many entries they share."""
+        inputs.check_id(entity, "entity")
+        return self._call("entry.related", lambda work: upkeep.related(work, entity))
+
+    def upkeep(self) -> Upkeep:
+        """Demote entries unused for 30 days and merge duplicates; propose useful ones, and list doubtful changes."""
+        self._call("store.flush", lambda _: None)
+        if store_id := self._handle.store_id:
+            self._background.finish(self._handle.tenant, store_id)
+        uses = upkeep.recent_uses(self._gate, store_id) if store_id else Counter()
+        return self._call("entry.upkeep", lambda work: upkeep.run(work, uses, is_for_a_caller=True))
+
+    def export_notes(self, directory: StrPath) -> int:
+        """Write the current entries as Markdown, unencrypted, into a new or empty directory, and return how many."""
+        if not isinstance(directory, str | os.PathLike):
+            raise InvalidInput("The directory must be a path.")
+        return notes.export(self._handle, Path(directory))
+
+    def recall(
+        self,
+        query: str,
+        *,
+        limit: int = 10,
+        layers: Iterable[Layer] = ("archive", "entries"),
+        as_of: datetime | None = None,
+        session: str | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+        kind: str | None = None,
+        importance: Importance | None = None,
+        entity: str | None = None,
+        max_chars: int | None = None,
+        widen: int = 0,
+        explain: bool = False,
+        rerank: bool = False,
+    ) -> list[Hit]:
+        """Search all sessions, best hit first. `as_of` keeps what had been said, and what was valid, at that time.
+
+        `importance` is the least wanted. `max_chars` bounds the text of all hits together. `widen` adds that many
+        messages on each side of a hit, `explain` the reasons for its score, and `rerank` a cross-encoder's opinion.
+        """
+        filters = Filters.checked(layers, as_of, session, since, until, kind, importance, entity)
+        inputs.check_count(limit, "limit", most=inputs.MAX_HITS)
+        inputs.check_count(widen, "widen", least=0, most=50)
+        max_chars = None if max_chars is None else inputs.check_count(max_chars, "max_chars")
+        reranker, search = reranking.require_model() if rerank else None, recall.Search.checked(query, filters)
+        count, room = (max(limit, reranking.DEPTH), None) if reranker else (limit, max_chars)
+        hits = self._call("recall", lambda w: recall.recall(w, search, count, room, widen, explain=explain))
+        return reranking.rerank(reranker, query, hits, limit, max_chars) if reranker else hits
+
+    def trace(
+        self,
+        query: str,
+        *,
+        message_id: str | None = None,
+        entry_id: str | None = None,
+        limit: int = 10,
+        as_of: datetime | None = None,
+    ) -> Trace:
+        """Say why `recall` does or does not return one message or entry."""
+        if (message_id is None) == (entry_id is None):
+            raise InvalidInput("Give either `message_id` or `entry_id`.")
+        table, wanted = "entries" if message_id is None else "messages", inputs.check_id(message_id or entry_id, "id")
+        inputs.check_count(limit, "limit", most=inputs.MAX_HITS)
+        search = recall.Search.checked(
+            query, Filters(["archive", "entries"], None if as_of is None else inputs.check_micros(as_of, "as_of"))
+        )
+        try:
+            return self._call("recall.trace", lambda w: trace.trace(w, search, limit, table, wanted))
+        except Restricted:
+            return Trace("restricted")
+
+    def embedding_status(self) -> EmbeddingStatus:
+        """How far the background has come with embeddings."""
+        return self._call("recall.status", meaning.status)
+
+    def pin(
+        self,
+        session: str | None,
+        text: str,
+        *,
+        kind: AnchorKind = "rule",
+        evidence: str | None = None,
+        verify: str | None = None,
+        supersedes: str | None = None,
+    ) -> Anchor:
+        """Pin text to a session, or with None to all. `verify` says how to check progress; `supersedes` is an id.
+
+        Pinning the same text again changes nothing, so it cannot reopen what has been finished or superseded.
+        Only a finished rule comes into force again.
+        """
+        prepared = anchors.prepare(session, text, kind, evidence, verify)
+        supersedes = None if supersedes is None else inputs.check_id(supersedes, "anchor id")
+        return self._call("anchor.add", lambda work: anchors.pin(work, prepared, supersedes))
+
+    def finish(self, anchor_id: str) -> Anchor:
+        """Mark an anchor as done, which takes it out of the context."""
+        inputs.check_id(anchor_id, "anchor id")
+        return self._call("anchor.finish", lambda work: anchors.finish(work, anchor_id))
+
+    def anchors(self, session: str | None = None, *, history: bool = False) -> list[Anchor]:
+        """The open anchors pinned to this session or to all, in the order pinned. `history` adds closed ones."""
+        session = None if session is None else inputs.check_id(session, "session id")
+        return self._call("anchor.list", lambda w: anchors.listed(w, session, history=history))
+
+    def context(
+        self,
+        session: str,
+        *,
+        query: str | None = None,
+        max_chars: int | None = None,
+        max_tokens: int | None = None,
+        tokenizer: Callable[[str], int] | None = None,
+    ) -> Context:
+        """What an agent needs to go on with a session, within a budget: 8,000 characters unless one is given.
+
+        What answers the `query`, from any session, has the first claim on the room.
+        `tokenizer` counts a text's tokens; without it the estimate is on the safe side. Raises BudgetTooSmall if the
+        pinned rules alone do not fit.
+        """
+        inputs.check_id(session, "session id")
+        chars = inputs.check_count(max_chars, "max_chars") if max_chars is not None else 2**40 if max_tokens else 8000
+        search = None if query is None else Search.checked(query, Filters(["archive", "entries"]))
+        if max_tokens is None:
+            return self._call("context", lambda work: assembly.build(work, session, chars, Ranking.of(work, search)))
+        if not (tokenizer is None or callable(tokenizer)):
+            raise InvalidInput("`tokenizer` must be a function that counts a text's tokens.")
+        tokens, count = inputs.check_count(max_tokens, "max_tokens"), tokenizer or estimate_tokens
+        return self._call(
+            "context",
+            lambda work: assembly.within_tokens(work, session, chars, tokens, count, Ranking.of(work, search)),
+        )
+
+    def preserve(self, session: str, messages: Iterable[dict[str, Any] | NewMessage] = ()) -> preserving.Preserved:
+        """Before a host compacts: archive what is new in its window, and return the anchors for its summariser.
+
+        A message without an id is recognised by its content and its place among the session's latest.
+        """
+        inputs.check_id(session, "session id")
+        given = [m if isinstance(m, NewMessage) else NewMessage(m) for m in inputs.check_list(messages, "messages")]
+        batch, has_id = archive.prepare_batch(session, given), [message.id is not None for message in given]
+        stored = self._call("message.add", lambda w: preserving.archive_new(w, session, batch, has_id)) if batch else 0
+        pinned = self.anchors(session)
+        return preserving.Preserved(preserving.for_the_summariser(pinned), pinned, stored, len(batch) - stored)
+
+    def recover(self, session: str, summary: str, *, max_chars: int | None = None) -> recovering.Recovered:
+        """After a host has compacted: archive its summary, and return it with every anchor, once and byte for byte.
+
+        `max_chars` is the context's budget. An empty summary is not archived, and marks the context as degraded.
+        """
+        max_chars = None if max_chars is None else inputs.check_count(max_chars, "max_chars")
+        if inputs.check_text(summary, "summary", most=judging.MAX_SUMMARY_CHARS, blank=True).strip():
+            prepared = archive.prepare(session, NewMessage(recovering.as_message(summary)))
+            self._call("message.add", lambda work: recovering.archive_once(work, session, prepared))
+        return recovering.recovered(summary, self.anchors(session), self.context(session, max_chars=max_chars))
 
     def forget(
         self,
@@ -37,20 +359,25 @@ class Memory(ArchiveCalls, EntryCalls, RecallCalls, ContextCalls):
         `rekey` also gives the store a new key and issues a receipt, so that copies in backups can be made unreadable.
         """
         selectors = {"message_id": message_id, "session": session, "entry_id": entry_id, "key": key}
-        forgotten = forgetting.forget(self._gate, self._handle, selectors | {"anchor_id": anchor_id}, rekey=bool(rekey))
-        self._background.note(self._handle.tenant, self._handle.store_id)
-        return forgotten
+        return forgetting.forget(self._handle, selectors | {"anchor_id": anchor_id}, rekey=bool(rekey))
 
     def discard(self) -> None:
         """End a temporary memory, leaving nothing of it but audit events."""
         if not self._handle.is_temporary:
             raise InvalidInput("Only a temporary memory can be discarded.")
-        self._gate.access(self._handle, "store.discard", periods.require_none_protected, forgetting.discard)
+        self._call("store.discard", periods.require_none_protected, forgetting.discard)
 
     def flush(self) -> None:
         """Wait for the background's work on this memory, and until the store's own file holds every write."""
-        self._gate.access(self._handle, "store.flush", lambda _: None)
+        self._call("store.flush", lambda _: None)
         if store_id := self._handle.store_id:
             self._background.finish(self._handle.tenant, store_id)
-            self._gate.visit(store_id, OpenedStore.make_durable)
-            self._gate.control.refresh()
+            self._gate.make_durable(store_id)
+
+
+def addition(
+    memory: Memory, session: str, message: dict[str, Any], *, is_rated_later: bool = False, **options: Any
+) -> Call[Added]:
+    """`Memory.add` up to the gate, so that a server can take many callers' messages through it in one commit."""
+    batch = [archive.prepare(session, NewMessage(message, **options), rate_now=not is_rated_later)]
+    return Call(memory._handle.request("message.add"), partial(archive.add, batch=batch), handle=memory._handle)

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any, get_args, get_type_hints
 
 from secure_memory._base import clock, files, inputs
-from secure_memory._core.gate.gate import Gate, Handle
-from secure_memory._core.store.work import AMONG, Row, Work
+from secure_memory._core.gate.gate import Handle
+from secure_memory._core.store.reader import AMONG, Row
+from secure_memory._core.store.work import Work
 from secure_memory.errors import InvalidInput
 from secure_memory.formats import FoundEntry, Notice, markdown
 from secure_memory.formats.naming import digest
@@ -96,7 +97,7 @@ def store(work: Work, incoming: Incoming, renamed: dict[str, str], counts: Count
         row |= {"entry_id": version, "key": row["key"] or earlier["key"] or f"note:{digest(incoming.id)}", "derived": 0}
     wanted = {renamed.get(source, source) for source in prepared.message_ids}
     query = f"SELECT message_id FROM messages WHERE message_id {AMONG}"
-    sources = [source for (source,) in work.execute(query, (json.dumps(list(wanted)),))]
+    sources = [source for (source,) in work.values(query, (json.dumps(list(wanted)),))]
     entries.remember(work, entries.Prepared(row, prepared.body, prepared.search_row, sources))
     if earlier and earlier["key"] is None:
         work.update("entries", earlier["id"], key=row["key"])
@@ -126,9 +127,9 @@ def _authored(row: Row, incoming: Incoming) -> str:
     return digest({name: values.get(name) for name in _AUTHORED - ({"valid_from"} - incoming.given)})
 
 
-def export(gate: Gate, handle: Handle, directory: Path) -> int:
+def export(handle: Handle, directory: Path) -> int:
     files.require_vacant(directory)
-    current = gate.access(handle, "entry.export", lambda work: entries.listed(work, None, None, None))
+    current = handle.call("entry.export", lambda work: entries.listed(work, None, None, None))
     # An imported id may be any text, and so is no file name.
     notes = {f"{digest(entry.id)}.md": _as_json(entry) for entry in current}
     with files.named_os_errors():

@@ -7,7 +7,7 @@ _TASK = "statements"
 
 
 def mined(work: Work) -> int:
-    return int(work.execute("SELECT coalesce(max(item), 0) FROM progress WHERE task = ?", (_TASK,)).fetchone()[0])
+    return int(work.values("SELECT coalesce(max(item), 0) FROM progress WHERE task = ?", (_TASK,)).fetchone()[0])
 
 
 def set_mined(work: Work, item: int) -> None:
@@ -15,12 +15,12 @@ def set_mined(work: Work, item: int) -> None:
 
 
 def has_begun(work: Work) -> bool:
-    return bool(work.execute("SELECT 1 FROM progress WHERE task = ?", (_TASK,)).fetchone())
+    return bool(work.values("SELECT 1 FROM progress WHERE task = ?", (_TASK,)).fetchone())
 
 
 def is_by_earlier_version(work: Work) -> bool:
     """Whether another extractor has mined the store, and this one has not begun."""
-    return bool(work.execute("SELECT 1 FROM progress WHERE task = 'extraction'").fetchone()) and not has_begun(work)
+    return bool(work.values("SELECT 1 FROM progress WHERE task = 'extraction'").fetchone()) and not has_begun(work)
 
 
 def linking_task(*, by_words: bool, embedder: int) -> str:
@@ -31,7 +31,7 @@ def linking_task(*, by_words: bool, embedder: int) -> str:
 def linked(work: Work, task: str) -> int:
     """How far this task has come, or any that is at least as good."""
     pattern = task.replace("words", "*") + "*" * task.endswith(" ")
-    return int(work.execute("SELECT coalesce(max(item), 0) FROM progress WHERE task GLOB ?", (pattern,)).fetchone()[0])
+    return int(work.values("SELECT coalesce(max(item), 0) FROM progress WHERE task GLOB ?", (pattern,)).fetchone()[0])
 
 
 def set_linked(work: Work, task: str, item: int) -> None:

@@ -4,7 +4,8 @@ from dataclasses import replace
 from typing import Any, get_args
 
 from secure_memory._base import inputs
-from secure_memory._core.store.work import Row, Work
+from secure_memory._core.store.reader import Row
+from secure_memory._core.store.work import Work
 from secure_memory.errors import SpecialCategoryRefused
 from secure_memory.language.encoded import attached_texts
 from secure_memory.language.importance import Classification, classify, special_category_of
@@ -73,8 +74,3 @@ def under_policy(work: Work, row: Row, stored: dict[str, Any], *, may_quarantine
     ):
         raise SpecialCategoryRefused
     return row | {"special": int(is_special)}
-
-
-def visible(work: Work) -> str:
-    """An SQL condition. It is applied on reading, so that a stricter policy also hides what was stored before."""
-    return "NOT special" if work.rules.hides_special else "1"

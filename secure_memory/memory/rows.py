@@ -1,9 +1,11 @@
 """What a stored row says."""
 
+from functools import partial
 from typing import Any
 
 from secure_memory._base.inputs import decode_object
-from secure_memory._core.store.work import Row, Work
+from secure_memory._core.store.reader import Row
+from secure_memory._core.store.work import Work
 from secure_memory.language import masking, named_secrets
 from secure_memory.language.reading import Reading, read, text_of
 from secure_memory.records import Source
@@ -32,8 +34,8 @@ def shown_raw(work: Work, message: Row) -> dict[str, Any]:
     raw = raw_of(message)
     if len(message["raw"]) > _LONGEST_ANSWER_BYTES or not (value := named_secrets.bare_value(text_of(raw))):
         return raw
-    before = work.select("SELECT * FROM messages WHERE session = :session AND place = :place - 1", message)
-    if before and named_secrets.is_asked_for(text_of(raw_of(before[0]))):
+    before = partial(work.select, "SELECT * FROM messages WHERE session = :session AND place = :place - 1", message)
+    if work.compare(lambda: any(named_secrets.is_asked_for(text_of(raw_of(row))) for row in before())):
         return dict(masking.map_strings(raw, lambda _, text: text.replace(value, masking.MASK)))
     return raw
 

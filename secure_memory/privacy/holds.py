@@ -1,10 +1,11 @@
-"""Legal holds, and the lifting of restrictions. The ledger enforces both; a dossier says whom and why."""
+"""Legal holds, freezes, and the lifting of restrictions. The ledger enforces them; a dossier says whom and why."""
 
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
 
 from secure_memory._base import inputs
-from secure_memory._core.access.permissions import Caller
+from secure_memory._core.access.permissions import Caller, Request
 from secure_memory._core.control.dossiers import (
     Dossier,
     Dossiers,
@@ -15,11 +16,12 @@ from secure_memory._core.control.dossiers import (
     lift_mark,
     marks_in_force,
     place_mark,
+    survey,
 )
 from secure_memory._core.control.plane import ControlPlane, Transaction
 from secure_memory._core.keys.decisions import Decision
 from secure_memory.errors import ApprovalRequired, IllegalState, NotFound
-from secure_memory.privacy.cases.model import UNFINISHED, outline
+from secure_memory.privacy.cases.model import COPYING, OPEN, UNFINISHED, load, outline
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,7 +100,7 @@ class Holds:
             return [
                 Restriction(
                     mark_id,
-                    case.secrets.user if (case := Dossiers(transaction, "case").if_sound(mark_id)) else None,
+                    case.user if (case := Dossiers(transaction, "case").if_sound(mark_id)) else None,
                     purpose,
                     datetime.fromisoformat(mark.time),
                 )
@@ -142,10 +144,39 @@ def _describe(transaction: Transaction, mark: Decision) -> Hold:
     dossier, asked = Dossiers(transaction, "hold").if_sound(hold_id), transaction.rows("lift").get(hold_id)
     return Hold(
         id=hold_id,
-        user=dossier.secrets.user if dossier else None,
+        user=dossier.user if dossier else None,
         purpose=mark.details["purpose"],
         reason=dossier.fields["reason"] if dossier else None,
         placed_at=datetime.fromisoformat(mark.time),
         lift_requested_by=asked["by"] if asked else None,
         is_in_force=hold_id in transaction.control.decided.marks,
     )
+
+
+def freeze(transaction: Transaction, case_id: str) -> None:
+    """Keep what an open request for a copy asks for from expiring."""
+    # Someone else may have closed the case by now, and then nothing would ever lift this.
+    if _needs_freeze(case := load(transaction, case_id)):
+        place_mark(transaction, "freeze", case, outline(case, with_progress=False))
+
+
+def reconcile_freezes(control: ControlPlane, request: Request) -> None:
+    """Cases are in the database and freezes in the ledger, so a crash or a restore can part them."""
+    for case in survey(control, request, "case"):
+        if _needs_freeze(case) and case.row.id not in control.decided.marks:
+            control.transact(request, partial(freeze, case_id=case.row.id))
+    control.transact(request, _lift_needless)
+
+
+def _needs_freeze(case: Dossier) -> bool:
+    return case.fields["kind"] in COPYING and case.fields["state"] in OPEN
+
+
+def _lift_needless(transaction: Transaction) -> None:
+    """A request whose record is lost or damaged still needs an answer, so its freeze lasts while that may take."""
+    periods = transaction.tenant.policy.requests
+    for case_id, placed in marks_in_force(transaction, "freeze").items():
+        case = Dossiers(transaction, "case").if_sound(case_id)
+        latest_answer = periods.answer_within.then(periods.extension, datetime.fromisoformat(placed.time))
+        if not (_needs_freeze(case) if case else transaction.control.time.read().reached < latest_answer):
+            lift_mark(transaction, case_id)

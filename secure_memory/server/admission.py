@@ -87,7 +87,7 @@ class Admission:
             seen = view()
             known.passed_at = time.monotonic()
             if known.is_agent and (quota := known.account.quota) and stores and stores(body.data):
-                quota.reserve(vault._control, len(body.data))
+                quota.reserve(vault, len(body.data))
                 reserved.append((quota, len(body.data)))
             scope[IS_UNTOUCHED] = False
             return job(seen, body.data)
@@ -140,14 +140,12 @@ class Admission:
     def settle_quotas(self) -> None:
         for account in list(self._accounts.values()):
             if account.quota and account.quota.unsettled:
-                account.quota.settle(self._served.vault._control)
+                account.quota.settle(self._served.vault)
 
     def _remember(self, key: int, view: Vault) -> _Known:
-        tenant_id, role = view.caller.tenant_id or "", view.caller.role
-        if not (tenant := view._control.decided.tenants.get(tenant_id)):
-            raise Unauthenticated
+        tenant_id, name, role = view.caller.tenant_id or "", view.caller.tenant or "", view.caller.role
         if tenant_id not in self._accounts:
-            self._accounts[tenant_id] = Account(tenant_id, tenant.name, self._limits.of(tenant.name))
+            self._accounts[tenant_id] = Account(tenant_id, name, self._limits.of(name))
         if len(self._known) >= _MOST_REMEMBERED:
             self._known.popitem(last=False)
         self._known[key] = _Known((tenant_id, role), self._accounts[tenant_id], role == "agent", time.monotonic())

@@ -18,9 +18,10 @@ from secure_memory.integrations.wire import codec
 from secure_memory.integrations.wire.operation import OPERATIONS as OPERATIONS
 from secure_memory.integrations.wire.operation import Download, Operation
 from secure_memory.integrations.wire.transport import ExportHead
-from secure_memory.memory.additions import Addition
+from secure_memory.memory.memory import addition
 from secure_memory.server import limits, openapi
 from secure_memory.server.admission import Admission
+from secure_memory.server.batches import Addition
 from secure_memory.server.console import console_routes
 from secure_memory.server.middleware import Accounting, json_response
 from secure_memory.server.probes import Probes
@@ -151,13 +152,14 @@ def _handler(admission: Admission, operation: Operation[..., Any]) -> Handler:
     async def handle_add(request: Request) -> Response:
         def prepare(vault: Vault, body: bytearray) -> Addition:
             memory, arguments = operation.on_memory(vault, request.path_params["tenant"], body)
-            return Addition.of(memory, is_rated_later=admission.is_crowded(request), **arguments)
+            return addition(memory, is_rated_later=admission.is_crowded(request), **arguments)
 
-        async def store_the_rest(addition: Addition) -> None:
-            addition.stored_id = addition.stored_id or await admission.in_thread(addition.store_alone, request)
+        async def store_the_rest(call: Addition) -> None:
+            if not call.is_done:
+                await admission.in_thread(lambda: call.handle.gate.serve([call]), request)
 
         added = await admission.admit(request, prepare, stores=stores, then=store_the_rest, run=admission.batches.add)
-        return json_response(codec.dumps({"result": added.stored_id, "binding": added.memory.binding}))
+        return json_response(codec.dumps({"result": added.result.ids[0], "binding": added.handle.store_id}))
 
     return handle_add if operation.route == "memory/add" else handle
 

@@ -3,10 +3,12 @@
 import asyncio
 from collections.abc import Callable, Coroutine, Hashable, Sequence
 from contextvars import Context
+from functools import partial
 
 from secure_memory._base.logs import log
+from secure_memory._core.gate.gate import Call
 from secure_memory.errors import DatabaseUnavailable
-from secure_memory.memory.additions import Addition, add_together
+from secure_memory.records import Added
 from secure_memory.server.served_vault import loggable
 from secure_memory.server.sharing import Workers
 
@@ -15,6 +17,7 @@ _MOST = 32
 # After this the next batch begins beside one that is waiting, for a person's lock or for the database.
 _STUCK_SECONDS = 0.25
 
+Addition = Call[Added]
 _Request = tuple[Callable[[], Addition], asyncio.Future[Addition]]
 
 
@@ -27,7 +30,7 @@ class Batches:
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def add(self, lane: Hashable, prepare: Callable[[], Addition]) -> Addition:
-        """`prepare` runs in the thread. Unless its result comes back with a `stored_id`, nothing was stored."""
+        """`prepare` runs in the thread. Unless its call comes back done, nothing was stored."""
         answer: asyncio.Future[Addition] = asyncio.get_running_loop().create_future()
         if lane not in self._waiting:
             self._waiting[lane] = []
@@ -53,8 +56,9 @@ class Batches:
         def store() -> None:
             outcomes = [_prepared(prepare) for prepare, _ in batch]
             # The loop then answers while this thread writes the files, which needs no interpreter.
-            additions = [outcome for outcome in outcomes if isinstance(outcome, Addition)]
-            add_together(additions, lambda: loop.call_soon_threadsafe(tell, outcomes))
+            answer = partial(loop.call_soon_threadsafe, tell, outcomes)
+            calls = [outcome for outcome in outcomes if isinstance(outcome, Call)]
+            calls[0].handle.gate.serve(calls, answer) if calls else answer()
 
         try:
             await self._workers.run(lane, store)

@@ -4,11 +4,9 @@ import threading
 import time
 
 from secure_memory._base import clock
-from secure_memory._core.control.database import Sql
-from secure_memory._core.control.plane import ControlPlane
-from secure_memory._core.control.sealed_rows import SealedRows
 from secure_memory.errors import QuotaExceeded, RateLimited, Refused
 from secure_memory.server.settings import Allowance
+from secure_memory.vault import Vault
 
 SETTLE_SECONDS = 2.0
 _REFUSALS_CHECKED, _REFUSAL_SECONDS, _MOST_REFUSED = 10, 10.0, 50_000
@@ -70,10 +68,10 @@ class Quota:
         self._shared = self.unsettled = self._reserved = 0
         self._settled_at: float | None = None
 
-    def reserve(self, control: ControlPlane, size: int) -> None:
+    def reserve(self, vault: Vault, size: int) -> None:
         """Raise unless the day has room. `release` must follow."""
         if self._settled_at is None or time.monotonic() - self._settled_at > 2 * SETTLE_SECONDS:
-            self.settle(control, wait=self._settled_at is None)
+            self.settle(vault, wait=self._settled_at is None)
         with self._lock:
             seconds_left = self._turn_day()
             if self._shared + self.unsettled + self._reserved + size > self._most:
@@ -86,31 +84,21 @@ class Quota:
             self._reserved -= size
             self.unsettled += size * is_spent
 
-    def settle(self, control: ControlPlane, *, wait: bool = True) -> None:
+    def settle(self, vault: Vault, *, wait: bool = True) -> None:
         if not self._settling.acquire(wait):
             return
         try:
             with self._lock:
                 self._turn_day()
                 day, added = self._day, self.unsettled
-            total = control.commit(lambda sql: self._add(control, sql, day, added))
+            total = vault.count_usage(self._tenant_id, day, added)
             with self._lock:
                 if day == self._day:
-                    self._shared, self.unsettled = total, self.unsettled - added
+                    self._shared = self._shared + added if total is None else total
+                    self.unsettled -= added
             self._settled_at = time.monotonic()
         finally:
             self._settling.release()
-
-    def _add(self, control: ControlPlane, sql: Sql, day: int, added: int) -> int:
-        rows = SealedRows(sql, control.keyring.mac_key, self._tenant_id, "usage")
-        row = rows.get("bytes") or {"day": day, "bytes": 0}
-        # Around midnight another node's clock may be in tomorrow already. Any later day was a clock's mistake.
-        if row["day"] == day + 1:
-            return self._shared + added
-        total: int = added + (row["bytes"] if row["day"] == day else 0)
-        if added and not control.decided.tenants[self._tenant_id].is_removed:
-            rows.put("bytes", {"day": day, "bytes": total})
-        return total
 
     def _turn_day(self) -> float:
         """Returns the seconds until midnight in UTC."""

@@ -108,7 +108,7 @@ class ServedVault:
         was_away = False
         while not self._stopping.wait(_HSM_SECONDS):
             self._hsm_away_from = min(self._hsm_away_from, time.monotonic() + _HSM_PATIENCE_SECONDS)
-            is_away = not vault._control.keyring.is_provider_there()
+            is_away = not vault.keys.is_provider_there()
             self._hsm_away_from = -math.inf if is_away else math.inf
             if is_away != was_away:
                 log.error("server.hsm_away") if is_away else log.info("server.hsm_back")

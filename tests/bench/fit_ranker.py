@@ -51,7 +51,7 @@ def examples(memory, questions, names):
     """For each question: the features of its candidate messages, and how much each counts as evidence."""
 
     def collect(work):
-        items, filters = dict(work.execute("SELECT message_id, id FROM messages")), Filters(["archive"])
+        items, filters = dict(work.values("SELECT message_id, id FROM messages")), Filters(["archive"])
         for question in questions:
             ranking = Ranking(work, Search.checked(question["question"], filters))
             keep = filters.allow(ranking.index, ranking.features.rows)
@@ -62,7 +62,7 @@ def examples(memory, questions, names):
                 features = np.stack([ranking.features.values[name][keep] for name in names], 1)
                 yield features.astype(float), counts / is_evidence.sum()
 
-    return memory._gate.peek(memory.binding, lambda work: list(collect(work)))
+    return memory._handle.call("recall", lambda work: list(collect(work)))
 
 
 def fit(cases, names):

@@ -105,10 +105,10 @@ def test_a_read_that_an_erasure_overtakes_is_not_released(vault, memory):
         def read_then_be_overtaken(work):
             details = {"subject": row.subject, "stores": [row.id]}
             other._control.run(other._caller, "acme", "erase", lambda txn: txn.decide("erase", details))
-            return work.select("SELECT raw FROM messages")
+            return work.select("SELECT id, raw FROM messages")
 
         with pytest.raises(errors.Erased):
-            vault._gate.access(memory._handle, "recall", read_then_be_overtaken)
+            memory._handle.call("recall", read_then_be_overtaken)
 
 
 @contextmanager

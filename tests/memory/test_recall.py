@@ -237,9 +237,9 @@ def test_caches_are_bounded_and_go_with_the_person(vault, monkeypatch):
         store(vault.memory("acme", user))
         assert found(vault.memory("acme", user), "lunch")
     alices, bobs = vault._gate._pool._idle.values()
-    assert (bool(alices.file.cache), bool(bobs.file.cache)) == (False, True)
+    assert (bool(alices.file.caches[0]), bool(bobs.file.caches[0])) == (False, True)
     vault.erase("acme", "bob")
-    assert not bobs.file.cache
+    assert not bobs.file.caches[0]
 
 
 def test_the_real_model_finds_a_paraphrase_and_no_noise(memory, monkeypatch):

@@ -9,15 +9,18 @@ from support import edit_control, purpose_policy, reopen, said, texts, verified_
 from secure_memory import errors
 from secure_memory._base import crashpoints
 from secure_memory._core.gate.opened import OpenedStore
-from secure_memory.memory.additions import Addition, add_together
+from secure_memory.memory.memory import addition
 from secure_memory.server import limits
+
+
+def serve(calls, answer=lambda: None):
+    calls[0].handle.gate.serve(calls, answer)
 
 
 def together(*calls):
     """Each call is a memory, a text and perhaps an id. Return which were stored."""
-    additions = [Addition.of(memory, "s1", said(text), id=next(iter(ids), None)) for memory, text, *ids in calls]
-    add_together(additions, lambda: None)
-    return [bool(addition.stored_id) for addition in additions]
+    serve(calls := [addition(memory, "s1", said(text), id=next(iter(ids), None)) for memory, text, *ids in calls])
+    return [call.is_done for call in calls]
 
 
 @pytest.fixture
@@ -25,6 +28,8 @@ def people(vault):
     handles = [vault.memory("acme", f"user-{number}") for number in range(4)]
     for memory in handles:
         memory.add("s1", said("first"), id="first")
+        # Only open stores share a commit.
+        memory.sessions()
     return handles
 
 
@@ -58,18 +63,18 @@ def test_a_policy_that_changed_meanwhile_is_obeyed(vault, people):
     with reopen(vault) as other:
         (vault.path.parent / "strict.toml").write_text(purpose_policy('special_categories = "refuse"'))
         other.policies.set("acme", vault.path.parent / "strict.toml")
-    addition = Addition.of(people[0], "s1", said("I was diagnosed with diabetes."), is_rated_later=True)
-    add_together([addition], lambda: None)
+    calls = [addition(memory, "s1", said("I was diagnosed with diabetes."), is_rated_later=True) for memory in people]
+    serve(calls)
     with pytest.raises(errors.SpecialCategoryRefused):
-        addition.store_alone()
-    assert (addition.stored_id, texts(people[0])) == (None, ["first"])
+        serve(calls[:1])
+    assert not any(call.is_done for call in calls) and [texts(memory) for memory in people] == [["first"]] * 4
 
 
 def test_a_failed_commit_answers_nobody_and_keeps_nothing(vault, people):
     edit_control(vault, "CREATE UNIQUE INDEX jam ON journal (position) WHERE position > 1")
-    additions, answers = [Addition.of(memory, "s1", said("lost")) for memory in people], []
+    additions, answers = [addition(memory, "s1", said("lost")) for memory in people], []
     with pytest.raises(errors.ControlDamaged):
-        add_together(additions, lambda: answers.append("stored"))
+        serve(additions, lambda: answers.append("stored"))
     assert (answers, [texts(memory) for memory in people]) == ([], [["first"]] * 4)
 
 
@@ -78,7 +83,7 @@ def test_writes_are_durable_when_answered_although_no_file_has_them_yet(vault, p
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        add_together([Addition.of(memory, "s1", said("answered")) for memory in people], die)
+        serve([addition(memory, "s1", said("answered")) for memory in people], die)
     assert [texts(memory) for memory in people] == [["first", "answered"]] * 4
 
 

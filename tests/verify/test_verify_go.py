@@ -57,7 +57,7 @@ def checkpoints(vault, memory):
 
 
 def test_go_accepts_an_export_and_rejects_an_altered_one(vault, checkpoints, accepts):
-    export = vault.audit._stream("acme")
+    export = vault.audit.stream("acme")
     note, events = export.checkpoint, b"".join(line + b"\n" for line in export.lines)
     assert accepts("export", note, events)
     assert not accepts("export", note, events.replace(b"message.add", b"message.get", 1))
@@ -68,7 +68,7 @@ def test_go_accepts_an_export_and_rejects_an_altered_one(vault, checkpoints, acc
 
 def test_go_accepts_every_inclusion_proof_and_rejects_altered_ones(vault, checkpoints, accepts):
     size = max(checkpoints)
-    for index, line in enumerate(vault.audit._stream("acme").lines):
+    for index, line in enumerate(vault.audit.stream("acme").lines):
         proof = vault.audit.inclusion_proof("acme", index, size)
         assert accepts("inclusion", checkpoints[size], index, line, *proof)
         assert not accepts("inclusion", checkpoints[size], index, line + b" ", *proof)

@@ -19,7 +19,7 @@ def lines(vault, memory):
     with pytest.raises(UnknownPurpose):
         vault.memory("acme", "alice", purpose="undeclared").recall("aardvarks")
     vault.erase("acme", "alice")
-    return list(vault.audit._stream("acme").lines)
+    return list(vault.audit.stream("acme").lines)
 
 
 def test_each_event_has_what_the_class_requires_and_leads_back_to_its_leaf(lines):

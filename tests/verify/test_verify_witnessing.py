@@ -140,7 +140,7 @@ def test_without_the_cosignature_the_vault_goes_on_and_the_demand_fails(vault, m
 def test_concurrent_exports_of_a_busy_log_are_all_cosigned(vault, memory, witness):
     def export(_):
         memory.add("s1", said("More."))
-        return vault.audit._stream("acme").checkpoint
+        return vault.audit.stream("acme").checkpoint
 
     with ThreadPoolExecutor(4) as threads:
         assert [NAME in note for note in threads.map(export, range(12))] == [True] * 12

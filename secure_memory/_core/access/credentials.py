@@ -4,7 +4,7 @@ import base64
 import hmac
 import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from hashlib import sha256
 from typing import Any, get_args
@@ -129,7 +129,7 @@ def authenticate(control: ControlPlane, proof: Proof) -> Caller:
     tenant = control.decided.tenants[caller.tenant_id or ""]
     with control.logging_refusals(Request(caller, tenant.name, "authenticate")):
         check_credential(caller, control.decided)
-    return caller
+    return replace(caller, tenant=tenant.name)
 
 
 def _holder(control: ControlPlane, token: str) -> Caller:

@@ -4,7 +4,8 @@ Each account there is one credential here, entered on first sight, so that it is
 any other.
 """
 
-from dataclasses import dataclass, field
+from collections.abc import Container
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any
 
@@ -13,11 +14,13 @@ from secure_memory._core.control.plane import ControlPlane, Transaction
 from secure_memory._core.control.sealed_rows import SealedRows
 from secure_memory._core.keys.decisions import Tenant
 from secure_memory.crypto import sealing
-from secure_memory.errors import Forbidden
+from secure_memory.errors import Forbidden, Unauthenticated
 
 KIND = "credential"
 # In the log for whoever proved who they are and got no role. They may be an end user, so nothing of theirs is kept.
 UNMAPPED = "unmapped"
+# How the account of a staff member begins.
+STAFF = "subject:"
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +49,13 @@ class Unmapped:
     reason: str
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class StaffMember(ExternalCaller):
+    """One person, also where the provider has several accounts for them: `subject_account` is the token's own."""
+
+    subject_account: str
+
+
 def caller_for(control: ControlPlane, external: ExternalCaller | Unmapped) -> Caller:
     if external.tenant not in control.decided.tenant_ids or control.ledger.has_grown():
         control.refresh()
@@ -53,10 +63,9 @@ def caller_for(control: ControlPlane, external: ExternalCaller | Unmapped) -> Ca
     if isinstance(external, Unmapped):
         with control.logging_refusals(Request(Caller(UNMAPPED, tenant_id=tenant.id), tenant.name, "authenticate")):
             raise Forbidden(external.reason)
-    key = control.keyring.mac_key
-    credential_id = sealing.mac(key, "vouched", tenant.id, external.issuer, external.account)[:8].hex()
-    while credential_id in external.readmitted:
-        credential_id = sealing.mac(key, "readmitted", credential_id)[:8].hex()
+    if isinstance(external, StaffMember):
+        external = _as_on_record(control, tenant, external)
+    credential_id = _id_of(control, tenant.id, external, external.account)
     request = Request(Caller(credential_id, tenant_id=tenant.id), tenant.name, "credential.enrol")
 
     def enrol(transaction: Transaction) -> dict[str, Any]:
@@ -66,12 +75,68 @@ def caller_for(control: ControlPlane, external: ExternalCaller | Unmapped) -> Ca
             transaction.log(detail={"credential": credential_id, "role": external.role})
         return fields
 
-    with control.database.glance() as sql:
-        known = SealedRows(sql, key, tenant.id, KIND).get(credential_id)
+    known = _records(control, tenant.id, [credential_id]).get(credential_id)
     if (fields := _fields(external, known)) != known:
         fields = control.commit(lambda sql: enrol(Transaction(control, sql, request, _tenant(control, tenant.name))))
     label = fields["label"]
     return Caller(credential_id, external.role, tenant.id, external.purposes, external.user, external.expires_at, label)
+
+
+def require_not_barred(control: ControlPlane, caller: Caller, issuer: str, readmitted: frozenset[str]) -> None:
+    """For a session, which knows only of the credential that began it."""
+    tenant = control.decided.tenants[caller.tenant_id or ""]
+    revoked = _barring(control, tenant.id, issuer, [caller.label], readmitted)
+    if revoked and any(_is_staff_of(issuer, own) for own in _records(control, tenant.id, [caller.id]).values()):
+        _refuse(control, tenant, revoked[0])
+
+
+def _as_on_record(control: ControlPlane, tenant: Tenant, member: StaffMember) -> StaffMember:
+    ids = [_id_of(control, tenant.id, member, account) for account in (member.account, member.subject_account)]
+    # Open cases know their authors by label, so nobody gets a new one.
+    labels = [fields["label"] for fields in _records(control, tenant.id, ids).values()] or [member.label]
+    revoked = [found for found in ids if found in control.decided.revoked]
+    if revoked := revoked + _barring(control, tenant.id, member.issuer, labels, member.readmitted):
+        _refuse(control, tenant, revoked[0])
+    return replace(member, label=labels[0])
+
+
+def _barring(
+    control: ControlPlane, tenant_id: str, issuer: str, labels: Container[str | None], readmitted: frozenset[str]
+) -> list[str]:
+    """Two accounts with one label are one person, so revoking either bars both."""
+    seen, revoked = control.known_revocations.get(tenant_id, (0, {}))
+    if seen != len(control.decided.revoked):
+        ids = list(control.decided.revoked)
+        control.known_revocations[tenant_id] = len(ids), (revoked := _records(control, tenant_id, ids))
+    return [
+        found
+        for found, fields in revoked.items()
+        if _is_staff_of(issuer, fields) and fields["label"] in labels and found not in readmitted
+    ]
+
+
+def _is_staff_of(issuer: str, fields: dict[str, Any]) -> bool:
+    return fields.get("issuer") == issuer and str(fields["account"]).startswith(STAFF)
+
+
+def _refuse(control: ControlPlane, tenant: Tenant, revoked: str) -> None:
+    """The log names the revoked credential, which is the one to readmit."""
+    with control.logging_refusals(Request(Caller(revoked, tenant_id=tenant.id), tenant.name, "authenticate")):
+        raise Unauthenticated("The credential has expired or was revoked.")
+
+
+def _id_of(control: ControlPlane, tenant_id: str, external: ExternalCaller, account: str) -> str:
+    key = control.keyring.mac_key
+    found = sealing.mac(key, "vouched", tenant_id, external.issuer, account)[:8].hex()
+    while found in external.readmitted:
+        found = sealing.mac(key, "readmitted", found)[:8].hex()
+    return found
+
+
+def _records(control: ControlPlane, tenant_id: str, ids: list[str]) -> dict[str, dict[str, Any]]:
+    with control.database.glance() as sql:
+        rows = SealedRows(sql, control.keyring.mac_key, tenant_id, KIND)
+        return {found: fields for found in ids if (fields := rows.get(found))}
 
 
 def _tenant(control: ControlPlane, name: str) -> Tenant:

@@ -7,6 +7,7 @@ from typing import Literal
 from secure_memory._base import clock
 from secure_memory._core.control.catalog import StoreRow
 from secure_memory._core.keys.decisions import Decided, Tenant
+from secure_memory._core.store.reader import Clearance
 from secure_memory.errors import Forbidden, OnHold, Restricted, Unauthenticated, UnknownPurpose
 
 Role = Literal["agent", "dpo", "auditor", "operator"]
@@ -33,6 +34,9 @@ _ALLOWED: dict[Role, set[str]] = {
 # The actions that are open to a caller who may not read. To such a caller they show nothing stored before.
 STORING = {"memory", "message.add", "message.import", "entry.add", "anchor.add", "store.flush", "store.discard"}
 
+# These must find what is in quarantine too, and need no content.
+_DELETING = ("forget", "store.discard")
+
 
 @dataclass(frozen=True, slots=True)
 class Caller:
@@ -45,6 +49,7 @@ class Caller:
     user: str | None = field(default=None, repr=False)
     expires_at: datetime | None = None
     label: str | None = None
+    tenant: str | None = None
 
     @property
     def identity(self) -> str:
@@ -122,6 +127,15 @@ def may_release(decided: Decided, row: StoreRow, request: Request) -> bool:
         is_reader(request, decided.tenants[row.tenant])
         and not decided.marks_on(row.subject, row.purpose, "restriction")
     )
+
+
+def clearance_for(request: Request, *, may_release: bool) -> Clearance:
+    """What an operation may read. Quarantine hides things from agents, not from an officer or the background."""
+    if request.caller is BACKGROUND:
+        return Clearance("uncounted", sees_quarantined=True, may_release=may_release)
+    if request.action in _DELETING:
+        return Clearance("none", sees_quarantined=True)
+    return Clearance("counted", sees_quarantined=not is_use(request.action), may_release=may_release)
 
 
 def check_deletion(decided: Decided, row: StoreRow) -> None:

@@ -11,6 +11,7 @@ from hashlib import sha256
 from typing import Any
 
 from secure_memory._base import clock
+from secure_memory._core.access.external import require_not_barred
 from secure_memory._core.access.permissions import Caller, Request, check_credential
 from secure_memory._core.control.database import Sql
 from secure_memory._core.control.plane import ControlPlane, Transaction
@@ -112,6 +113,10 @@ class Sessions:
                 Transaction(self._control, sql, Request(session.caller, tenant.name, "session.end"), tenant).log()
 
         self._control.commit(end)
+
+    def require_not_barred(self, session: Session, issuer: str, readmitted: frozenset[str]) -> None:
+        """Raise Unauthenticated if another account of the same staff member has been revoked."""
+        require_not_barred(self._control, session.caller, issuer, readmitted)
 
     def _place(self, sql: Sql, cookie: str) -> tuple[SealedRows, str]:
         """The id names the vault's instance, so that no restore brings back a session that was signed out."""

@@ -1,10 +1,17 @@
-"""The catalog of stores: who has which, and their keys in envelopes."""
+"""The catalog of stores: who has which, and their keys in envelopes.
+
+It owns the tables `tenants`, `stores`, `envelopes` and `garbage`.
+"""
 
 import hmac
 from dataclasses import dataclass, replace
 from datetime import datetime
+from typing import NamedTuple
 
+from secure_memory._core.control import journal, sealed_rows, snapshots
 from secure_memory._core.control.database import Sql
+from secure_memory._core.control.log import Log
+from secure_memory._core.control.sealed_rows import SealedRows
 from secure_memory._core.keys.decisions import Decided
 from secure_memory._core.keys.keyring import Keyring
 from secure_memory._core.store.folder import StoreName
@@ -15,7 +22,6 @@ from secure_memory.errors import ControlDamaged, TenantRemoved, WrongKeyring
 EVERY_GENERATION = 2**32
 # The purpose of a dossier, which has a key and no file, begins with this.
 DOSSIER = "@"
-HAS_FILE = f"substr(purpose, 1, 1) <> '{DOSSIER}'"
 _SELECT = """
 SELECT s.id, s.tenant, s.subject, s.purpose, s.generation, s.expires_at, s.head, s.durable,
     e.epoch, e.lookup, e.sealed, e.mac
@@ -44,6 +50,92 @@ class StoreRow:
     @property
     def name(self) -> StoreName:
         return StoreName(self.id, self.generation)
+
+
+class Listing(NamedTuple):
+    """A store's row as it stands, which nothing has authenticated. `head` counts its writes, `events` its events."""
+
+    id: str
+    subject: str
+    purpose: str
+    generation: int
+    head: int
+    durable: int
+    events: int
+
+    @property
+    def name(self) -> StoreName:
+        return StoreName(self.id, self.generation)
+
+
+def listed(sql: Sql, **columns: object) -> list[Listing]:
+    """The rows with these values, those of dossiers included."""
+    condition = " AND ".join(f"{column} = ?" for column in columns) or "1 = 1"
+    query = f"SELECT id, subject, purpose, generation, head, durable, events FROM stores WHERE {condition}"
+    return [*map(Listing._make, sql.execute(query, tuple(columns.values())))]
+
+
+def with_files(sql: Sql, **columns: object) -> list[Listing]:
+    return [found for found in listed(sql, **columns) if not str(found.purpose).startswith(DOSSIER)]
+
+
+def move_head(sql: Sql, store_id: str, head: int, events: int) -> None:
+    sql.execute("UPDATE stores SET head = ?, events = ? WHERE id = ?", (head, events, store_id))
+
+
+def trim_journal(sql: Sql, name: StoreName, durable: int) -> bool:
+    """Return whether the store is still under this key, and durable no further."""
+    update = "UPDATE stores SET durable = ? WHERE id = ? AND generation = ? AND durable <= ? AND head >= ?"
+    if is_due := bool(sql.execute(update, (durable, name.id, name.generation, durable, durable)).rowcount):
+        journal.drop(sql, name.id, upto=durable)
+    return is_due
+
+
+def mark_unreadable(sql: Sql, store: Listing) -> None:
+    """Without a snapshot or a journal it would open as an empty store."""
+    sql.execute("UPDATE stores SET durable = ? WHERE id = ?", (max(store.head, 1), store.id))
+
+
+def epochs(sql: Sql) -> dict[str, int]:
+    """By each tenant's id, unauthenticated."""
+    return dict(sql.execute("SELECT id, epoch FROM tenants").fetchall())
+
+
+def has_tenant(sql: Sql, tenant_id: str) -> bool:
+    return bool(sql.execute("SELECT 1 FROM tenants WHERE id = ?", (tenant_id,)).fetchone())
+
+
+def drop_tenant(sql: Sql, tenant_id: str) -> None:
+    sql.execute("DELETE FROM tenants WHERE id = ?", (tenant_id,))
+
+
+def without_envelope(sql: Sql, tenant_id: str, epoch: int | None = None) -> list[str]:
+    """The stores that have none for an epoch, or none at all."""
+    query = """SELECT id FROM stores s WHERE tenant = ?
+        AND NOT EXISTS (SELECT 1 FROM envelopes e WHERE e.store = s.id AND e.epoch BETWEEN ? AND ?)"""
+    return [store_id for (store_id,) in sql.execute(query, (tenant_id, epoch or 0, epoch or 2**31))]
+
+
+def has_envelopes_before(sql: Sql, tenant_id: str, epoch: int) -> bool:
+    return bool(sql.execute("SELECT 1 FROM envelopes WHERE tenant = ? AND epoch < ?", (tenant_id, epoch)).fetchone())
+
+
+def drop_envelopes_before(sql: Sql, tenant_id: str, epoch: int, most: int) -> bool:
+    """Some of those whose store has one for the epoch. Return whether there were any."""
+    query = """SELECT old.store, old.epoch FROM envelopes old CROSS JOIN envelopes new ON new.store = old.store
+        WHERE old.tenant = ? AND old.epoch < ? AND new.epoch = ? LIMIT ?"""
+    old = sql.execute(query, (tenant_id, epoch, epoch, most)).fetchall()
+    sql.executemany("DELETE FROM envelopes WHERE store = ? AND epoch = ?", old)
+    return bool(old)
+
+
+def garbage(sql: Sql) -> list[tuple[str, int]]:
+    """Stores with files whose keys are destroyed, each with the key generation below which that holds."""
+    return list(sql.execute("SELECT store, below_generation FROM garbage").fetchall())
+
+
+def drop_garbage(sql: Sql, removed: list[tuple[str, int]]) -> None:
+    sql.executemany("DELETE FROM garbage WHERE store = ? AND below_generation = ?", removed)
 
 
 class Catalog:
@@ -89,8 +181,7 @@ class Catalog:
         return next(iter(self._select(sql, condition, store_id)), None)
 
     def ids(self, sql: Sql, tenant_id: str) -> list[str]:
-        rows = sql.execute(f"SELECT id FROM stores WHERE tenant = ? AND {HAS_FILE} ORDER BY id", (tenant_id,))
-        return [store_id for (store_id,) in rows if store_id not in self._decided.erased]
+        return sorted(found.id for found in with_files(sql, tenant=tenant_id) if found.id not in self._decided.erased)
 
     def open(self, row: StoreRow) -> StoreSecrets:
         self._require_keys(row.tenant)
@@ -132,28 +223,19 @@ class Catalog:
         sql.execute("UPDATE stores SET generation = ?, durable = head WHERE id = ?", (row.generation, row.id))
         self.add_envelope(sql, row)
 
-    def remove(self, sql: Sql, store_id: str) -> None:
+    def remove(self, sql: Sql, tenant_id: str, store_id: str) -> None:
         self._drop_keys(sql, store_id, below_generation=EVERY_GENERATION)
-        dossier = (
-            "DELETE FROM sealed_rows WHERE tenant = (SELECT tenant FROM stores WHERE id = ?) AND kind = ? AND id = ?"
-        )
-        sql.execute(dossier, (store_id, "dossier", store_id))
+        SealedRows(sql, b"", tenant_id, "dossier").delete(store_id)
         sql.execute("DELETE FROM stores WHERE id = ?", (store_id,))
 
     def purge_some(self, sql: Sql, tenant_id: str) -> bool:
         """Delete part of what a removed tenant has left, other than its log. Return whether there was any."""
         store_ids = sql.execute("SELECT id FROM stores WHERE tenant = ? LIMIT 100", (tenant_id,)).fetchall()
         for (store_id,) in store_ids:
-            self.remove(sql, store_id)
-        some = "SELECT link, seq FROM event_links WHERE tenant = ? LIMIT 10000"
-        links = sql.execute(f"DELETE FROM event_links WHERE tenant = ? AND (link, seq) IN ({some})", (tenant_id,) * 2)
-        if not (store_ids or links.rowcount):
-            sql.execute("DELETE FROM sealed_rows WHERE tenant = ?", (tenant_id,))
-        return bool(store_ids or links.rowcount)
-
-    def has_row(self, sql: Sql, store_id: str) -> bool:
-        """Whether or not it has an envelope."""
-        return bool(sql.execute("SELECT 1 FROM stores WHERE id = ?", (store_id,)).fetchone())
+            self.remove(sql, tenant_id, store_id)
+        if not (had_any := Log(sql, tenant_id).unlink_some() or bool(store_ids)):
+            sealed_rows.drop_tenant(sql, tenant_id)
+        return had_any
 
     def envelopes_of(self, sql: Sql, store_id: str) -> list[StoreRow]:
         """Unchecked, and whether or not the store is erased."""
@@ -169,7 +251,9 @@ class Catalog:
             raise TenantRemoved
 
     def _drop_keys(self, sql: Sql, store_id: str, *, below_generation: int) -> None:
-        for table in ("envelopes", "journal", "snapshots", "garbage"):
+        journal.drop(sql, store_id)
+        snapshots.drop(sql, store_id)
+        for table in ("envelopes", "garbage"):
             sql.execute(f"DELETE FROM {table} WHERE store = ?", (store_id,))
         sql.execute("INSERT INTO garbage VALUES (?, ?)", (store_id, below_generation))
 

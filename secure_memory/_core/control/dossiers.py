@@ -13,7 +13,7 @@ from typing import Any
 from secure_memory._base import clock, inputs
 from secure_memory._base.logs import log
 from secure_memory._core.access.permissions import Request
-from secure_memory._core.control.catalog import DOSSIER, StoreRow
+from secure_memory._core.control.catalog import DOSSIER, StoreRow, listed
 from secure_memory._core.control.plane import ControlPlane, Transaction
 from secure_memory._core.control.sealed_rows import SealedRows
 from secure_memory._core.keys.decisions import Decision, Tenant
@@ -27,8 +27,12 @@ _AT_ONCE = 100
 @dataclass(slots=True)
 class Dossier:
     row: StoreRow
-    secrets: StoreSecrets
+    _secrets: StoreSecrets
     fields: dict[str, Any] = field(repr=False)
+
+    @property
+    def user(self) -> str:
+        return self._secrets.user
 
     def outline(self, fields: dict[str, Any], progress: dict[str, Any] | None = None) -> dict[str, Any]:
         """A decision's document: `fields` to rebuild the dossier from, and `progress` to bring an older copy on.
@@ -59,7 +63,7 @@ class Dossiers:
         return dossier
 
     def save(self, dossier: Dossier) -> None:
-        self._rows(dossier.secrets).put(dossier.row.id, dossier.fields)
+        self._rows(dossier._secrets).put(dossier.row.id, dossier.fields)
 
     def get(self, dossier_id: str) -> Dossier | None:
         row = self._catalog.get(self._sql, dossier_id)
@@ -94,8 +98,7 @@ def survey(control: ControlPlane, request: Request, kind: str) -> Iterator[Dossi
     """Every dossier of a kind, as it lately was. Opening thousands inside a commit would hold up all writers."""
     tenant = control.transact(request, lambda transaction: transaction.tenant)
     with control.database.glance() as sql:
-        query = "SELECT id FROM stores WHERE tenant = ? AND purpose = ?"
-        ids = [dossier_id for (dossier_id,) in sql.execute(query, (tenant.id, DOSSIER + kind))]
+        ids = [found.id for found in listed(sql, tenant=tenant.id, purpose=DOSSIER + kind)]
     for start in range(0, len(ids), _AT_ONCE):
         with control.database.read() as sql:
             found = Dossiers(Transaction(control, sql, request, tenant), kind).each(ids[start : start + _AT_ONCE])

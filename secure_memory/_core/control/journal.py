@@ -31,9 +31,5 @@ def records(sql: Sql, store_key: bytes, store_id: str, *, after: int, head: int)
                 raise ControlDamaged("A journal record fails authentication.") from None
 
 
-def trim(sql: Sql, store_id: str, generation: int, durable: int) -> bool:
-    """Return whether the store is still under this key, and durable no further."""
-    update = "UPDATE stores SET durable = ? WHERE id = ? AND generation = ? AND durable <= ? AND head >= ?"
-    if is_due := bool(sql.execute(update, (durable, store_id, generation, durable, durable)).rowcount):
-        sql.execute("DELETE FROM journal WHERE store = ? AND position <= ?", (store_id, durable))
-    return is_due
+def drop(sql: Sql, store_id: str, *, upto: int = 2**62) -> None:
+    sql.execute("DELETE FROM journal WHERE store = ? AND position <= ?", (store_id, upto))

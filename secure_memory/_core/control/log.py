@@ -96,6 +96,20 @@ class Log:
             "DELETE FROM event_links WHERE tenant = ? AND link = ?", (self._tenant, events.link(audit_key))
         )
 
+    def unlink_some(self) -> bool:
+        """For a removed tenant. Return whether any links were left."""
+        some = "SELECT link, seq FROM event_links WHERE tenant = ? LIMIT 10000"
+        delete = f"DELETE FROM event_links WHERE tenant = ? AND (link, seq) IN ({some})"
+        return bool(self._sql.execute(delete, (self._tenant, self._tenant)).rowcount)
+
+    def note_receipt(self, receipt_id: str, seq: int) -> None:
+        self._sql.execute("INSERT INTO receipts VALUES (?, ?) ON CONFLICT DO NOTHING", (receipt_id, seq))
+
+    def event_of(self, receipt_id: str) -> int:
+        for (seq,) in self._sql.execute("SELECT seq FROM receipts WHERE id = ?", (receipt_id,)).fetchall():
+            return int(seq)
+        raise ControlDamaged("A receipt's row is missing.")
+
 
 def parse_event(line: bytes, seq: int) -> dict[str, Any]:
     with suppress(ValueError):

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 
 from secure_memory._base import clock, crashpoints, files
 from secure_memory._base.inputs import check_name
-from secure_memory._core.access.permissions import LOCAL, Caller, Request, authorize, check_credential
+from secure_memory._core.access.permissions import LOCAL, Caller, Request, authorize, check_credential, require_local
 from secure_memory._core.control import recovery
-from secure_memory._core.control.catalog import Catalog
+from secure_memory._core.control.catalog import Catalog, StoreRow, drop_garbage, garbage, move_head
 from secure_memory._core.control.database import ControlDatabase, Sql
 from secure_memory._core.control.log import Log
 from secure_memory._core.control.sealed_rows import SealedRows
@@ -20,6 +20,7 @@ from secure_memory._core.keys.keyring import Keyring
 from secure_memory._core.keys.ledger import Ledger, RehearsedLedger
 from secure_memory._core.keys.timekeeper import Timekeeper
 from secure_memory._core.store.folder import StoreFolder
+from secure_memory._core.store.reader import Conditions
 from secure_memory.crypto.envelope import EpochKey
 from secure_memory.errors import (
     Forbidden,
@@ -40,6 +41,8 @@ T = TypeVar("T")
 
 
 class ControlPlane:
+    """The keyring, the ledger and the control database of one vault, and the transaction that keeps them in step."""
+
     def __init__(self, directory: Path, database: ControlDatabase, keyring: Keyring, ledger: Ledger) -> None:
         self.directory, self.database, self.keyring, self.ledger = directory, database, keyring, ledger
         self.decided = ledger.decided
@@ -49,12 +52,18 @@ class ControlPlane:
             keyring.storage, self.decided, last_decision, may_write=not isinstance(ledger, RehearsedLedger)
         )
         self.folder = StoreFolder(directory)
-        self._locks = str(directory / "locks")
+        self._locks, self.lock = str(directory / "locks"), database.lock
         # Called inside the transaction that first sees a decision, whichever process made it.
         self.listeners: list[Callable[[Decision], None]] = []
         self.known_credentials: dict[tuple[str, str], dict[str, Any]] = {}
+        # By tenant: how many revocations have been seen, and the records of its credentials among them.
+        self.known_revocations: dict[str, tuple[int, dict[str, dict[str, Any]]]] = {}
         self._announced = len(ledger.decisions)
         self._swept = 0
+
+    @property
+    def is_open(self) -> bool:
+        return self.database.is_ours
 
     def commit(self, job: Callable[[Sql], T]) -> T:
         """Run a job against a control database that has caught up with the ledger."""
@@ -86,7 +95,7 @@ class ControlPlane:
         sql.memo[_CAUGHT_UP] = True
 
     def local_lock(self, name: str, *, wait: bool = True) -> files.Lock:
-        """A lock on what lies in the vault's directory. `control.lock` reaches other nodes too."""
+        """A lock on what lies in the vault's directory. `lock` reaches other nodes too."""
         return files.Lock(f"{self._locks}/{name}", wait=wait)
 
     def refresh(self) -> None:
@@ -95,19 +104,48 @@ class ControlPlane:
     def sweep(self) -> None:
         """Remove the files whose keys have been destroyed."""
         with self.database.read() as sql:
-            garbage = sql.execute("SELECT store, below_generation FROM garbage").fetchall()
+            doomed = garbage(sql)
             # An edit of this table must not be able to delete a live file.
-            live = {store_id: row.generation for store_id, _ in garbage if (row := self.catalog.get(sql, store_id))}
+            live = {store_id: row.generation for store_id, _ in doomed if (row := self.catalog.get(sql, store_id))}
         removed = []
-        for store_id, below in garbage:
+        for store_id, below in doomed:
             with suppress(StorageFailed):
                 self.folder.remove(store_id, below_generation=live.get(store_id, below))
                 removed.append((store_id, below))
                 crashpoints.reach("store files removed")
-        if garbage:
-            delete = "DELETE FROM garbage WHERE store = ? AND below_generation = ?"
-            self.database.commit(lambda sql: sql.executemany(delete, removed).rowcount)
+        if doomed:
+            self.database.commit(lambda sql: drop_garbage(sql, removed))
             self.database.scrub_log()
+
+    def tenant_names(self, caller: Caller) -> list[str]:
+        self.refresh()
+        check_credential(caller, self.decided)
+        return [tenant.name for tenant in self.decided.living if caller.tenant_id in (None, tenant.id)]
+
+    def confirm_time(self, caller: Caller) -> datetime:
+        require_local(caller)
+        self.log_everywhere("time.confirm", {})
+        return self.time.confirm()
+
+    def count_usage(self, tenant_id: str, day: int, added: int) -> int | None:
+        """Add to the bytes that all nodes have stored for a tenant on a day, and return them, unless it is over."""
+
+        def add(sql: Sql) -> int | None:
+            rows = SealedRows(sql, self.keyring.mac_key, tenant_id, "usage")
+            row = rows.get("bytes") or {"day": day, "bytes": 0}
+            # Around midnight another node's clock may be in tomorrow already. Any later day was a clock's mistake.
+            if row["day"] == day + 1:
+                return None
+            total: int = added + (row["bytes"] if row["day"] == day else 0)
+            if added and not self.decided.tenants[tenant_id].is_removed:
+                rows.put("bytes", {"day": day, "bytes": total})
+            return total
+
+        return self.commit(add)
+
+    def conditions(self, tenant_id: str, purpose: str) -> Conditions:
+        time = self.time.read()
+        return Conditions(self.decided.tenants[tenant_id].rules_for(purpose), time.now, time.reached)
 
     def admit(self, request: Request) -> Tenant:
         """Check a request against the ledger as last seen. It binds only inside a transaction."""
@@ -180,12 +218,15 @@ class Transaction:
     def rows(self, kind: str) -> SealedRows:
         return SealedRows(self.sql, self.control.keyring.mac_key, self.tenant.id, kind)
 
+    def stores_of(self, user: str) -> list[StoreRow]:
+        return self.control.catalog.of_user(self.sql, self.tenant.id, user)
+
     def log(self, action: str | None = None, detail: dict[str, Any] | None = None, *, outcome: str = "ok") -> None:
         Log(self.sql, self.tenant.id).append(self._event(action, outcome, detail or {}))
 
     def log_for_store(self, store_id: str, audit_key: bytes, head: int, events: int, private: dict[str, Any]) -> None:
         """Log an event that only the store's audit key ties to it, after its `events` so far, and move its head."""
-        self.sql.execute("UPDATE stores SET head = ?, events = ? WHERE id = ?", (head, events + 1, store_id))
+        move_head(self.sql, store_id, head, events + 1)
         Log(self.sql, self.tenant.id).append(self._event(None, "ok", {}), audit_key, private | {"count": events + 1})
 
     def _event(self, action: str | None, outcome: str, detail: dict[str, Any]) -> Event:

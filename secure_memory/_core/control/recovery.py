@@ -4,7 +4,7 @@ from contextlib import suppress
 from typing import Any
 
 from secure_memory._core.control import schema
-from secure_memory._core.control.catalog import HAS_FILE, Catalog
+from secure_memory._core.control.catalog import Catalog, drop_tenant, has_tenant, listed, with_files
 from secure_memory._core.control.database import Sql
 from secure_memory._core.control.log import Log
 from secure_memory._core.control.sealed_rows import SealedRows
@@ -46,6 +46,16 @@ def check_pairing(sql: Sql, keyring: Keyring, ledger: Ledger) -> tuple[str, int]
     return instance, done
 
 
+def pair(sql: Sql, keyring: Keyring, ledger: Ledger) -> None:
+    """Tie a new control database to a ledger that has just begun."""
+    schema.insert(sql, "vault", [(schema.VERSION, keyring.vault_id, ledger.decided.instance, 1, ledger.hashes[1])])
+
+
+def adopt(sql: Sql, instance: str) -> None:
+    """Make a restored or moved control database the one that the ledger lets serve."""
+    sql.execute("UPDATE vault SET instance = ?", (instance,))
+
+
 def roll_forward(sql: Sql, keyring: Keyring, ledger: Ledger, catalog: Catalog) -> None:
     instance, done = check_pairing(sql, keyring, ledger)
     if instance != ledger.decided.instance:
@@ -61,7 +71,7 @@ def roll_forward(sql: Sql, keyring: Keyring, ledger: Ledger, catalog: Catalog) -
 def _carry_out(sql: Sql, decision: Decision, keyring: Keyring, ledger: Ledger, catalog: Catalog) -> None:
     tenant = ledger.decided.tenants[decision.tenant or ""]
     details, log = decision.details, Log(sql, tenant.id)
-    if not tenant.is_removed and not sql.execute("SELECT 1 FROM tenants WHERE id = ?", (tenant.id,)).fetchone():
+    if not tenant.is_removed and not has_tenant(sql, tenant.id):
         if decision.kind != "tenant.create":
             raise ControlDamaged("A tenant's row is missing.")
         # After a restore from before the tenant existed, its first epoch may be retired already.
@@ -73,31 +83,30 @@ def _carry_out(sql: Sql, decision: Decision, keyring: Keyring, ledger: Ledger, c
             _catch_up_dossier(sql, outline, catalog)
     shown: dict[str, Any] = {name: details[name] for name in _PUBLIC_DETAILS if name in details}
     if decision.kind in ("erase", "destroy"):
-        shown["events_unlinked"] = _erase(sql, details, log, catalog)
+        shown["events_unlinked"] = _erase(sql, tenant.id, details, catalog)
     if decision.kind == "tenant.remove":
         # The rest may be too much for one transaction, and without this row no store is found.
-        sql.execute("DELETE FROM tenants WHERE id = ?", (tenant.id,))
+        drop_tenant(sql, tenant.id)
     if receipt := details.get("receipt"):
         shown |= {"receipt": receipt["id"], "facts": facts_digest(receipt)}
     purpose = details.get("purpose") if details.get("purpose") in tenant.policy.purposes else None
     seq = log.append(Event(decision.kind, decision.credential, details["policy"], decision.time, "ok", purpose, shown))
     if receipt:
-        sql.execute("INSERT INTO receipts VALUES (?, ?) ON CONFLICT DO NOTHING", (receipt["id"], seq))
+        log.note_receipt(receipt["id"], seq)
 
 
-def _erase(sql: Sql, details: dict[str, Any], log: Log, catalog: Catalog) -> int:
+def _erase(sql: Sql, tenant_id: str, details: dict[str, Any], catalog: Catalog) -> int:
     """Return how many events lose their link, since the deep check must account for every event about a store."""
     # By subject, because a restored backup may hold a store of the person's that the deciding vault had lost.
-    query = f"SELECT id FROM stores WHERE subject = ? AND purpose = coalesce(?, purpose) AND {HAS_FILE}"
-    of_subject = [store_id for (store_id,) in sql.execute(query, (details["subject"], details["purpose"]))]
+    of_subject = with_files(sql, subject=details["subject"])
     unlinked = 0
-    for store_id in {*details["stores"], *of_subject}:
-        unlinked += sum(count for (count,) in sql.execute("SELECT events FROM stores WHERE id = ?", (store_id,)))
+    for store_id in {*details["stores"], *(one.id for one in of_subject if details["purpose"] in (None, one.purpose))}:
+        unlinked += sum(found.events for found in listed(sql, id=store_id))
         for row in catalog.envelopes_of(sql, store_id):
             # A damaged envelope must not block an erasure, and without its key the links lead nowhere.
             with suppress(ControlDamaged, EpochRetired, TenantRemoved):
-                log.unlink(catalog.open(row).audit_key)
-        catalog.remove(sql, store_id)
+                Log(sql, tenant_id).unlink(catalog.open(row).audit_key)
+        catalog.remove(sql, tenant_id, store_id)
     return unlinked
 
 
@@ -107,7 +116,7 @@ def _catch_up_dossier(sql: Sql, outline: dict[str, Any], catalog: Catalog) -> No
     The ledger has no user id, so a lost one is rebuilt only if another envelope of the person has survived.
     """
     dossier_id, bare, progress = outline["id"], outline["fields"], outline["progress"]
-    if catalog.has_row(sql, dossier_id):
+    if listed(sql, id=dossier_id):
         if progress and (row := catalog.get(sql, dossier_id)):
             rows = SealedRows(sql, catalog.open(row).store_key, row.tenant, "dossier")
             if (fields := rows.get(dossier_id)) and any(fields.get(name) != progress[name] for name in progress):

@@ -38,3 +38,7 @@ class SealedRows:
             return dict(msgpack.unpackb(sealing.unseal(self._key, sealed, "row", *self._place, row_id)))
         except (sealing.NotAuthentic, TypeError):
             raise ControlDamaged(f"A {self._place[1]} row fails authentication.") from None
+
+
+def drop_tenant(sql: Sql, tenant_id: str) -> None:
+    sql.execute("DELETE FROM sealed_rows WHERE tenant = ?", (tenant_id,))

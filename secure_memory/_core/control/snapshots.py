@@ -10,8 +10,12 @@ from secure_memory._core.control.database import Sql
 _PART_BYTES = 2**20
 
 
-def save(sql: Sql, store_id: str, source: Path) -> None:
+def drop(sql: Sql, store_id: str) -> None:
     sql.execute("DELETE FROM snapshots WHERE store = ?", (store_id,))
+
+
+def save(sql: Sql, store_id: str, source: Path) -> None:
+    drop(sql, store_id)
     with files.named_os_errors(), source.open("rb") as file:
         for part, content in enumerate(iter(partial(file.read, _PART_BYTES), b"")):
             sql.execute("INSERT INTO snapshots VALUES (?, ?, ?)", (store_id, part, content))

@@ -64,7 +64,7 @@ def destroy_stores(
     def decide(
         transaction: Transaction, tenant: Tenant, rows: list[StoreRow], counted: list[_Counted | None]
     ) -> Decision:
-        current = in_scope(control.catalog.of_user(transaction.sql, tenant.id, user))
+        current = in_scope(transaction.stores_of(user))
         store_ids = [row.id for row in current]
         if store_ids != [row.id for row in rows] or transaction.tenant.policy is not tenant.policy:
             raise Stale

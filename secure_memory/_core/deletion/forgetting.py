@@ -7,11 +7,10 @@ from secure_memory._core.access import permissions
 from secure_memory._core.control.catalog import StoreRow
 from secure_memory._core.control.plane import Transaction
 from secure_memory._core.deletion import periods
-from secure_memory._core.gate.gate import Gate, Handle
+from secure_memory._core.gate.gate import Handle
 from secure_memory._core.proof.receipts import receipt_facts
 from secure_memory._core.store.work import Work
 from secure_memory.errors import InvalidInput, NotFound
-from secure_memory.memory import entries
 from secure_memory.records import Forgotten
 from secure_memory.verify.events import to_ranges
 
@@ -25,7 +24,7 @@ _QUERIES = {
 }
 
 
-def forget(gate: Gate, handle: Handle, selectors: dict[str, str | None], *, rekey: bool) -> Forgotten:
+def forget(handle: Handle, selectors: dict[str, str | None], *, rekey: bool) -> Forgotten:
     given = {name: check_id(value, name) for name, value in selectors.items() if value is not None}
     if len(given) != 1:
         raise InvalidInput(f"Give exactly one of: {', '.join(_QUERIES)}.")
@@ -35,13 +34,13 @@ def forget(gate: Gate, handle: Handle, selectors: dict[str, str | None], *, reke
     sources: list[int] = []
 
     def find(work: Work) -> dict[str, list[int]]:
-        items = [item for (item,) in work.execute(_QUERIES[selector], {"wanted": wanted})]
+        items = [item for (item,) in work.values(_QUERIES[selector], {"wanted": wanted})]
         if not items:
             raise NotFound(f"Nothing has this {selector}.")
         found = work.with_derived(items)
-        sources[:] = entries.sources_of(work, items)
+        sources[:] = work.sources_of(items)
         # These are made anew, so that they no longer present a rejected entry as in force.
-        rejected = entries.sources_of(work, work.existing("entries", items, "derived"))
+        rejected = work.sources_of(work.existing("entries", items, "derived"))
         found["summaries"] = sorted({*found["summaries"], *work.with_derived(rejected)["summaries"]})
         periods.require_unprotected(work, found)
         return found
@@ -49,7 +48,7 @@ def forget(gate: Gate, handle: Handle, selectors: dict[str, str | None], *, reke
     def decide(transaction: Transaction, store: StoreRow, found: dict[str, list[int]]) -> None:
         outcome.append(decide_to_forget(transaction, store, found, rekey=rekey, unmined=sources))
 
-    gate.access(handle, "forget", find, decide)
+    handle.call("forget", find, decide)
     return outcome[-1]
 
 

@@ -8,10 +8,9 @@ from secure_memory._base import clock
 from secure_memory._core.keys.timekeeper import MOST_PAUSE_DAYS
 from secure_memory._core.policy.model import Purpose
 from secure_memory._core.policy.periods import Period
+from secure_memory._core.store.reader import Reader
 from secure_memory._core.store.schema import ITEM_TABLES
-from secure_memory._core.store.work import Work
 from secure_memory.errors import MustRetain
-from secure_memory.memory import entries
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,12 +22,12 @@ class Protection:
     until: datetime | None
 
 
-def _ended(work: Work, layer: str, period: Period, *, has_ended: bool) -> list[int]:
+def _ended(work: Reader, layer: str, period: Period, *, has_ended: bool) -> list[int]:
     """Months differ in length, so SQL decides the clear cases and the calendar those near the edge."""
     now = work.reached
     edge, margin = clock.to_micros(now) - int(period.mean_days * clock.DAY_MICROS), 7 * clock.DAY_MICROS
     condition = f"stored_at < {edge + margin}" if has_ended else f"stored_at > {edge - margin}"
-    rows = work.execute(f"SELECT id, stored_at FROM {ITEM_TABLES[layer]} WHERE {condition}")
+    rows = work.values(f"SELECT id, stored_at FROM {ITEM_TABLES[layer]} WHERE {condition}")
     return [
         item
         for item, stored_at in rows
@@ -36,63 +35,55 @@ def _ended(work: Work, layer: str, period: Period, *, has_ended: bool) -> list[i
     ]
 
 
-def protection(work: Work, rules: Purpose) -> Protection:
+def protection(work: Reader, rules: Purpose) -> Protection:
     items: set[int] = set()
     ends = []
     for layer, rule in rules.retention.items():
         if rule.at_least and (kept := _ended(work, layer, rule.at_least, has_ended=False)):
-            [[newest]] = work.execute(f"SELECT max(stored_at) FROM {ITEM_TABLES[layer]}")
+            [[newest]] = work.values(f"SELECT max(stored_at) FROM {ITEM_TABLES[layer]}")
             ends.append((rule.at_least.after(clock.from_micros(newest)), rule.basis or ""))
             items.update(kept)
     until, basis = max(ends) if ends else (None, None)
     return Protection(items, basis, until)
 
 
-def require_unprotected(work: Work, found: dict[str, list[int]]) -> None:
+def require_unprotected(work: Reader, found: dict[str, list[int]]) -> None:
     if protection(work, work.rules).items.intersection(item for items in found.values() for item in items):
         raise MustRetain
 
 
-def require_none_protected(work: Work) -> None:
+def require_none_protected(work: Reader) -> None:
     """Before a whole store goes. A temporary one's purpose may have gained a minimum since it began."""
     if protection(work, work.rules).items:
         raise MustRetain
 
 
-def unprotected(work: Work, protected: set[int]) -> dict[str, list[int]]:
+def unprotected(work: Reader, protected: set[int]) -> dict[str, list[int]]:
     """What an erasure may take. The source of a protected entry stays, or the entry would go with it."""
-    kept = protected.union(entries.sources_of(work, protected))
+    kept = protected.union(work.sources_of(protected))
     every = (
         item
         for layer in ("archive", "entries", "anchors")
-        for (item,) in work.execute(f"SELECT id FROM {ITEM_TABLES[layer]}")
+        for (item,) in work.values(f"SELECT id FROM {ITEM_TABLES[layer]}")
     )
     return work.with_derived([item for item in every if item not in kept])
 
 
-def from_the_future(work: Work) -> Iterator[tuple[str, int]]:
+def from_the_future(work: Reader) -> Iterator[tuple[str, int]]:
     """The table and id of each item stored while the clock was far ahead. It would outlive its period by as much."""
     edge = clock.to_micros(work.now) + MOST_PAUSE_DAYS * clock.DAY_MICROS
     for table in ITEM_TABLES.values():
-        yield from ((table, item) for (item,) in work.execute(f"SELECT id FROM {table} WHERE stored_at > ?", (edge,)))
+        yield from ((table, item) for (item,) in work.values(f"SELECT id FROM {table} WHERE stored_at > ?", (edge,)))
 
 
-def bring_back_from_the_future(work: Work) -> None:
-    for table, item in list(from_the_future(work)):
-        if table == "entries":
-            entries.move_back(work, item, clock.to_micros(work.now))
-        else:
-            work.update(table, item, stored_at=clock.to_micros(work.now))
-
-
-def expired(work: Work, rules: Purpose) -> dict[str, list[int]]:
+def expired(work: Reader, rules: Purpose) -> dict[str, list[int]]:
     """Each layer follows its own period, so an entry may outlive its message. A summary may not."""
     found: dict[str, list[int]] = {
         layer: _ended(work, layer, rule.at_most, has_ended=True)
         for layer, rule in rules.retention.items()
         if rule.at_most
     }
-    timed_out = work.execute("SELECT id FROM entries WHERE expires_at <= ?", (clock.to_micros(work.reached),))
+    timed_out = work.values("SELECT id FROM entries WHERE expires_at <= ?", (clock.to_micros(work.reached),))
     found["entries"] = sorted({*found.get("entries", ()), *(item for (item,) in timed_out)})
     protected = protection(work, rules).items if any(found.values()) else set()
     found = {layer: [item for item in items if item not in protected] for layer, items in found.items()}

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from secure_memory._base import clock
-from secure_memory._base.inputs import check_name
 from secure_memory._core.access import permissions
 from secure_memory._core.access.permissions import LOCAL, Request
 from secure_memory._core.control.catalog import StoreRow
@@ -17,8 +16,6 @@ from secure_memory._core.gate.opened import OpenedStore
 from secure_memory._core.policy import Policy
 from secure_memory._core.store.work import Work
 from secure_memory.errors import OnHold
-from secure_memory.memory import entries
-from secure_memory.privacy.cases import freezes
 from secure_memory.records import Progress
 
 
@@ -33,10 +30,10 @@ class Expired:
     unreadable_stores: list[str]
 
 
-def apply(gate: Gate, tenant: str, progress: Progress | None = None) -> Expired:
-    request = Request(LOCAL, check_name(tenant, "tenant"), "retention")
-    freezes.reconcile(gate.control, request)
-    run = _Run(gate, request)
+def apply(gate: Gate, tenant: str, prepare: Callable[[Work], None], progress: Progress | None = None) -> Expired:
+    """`prepare` runs on each store before its items go, for what must follow from that in those which stay."""
+    request = Request(LOCAL, tenant, "retention")
+    run = _Run(gate, request, prepare)
     unreadable = _each_store(gate, tenant, run.expire, progress)
     records = sum(destroy_expired(gate.control, request, kind) for kind in ("case", "hold", "tombstone"))
     return Expired(dict(+run.deleted), run.temporary, records, run.spared, unreadable)
@@ -60,12 +57,14 @@ def would_delete(gate: Gate, tenant: str, policies: list[Policy], progress: Prog
 
 
 def _each_store(gate: Gate, tenant: str, task: Callable[[OpenedStore], None], progress: Progress | None) -> list[str]:
-    return gate.visit_all(gate.control.permit(LOCAL, tenant, "retention").id, task, progress)
+    return gate.each_store(
+        gate.control.permit(LOCAL, tenant, "retention").id, lambda one: gate.visit(one, task), progress
+    )
 
 
 class _Run:
-    def __init__(self, gate: Gate, request: Request) -> None:
-        self._gate, self._request = gate, request
+    def __init__(self, gate: Gate, request: Request, prepare: Callable[[Work], None]) -> None:
+        self._gate, self._request, self._prepare = gate, request, prepare
         self.deleted: Counter[str] = Counter()
         self.temporary = self.spared = 0
 
@@ -82,7 +81,7 @@ class _Run:
             with opened.work() as work:
                 is_due = any(periods.expired(work, work.rules).values()) or any(periods.from_the_future(work))
             if is_due:
-                self.deleted.update(self._gate.perform(opened, self._request, _delete_expired, self._check_marks))
+                self.deleted.update(self._gate.perform(opened, self._request, self._delete_expired, self._check_marks))
                 opened.make_durable(scrub=True)
             # Also where a crash, or a cluster's rare snapshots, left deleted items in the journal.
             opened.make_durable()
@@ -93,15 +92,15 @@ class _Run:
         self._check_marks(transaction, row)
         forgetting.discard(transaction, row)
 
+    def _delete_expired(self, work: Work) -> dict[str, int]:
+        """Looks afresh, since the gate vouches only for the policy that this work has."""
+        self._prepare(work)
+        for table, item in list(periods.from_the_future(work)):
+            work.update(table, item, stored_at=clock.to_micros(work.now))
+        found = periods.expired(work, work.rules)
+        work.delete(found, "expired")
+        return {layer: len(items) for layer, items in found.items()}
+
     def _check_marks(self, transaction: Transaction, row: StoreRow, _: object = None) -> None:
         if not permissions.may_expire(transaction.control.decided, row):
             raise OnHold
-
-
-def _delete_expired(work: Work) -> dict[str, int]:
-    """Looks afresh, since the gate vouches only for the policy that this work has."""
-    periods.bring_back_from_the_future(work)
-    found = periods.expired(work, work.rules)
-    entries.end_predecessors(work, found["entries"])
-    work.delete(found, "expired")
-    return {layer: len(items) for layer, items in found.items()}

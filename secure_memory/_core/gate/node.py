@@ -9,8 +9,8 @@ from functools import partial
 from pathlib import Path
 
 from secure_memory._base import files
-from secure_memory._core.control import journal, snapshots
-from secure_memory._core.control.catalog import StoreRow
+from secure_memory._core.control import snapshots
+from secure_memory._core.control.catalog import StoreRow, trim_journal
 from secure_memory._core.control.database import Sql
 from secure_memory._core.control.plane import ControlPlane
 from secure_memory._core.control.postgres import PostgresControl
@@ -85,7 +85,7 @@ class CachedStore(OpenedStore):
 
         def replace(sql: Sql) -> None:
             self._require_same_server()
-            if journal.trim(sql, name.id, name.generation, position):
+            if trim_journal(sql, name, position):
                 snapshots.save(sql, name.id, copy)
 
         try:

@@ -1,26 +1,26 @@
 """An open store, and the steps that keep it in agreement with the journal, the log and the ledger."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
-from typing import Any, NamedTuple
 
 from secure_memory._base import crashpoints
 from secure_memory._core.access.permissions import LOCAL, Request
 from secure_memory._core.control import journal
-from secure_memory._core.control.catalog import StoreRow
+from secure_memory._core.control.catalog import StoreRow, listed, trim_journal
 from secure_memory._core.control.database import Sql
 from secure_memory._core.control.plane import ControlPlane, Transaction
 from secure_memory._core.store.file import StoreFile
 from secure_memory._core.store.folder import StoreFolder, StoreName
+from secure_memory._core.store.reader import Clearance
 from secure_memory._core.store.work import Work
 from secure_memory.crypto import sealing
+from secure_memory.crypto.envelope import StoreSecrets
 from secure_memory.errors import ControlDamaged, StorageFailed, StoreAhead, VaultError
 from secure_memory.verify.events import from_ranges
 
 _TRIM_RECORDS, _TRIM_BYTES = 256, 4 * 2**20
 # Key generations begin anew above this after each restore, so that one name never has two keys.
-_GENERATION_SHIFT = 20
+_INSTANCE_SHIFT = 20
 
 
 class Stale(Exception):
@@ -31,13 +31,20 @@ class Overtaken(Stale):
     """Another node wrote first. The open store is only behind, and can catch up."""
 
 
-class Change(NamedTuple):
+class Change:
     """An operation's work, ready for the log and the journal. A read has nothing `sealed`."""
 
-    work: Work
-    before: int
-    private: dict[str, Any]
-    sealed: bytes | None
+    def __init__(self, work: Work, store_id: str, secrets: StoreSecrets) -> None:
+        self.work, self._store_id, self._audit_key = work, store_id, secrets.audit_key
+        self.before, self._private, self.sealed = work.position, work.for_the_log(), b""
+        if work.has_changes:
+            self.sealed = journal.seal(secrets.store_key, store_id, self.before + 1, work.finish())
+            self._private["position"] = work.position
+
+    def record(self, transaction: Transaction, events_so_far: int) -> None:
+        transaction.log_for_store(self._store_id, self._audit_key, self.work.position, events_so_far, self._private)
+        if self.sealed:
+            journal.append(transaction.sql, self._store_id, self.work.position, self.sealed)
 
 
 class OpenedStore:
@@ -58,13 +65,10 @@ class OpenedStore:
         is_gone = self.row.id in decided.erased or decided.tenants[self.row.tenant].is_removed
         return not is_gone and self._forgets == len(decided.forgets.get(self.row.id, ()))
 
-    @contextmanager
-    def work(self) -> Iterator[Work]:
-        time = self._control.time.read()
-        with self.file.work(self._control.decided.instances) as work:
-            work.rules = self._control.decided.tenants[self.row.tenant].rules_for(self.row.purpose)
-            work.now, work.reached = time.now, time.reached
-            yield work
+    def work(self, clearance: Clearance | None = None) -> AbstractContextManager[Work]:
+        """A transaction on the file. It is rolled back unless `keep` is called inside it."""
+        conditions = self._control.conditions(self.row.tenant, self.row.purpose)
+        return self.file.work(clearance or Clearance(), conditions, self._control.decided.instances)
 
     def catch_up(self) -> None:
         """Apply the acknowledged writes that the file lacks."""
@@ -78,28 +82,6 @@ class OpenedStore:
             raise Stale
         return events
 
-    def commit(self, request: Request, work: Work, *steps: Callable[[Transaction], object] | None) -> None:
-        """Pass the gate: check, log and journal in one control transaction, and only then commit the store.
-
-        The steps run last in that transaction.
-        """
-        change = self.change_of(work)
-
-        def admitted(transaction: Transaction) -> None:
-            self.record(transaction, change, self.check(transaction, change))
-            for step in filter(None, steps):
-                step(transaction)
-
-        self._control.transact(request, admitted)
-        self.keep([change])
-
-    def change_of(self, work: Work) -> Change:
-        before, private, sealed = work.position, work.for_the_log(), None
-        if work.has_changes:
-            sealed = journal.seal(self.secrets.store_key, self.row.id, before + 1, work.finish())
-            private["position"] = work.position
-        return Change(work, before, private, sealed)
-
     def check(self, transaction: Transaction, change: Change) -> int:
         """Raise Stale unless all that the change rests on still holds. Return the number of the store's events."""
         events = self.check_current(transaction.sql, change.before, is_write=bool(change.sealed))
@@ -108,16 +90,10 @@ class OpenedStore:
             raise Stale
         return events
 
-    def record(self, transaction: Transaction, change: Change, events: int) -> None:
-        position = change.work.position
-        transaction.log_for_store(self.row.id, self.secrets.audit_key, position, events, change.private)
-        if change.sealed:
-            journal.append(transaction.sql, self.row.id, position, change.sealed)
-
     def keep(self, changes: list[Change]) -> None:
         """Commit the store's transaction, once the control transaction has its changes."""
         self._position, self._forgets = changes[-1].work.position, changes[-1].work.forgets
-        if size := sum(len(change.sealed or b"") for change in changes):
+        if size := sum(len(change.sealed) for change in changes):
             self._untrimmed_bytes += size
             try:
                 self.file.commit()
@@ -136,10 +112,14 @@ class OpenedStore:
                 work.delete(work.with_derived(items), "forgotten")
                 self._forgets = work.forgets = len(forgets)
                 if work.has_changes:
-                    self.commit(self.own_request("store.purge"), work)
+                    change = Change(work, self.row.id, self.secrets)
+                    self._control.transact(
+                        self.own_request("store.purge"), lambda t: change.record(t, self.check(t, change))
+                    )
+                    self.keep([change])
             if not self.is_usable:
                 raise Stale
-            self.file.cache.clear()
+            self.file.clear_caches()
             self.make_durable(scrub=True)
             self._control.refresh()
             self._control.database.scrub_log()
@@ -195,7 +175,7 @@ class OpenedStore:
             # A running backup needs every record since it copied this store.
             with self._control.local_lock("backup", wait=False) as is_free:
                 if is_free:
-                    journal.trim(sql, name.id, name.generation, position)
+                    trim_journal(sql, name, position)
                 else:
                     self._durable = min(self._durable, position - 1)
 
@@ -212,18 +192,17 @@ class OpenedStore:
 
     def _positions(self, sql: Sql) -> tuple[int, int, int]:
         """The head, the durable position and the number of events. Raise Stale once erased or re-keyed."""
-        query = "SELECT head, durable, events FROM stores WHERE id = ? AND generation = ?"
-        found = sql.execute(query, (self.row.id, self.row.generation)).fetchone()
+        found = listed(sql, id=self.row.id, generation=self.row.generation)
         if not found or self.row.id in self._control.decided.erased:
             raise Stale
-        head, durable, events = found
+        *_, head, durable, events = found[0]
         if not (isinstance(head, int) and isinstance(durable, int) and isinstance(events, int)):
             raise ControlDamaged("A store's position is damaged.")
         return head, durable, events
 
     def _rekey(self) -> None:
         control = self._control
-        generation = max(self.row.generation + 1, control.decided.instances - 1 << _GENERATION_SHIFT)
+        generation = max(self.row.generation + 1, control.decided.instances - 1 << _INSTANCE_SHIFT)
         row, secrets = replace(self.row, generation=generation), replace(self.secrets, store_key=sealing.new_key())
         with self.work() as work:
             position = work.position

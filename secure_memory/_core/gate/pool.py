@@ -69,10 +69,10 @@ class Pool:
     def _bound_caches(self, newest: OpenedStore) -> None:
         """The store last used keeps its caches whatever their size, or it could never answer quickly."""
         if newest.row.id in self._idle:
-            self._cached[newest.row.id] = sum(cached.nbytes for cached in newest.file.cache.values())
+            self._cached[newest.row.id] = sum(kept.nbytes for cache in newest.file.caches for kept in cache.values())
         if sum(self._cached.values()) > _MOST_CACHED_BYTES:
             for store_id in list(self._cached)[:-1]:
-                self._idle[store_id].file.cache.clear()
+                self._idle[store_id].file.clear_caches()
                 del self._cached[store_id]
                 if sum(self._cached.values()) <= _MOST_CACHED_BYTES:
                     break

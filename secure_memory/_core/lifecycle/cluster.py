@@ -1,24 +1,21 @@
 """Moving a vault that lies in files into PostgreSQL: an embedded one, or one just restored."""
 
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
 from functools import partial
 
 from secure_memory._base import crashpoints
 from secure_memory._core.access.permissions import LOCAL
-from secure_memory._core.control import schema, snapshots
-from secure_memory._core.control.catalog import HAS_FILE
+from secure_memory._core.control import catalog, recovery, schema, snapshots
 from secure_memory._core.control.database import Sql
+from secure_memory._core.control.log import Log
 from secure_memory._core.control.plane import ControlPlane
-from secure_memory._core.control.postgres import PostgresControl
 from secure_memory._core.control.recovery import check_pairing
 from secure_memory._core.control.sqlite import SqliteControl
 from secure_memory._core.keys.keyring import Keyring
 from secure_memory._core.keys.ledger import Ledger
-from secure_memory._core.keys.postgres import KeyringDatabase
 from secure_memory._core.keys.providers import Custody
 from secure_memory._core.keys.storage import KEYRING, KeyringStorage
-from secure_memory._core.lifecycle.opening import Site
+from secure_memory._core.lifecycle.opening import Site, new_cluster_database
 from secure_memory._core.lifecycle.snapshot import scratch
 from secure_memory._core.store.file import StoreFile
 from secure_memory.crypto.sealing import new_id
@@ -26,16 +23,6 @@ from secure_memory.errors import AlreadyExists, Damaged, InvalidInput, VaultFenc
 from secure_memory.records import Migrated, Progress
 
 _ROWS_AT_ONCE = 500
-
-
-@contextmanager
-def creating(database: str, keyring: KeyringStorage) -> Iterator[Sql]:
-    """The transaction that fills an empty control database."""
-    assert isinstance(keyring, KeyringDatabase)
-    with closing(PostgresControl(database)) as opened, opened.creating() as sql:
-        if keyring.identity() == opened.identity():
-            raise InvalidInput("Keep the keyring in another database than the vault, with credentials of its own.")
-        yield sql
 
 
 def load(source: ControlPlane, target: Sql, progress: Progress | None) -> Migrated:
@@ -46,44 +33,43 @@ def load(source: ControlPlane, target: Sql, progress: Progress | None) -> Migrat
             cursor = sql.execute(f"SELECT * FROM {table}")
             while rows := cursor.fetchmany(_ROWS_AT_ONCE):
                 schema.insert(target, table, rows)
-        store_ids = sql.execute(f"SELECT id FROM stores WHERE {HAS_FILE}").fetchall()
-        for done, (store_id,) in enumerate(store_ids, 1):
+        stores = catalog.with_files(sql)
+        for done, store in enumerate(stores, 1):
             try:
-                if row := source.catalog.get(sql, store_id):
+                if row := source.catalog.get(sql, store.id):
                     with closing(StoreFile(source.folder, row.name, source.catalog.open(row).store_key)) as file:
                         file.copy(directory / "store")
-                    snapshots.save(target, store_id, directory / "store")
+                    snapshots.save(target, store.id, directory / "store")
             except Damaged:
-                # Without a snapshot or a journal it would open as an empty store.
-                target.execute("UPDATE stores SET durable = greatest(head, 1) WHERE id = ?", (store_id,))
-                unreadable.append(store_id)
+                catalog.mark_unreadable(target, store)
+                unreadable.append(store.id)
             (directory / "store").unlink(missing_ok=True)
             if progress:
-                progress(done, len(store_ids))
-        [[events]] = sql.execute("SELECT count(*) FROM events")
-    return Migrated(len(store_ids), events, unreadable)
+                progress(done, len(stores))
+        events = sum(Log(sql, tenant_id).size for tenant_id in source.decided.tenants)
+    return Migrated(len(stores), events, unreadable)
 
 
 def migrate(
     source: Site, custody: Custody, database: str, storage: KeyringStorage, progress: Progress | None
 ) -> Migrated:
     """Fence the embedded vault, then copy it. Until the last commit, running this again finishes the move."""
-    with closing(SqliteControl(source.directory)) as opened, closing(storage), opened.lock("migrating"):
+    with closing(SqliteControl(source.directory)) as embedded, closing(storage), embedded.lock("migrating"):
         keyring = Keyring(source.keyring, custody)
         if keyring.provider_name != "pkcs11":
             raise InvalidInput("A cluster needs an HSM. Move the keyring there first: `keys move --to pkcs11`.")
         keyring.require_original()
-        control = ControlPlane(source.directory, opened, keyring, Ledger.open(keyring))
+        control = ControlPlane(source.directory, embedded, keyring, Ledger.open(keyring))
         # All that can be refused is, before the embedded vault stops serving.
-        with creating(database, storage) as target:
+        with new_cluster_database(database, storage) as target:
             if storage.read(KEYRING) is not None and not _holds_our_ledger(storage, control):
                 raise AlreadyExists("The keyring's database is not empty.")
             with suppress(VaultFenced):
                 control.refresh()
-            opened.commit(partial(_fence, control))
+            embedded.commit(partial(_fence, control))
             crashpoints.reach("migration fenced")
             migrated = load(control, target, progress)
-            target.execute("UPDATE vault SET instance = ?", (control.decided.instance,))
+            recovery.adopt(target, control.decided.instance)
             target.memo.clear()
             control.log_to_all(target, "vault.migrate", {})
             if storage.read(KEYRING) is None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from secure_memory._base import clock
+from secure_memory._core.control.catalog import listed
 from secure_memory._core.control.database import Sql
 from secure_memory._core.control.plane import ControlPlane
 from secure_memory._core.control.sqlite import SqliteControl
@@ -50,7 +51,7 @@ def drill(gate: Gate, backup: Path) -> Drill:
         with restore.rehearsal(plan, directory / "restored", ledger) as rehearsed:
             for tenant in tenants:
                 check = deep_check(rehearsed.gate, tenant.id)
-                lost = set(rehearsed.restored.unreadable_stores).intersection(rehearsed.gate.ids(tenant.id))
+                lost = set(rehearsed.restored.unreadable_stores).intersection(rehearsed.gate.store_ids(tenant.id))
                 findings = [f"{store_id}: The backup's copy cannot be read." for store_id in sorted(lost)]
                 findings += [
                     f"{found.store or 'log'}: {found.problem}" for found in check.findings if found.store not in lost
@@ -80,13 +81,13 @@ def drill(gate: Gate, backup: Path) -> Drill:
 def _try_to_read(control: ControlPlane, directory: Path, erasures: dict[str, Decision]) -> dict[str, bool]:
     """For each erasure whose data is in the unpacked backup, whether any key that exists opens it."""
     readable: dict[str, bool] = {}
-    with closing(SqliteControl(directory)) as opened, opened.read() as older:
+    with closing(SqliteControl(directory)) as database, database.read() as older:
         for receipt_id, decision in erasures.items():
             details = decision.details
             for store_id in details["stores"] if decision.kind == "erase" else [details["store"]]:
-                found = older.execute("SELECT generation FROM stores WHERE id = ?", (store_id,)).fetchone()
-                if found and found[0] <= details.get("generation", found[0]):
-                    opens = _opens(control, older, StoreFolder(directory), StoreName(store_id, found[0]))
+                found = next(iter(listed(older, id=store_id)), None)
+                if found and found.generation <= details.get("generation", found.generation):
+                    opens = _opens(control, older, StoreFolder(directory), found.name)
                     readable[receipt_id] = readable.get(receipt_id, False) or opens
     return readable
 

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from secure_memory._base import clock, files
 from secure_memory._base.inputs import check_path, is_postgres_url
-from secure_memory._core.control import schema
+from secure_memory._core.control import recovery
+from secure_memory._core.control.database import Sql
 from secure_memory._core.control.log import Log, parse_event
 from secure_memory._core.control.plane import ControlPlane
 from secure_memory._core.control.sqlite import FILE, SqliteControl
@@ -79,6 +80,19 @@ def undone_on_failure(directory: Path) -> Iterator[None]:
         raise
 
 
+@contextmanager
+def new_cluster_database(url: str, keyring: KeyringStorage) -> Iterator[Sql]:
+    """The transaction that fills an empty control database."""
+    from secure_memory._core.control.postgres import PostgresControl
+    from secure_memory._core.keys.postgres import KeyringDatabase
+
+    assert isinstance(keyring, KeyringDatabase)
+    with closing(PostgresControl(url)) as database, database.creating() as sql:
+        if keyring.identity() == database.identity():
+            raise InvalidInput("Keep the keyring in another database than the vault, with credentials of its own.")
+        yield sql
+
+
 def create(at: Site, custody: Custody, most_open_stores: int) -> Gate:
     try:
         keyring = _create(at, custody)
@@ -98,19 +112,16 @@ def _create(at: Site, custody: Custody) -> Keyring:
             stack.enter_context(undone_on_failure(directory))
         stack.enter_context(files.named_os_errors())
         if at.database:
-            from secure_memory._core.lifecycle import cluster
-
-            sql = stack.enter_context(cluster.creating(at.database, at.keyring))
+            sql = stack.enter_context(new_cluster_database(at.database, at.keyring))
         at.keyring.require_vacant()
         keyring = Keyring.create(at.keyring, custody)
         ledger = Ledger(keyring)
-        instance = ledger.begin_instance(None if at.database else at.directory)
-        row = (schema.VERSION, keyring.vault_id, instance, 1, ledger.hashes[1])
+        ledger.begin_instance(None if at.database else at.directory)
         if at.database:
-            schema.insert(sql, "vault", [row])
+            recovery.pair(sql, keyring, ledger)
         else:
-            opened = stack.enter_context(closing(SqliteControl.create(at.directory)))
-            opened.commit(lambda sql: schema.insert(sql, "vault", [row]))
+            embedded = stack.enter_context(closing(SqliteControl.create(at.directory)))
+            embedded.commit(lambda sql: recovery.pair(sql, keyring, ledger))
     return keyring
 
 
@@ -138,9 +149,9 @@ def _open(at: Site, open_keyring: Callable[[], Keyring], most_open_stores: int) 
             shared.require_vault()
             gate: Gate = NodeGate(at.directory, shared, open_keyring(), most_open_stores)
         else:
-            opened = undo.enter_context(closing(SqliteControl(at.directory)))
+            embedded = undo.enter_context(closing(SqliteControl(at.directory)))
             keyring = open_keyring()
-            gate = Gate(ControlPlane(at.directory, opened, keyring, Ledger.open(keyring)), most_open_stores)
+            gate = Gate(ControlPlane(at.directory, embedded, keyring, Ledger.open(keyring)), most_open_stores)
         undo.callback(gate.close)
         gate.control.time.begin(partial(_last_event_time, gate.control))
         gate.control.refresh()
@@ -148,3 +159,8 @@ def _open(at: Site, open_keyring: Callable[[], Keyring], most_open_stores: int) 
         clear_abandoned_scratch(gate.control)
         undo.pop_all()
     return gate
+
+
+def close(gate: Gate) -> None:
+    gate.close()
+    gate.control.keyring.storage.close()

@@ -34,8 +34,12 @@ class Policies:
     def __init__(self, gate: Gate, caller: Caller) -> None:
         self._gate, self._control, self._caller = gate, gate.control, caller
 
+    def in_force(self, tenant: str) -> Policy:
+        """As parsed, for the commands and the console. Its fields may change: the stable form is the file."""
+        return self._control.permit(self._caller, tenant, "policy.read").policy
+
     def purposes(self, tenant: str) -> list[str]:
-        return list(policy_in_force(self, tenant).purposes)
+        return list(self.in_force(tenant).purposes)
 
     def explain(self, tenant: str) -> str:
         """The policy in force, as prose for sign-off, with the hash that events name."""
@@ -43,12 +47,12 @@ class Policies:
         return f"{prose.explain(found.policy)}\nSHA-256: {found.policy_hash}\n"
 
     def record_of_processing(self, tenant: str) -> str:
-        return prose.record_of_processing(policy_in_force(self, tenant))
+        return prose.record_of_processing(self.in_force(tenant))
 
     def diff(self, tenant: str, policy: StrPath, *, progress: Progress | None = None) -> PolicyChange:
         """What another policy would change and delete. Nothing is applied."""
         require_local(self._caller)
-        old, new = policy_in_force(self, tenant), policies.parse(policies.read_text(policy))
+        old, new = self.in_force(tenant), policies.parse(policies.read_text(policy))
         lines = difflib.ndiff(prose.explain(old).splitlines(), prose.explain(new).splitlines())
         changes = [line for line in lines if line[0] in "+-" or line.startswith("  Purpose")]
         changes += [_DROPPED.format(name) for name in old.purposes if name not in new.purposes]
@@ -60,8 +64,3 @@ class Policies:
         text, digest = read(policy)
         details, document = {"policy": digest}, {"name": tenant, "policy": text}
         self._control.run(self._caller, tenant, "policy.change", lambda t: t.decide("policy.change", details, document))
-
-
-def policy_in_force(view: Policies, tenant: str) -> Policy:
-    """Not a method, which would make the parsed form public. A policy's public form is its file."""
-    return view._control.permit(view._caller, tenant, "policy.read").policy

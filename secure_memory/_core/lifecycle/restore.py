@@ -1,7 +1,7 @@
 """Restoring a backup. All of it is rehearsed against an unwritten ledger; only then is the keyring taken over."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -9,16 +9,17 @@ from pathlib import Path
 
 from secure_memory._base import clock, crashpoints, files
 from secure_memory._core.access.permissions import LOCAL
-from secure_memory._core.control import sqlite
+from secure_memory._core.control import recovery, sqlite
+from secure_memory._core.control.catalog import epochs
 from secure_memory._core.control.database import Sql
 from secure_memory._core.control.log import Log
 from secure_memory._core.control.plane import ControlPlane
 from secure_memory._core.control.recovery import check_pairing
-from secure_memory._core.deletion import retention
 from secure_memory._core.gate.gate import Gate
 from secure_memory._core.gate.opened import OpenedStore
 from secure_memory._core.keys.keyring import Keyring
 from secure_memory._core.keys.ledger import RehearsedLedger
+from secure_memory._core.keys.providers import Custody
 from secure_memory._core.lifecycle import backup_file, opening, tenants
 from secure_memory._core.lifecycle.known_backups import remember_backup
 from secure_memory._core.lifecycle.reverting import revert_stores
@@ -70,31 +71,43 @@ class Rehearsed:
     last_decision: str
 
 
-def restore(plan: Plan, at: opening.Site) -> Restored:
-    return _into_cluster(plan, at.directory, at.database) if at.database else _into_directory(plan, at.directory)
+def restore(
+    plan_with: Callable[[Keyring], Plan],
+    at: opening.Site,
+    custody: Custody,
+    apply_retention: Callable[[Gate, str], object],
+) -> Restored:
+    """Retention runs before the vault serves; under a doubted clock, as far as the last time that was believed."""
+
+    def finish(gate: Gate) -> None:
+        for tenant in gate.control.decided.living:
+            apply_retention(gate, tenant.name)
+        gate.control.refresh()
+
+    with closing(at.keyring):
+        plan = plan_with(Keyring(at.keyring, custody))
+        if at.database:
+            return _into_cluster(plan, at.directory, at.database, finish)
+        return _into_directory(plan, at.directory, finish)
 
 
-def _into_cluster(plan: Plan, directory: Path, database: str) -> Restored:
+def _into_cluster(plan: Plan, directory: Path, database: str, finish: Callable[[Gate], None]) -> Restored:
     from secure_memory._core.gate.node import own_directory
     from secure_memory._core.lifecycle import cluster
 
-    with cluster.creating(database, plan.keyring.storage) as target, own_directory(directory, new_id()) as staging:
+    with (
+        opening.new_cluster_database(database, plan.keyring.storage) as target,
+        own_directory(directory, new_id()) as staging,
+    ):
         ledger = RehearsedLedger.open(plan.keyring, may_be_shortened=plan.accept_older_ledger)
         with rehearsal(plan, staging / _STAGING, ledger) as rehearsed:
-            _apply_retention(rehearsed.gate)
+            finish(rehearsed.gate)
             cluster.load(rehearsed.gate.control, target, None)
         ledger.make_real()
     return rehearsed.restored
 
 
-def _apply_retention(gate: Gate) -> None:
-    """Under a doubted clock, as far as the last time that was believed."""
-    for tenant in gate.control.decided.living:
-        retention.apply(gate, tenant.name)
-    gate.control.refresh()
-
-
-def _into_directory(plan: Plan, directory: Path) -> Restored:
+def _into_directory(plan: Plan, directory: Path, finish: Callable[[Gate], None]) -> Restored:
     staging = directory / _STAGING
     if staging.is_dir() and not (directory / sqlite.FILE).exists():
         for leftover in (directory / "stores", staging):
@@ -103,7 +116,7 @@ def _into_directory(plan: Plan, directory: Path) -> Restored:
         ledger = RehearsedLedger.open(plan.keyring, may_be_shortened=plan.accept_older_ledger)
         files.make_private_directory(directory)
         with rehearsal(plan, staging, ledger, home=directory) as rehearsed:
-            _apply_retention(rehearsed.gate)
+            finish(rehearsed.gate)
         for path in (*staging.rglob("*"), staging):
             files.sync(path)
         crashpoints.reach("restore rehearsed")
@@ -197,11 +210,11 @@ def _begin_generation(control: ControlPlane, sql: Sql) -> int:
     """Declare the restore in every tenant's log. Return how many decisions the backup has yet to carry out."""
     ledger, decided = control.ledger, control.decided
     _, done = check_pairing(sql, control.keyring, ledger)
-    for (tenant_id,) in sql.execute("SELECT id FROM tenants").fetchall():
+    for tenant_id in epochs(sql):
         tenant = decided.tenants[tenant_id]
         if not tenant.is_removed and control.catalog.epoch(sql, tenant_id).number < tenant.retired_below:
             raise EpochRetired
-    sql.execute("UPDATE vault SET instance = ?", (decided.instance,))
+    recovery.adopt(sql, decided.instance)
     for tenant in decided.tenants.values():
         log, kept = Log(sql, tenant.id), _kept(control, tenant.id)
         detail = {

@@ -4,16 +4,22 @@ import shutil
 from contextlib import closing
 from pathlib import Path
 
+from secure_memory._base import clock
 from secure_memory._core.access.permissions import LOCAL, Request
-from secure_memory._core.control import journal
-from secure_memory._core.control.catalog import HAS_FILE, StoreRow
+from secure_memory._core.control import catalog, journal
+from secure_memory._core.control.catalog import StoreRow
 from secure_memory._core.control.database import Sql
 from secure_memory._core.control.log import Log
 from secure_memory._core.control.plane import ControlPlane, Transaction
 from secure_memory._core.control.sqlite import SqliteControl
+from secure_memory._core.policy.model import UNDECLARED
 from secure_memory._core.store import file as store_file
 from secure_memory._core.store.folder import StoreFolder, StoreName
+from secure_memory._core.store.reader import Clearance, Conditions
 from secure_memory.errors import BackupForeign, StoreDamaged
+
+# Replaying a journal needs neither a policy nor a time.
+_NO_CONDITIONS = Conditions(UNDECLARED, clock.from_micros(0), clock.from_micros(0))
 
 
 def revert_stores(control: ControlPlane, directory: Path) -> tuple[list[int], list[str]]:
@@ -23,11 +29,9 @@ def revert_stores(control: ControlPlane, directory: Path) -> tuple[list[int], li
     """
     abandoned: list[int] = []
     unreadable: list[str] = []
-    with closing(SqliteControl(directory)) as opened, opened.read() as older:
+    with closing(SqliteControl(directory)) as database, database.read() as older:
         _require_ancestor(control, older)
-        for store_id, generation, head in older.execute(
-            f"SELECT id, generation, head FROM stores WHERE {HAS_FILE}"
-        ).fetchall():
+        for store_id, _, _, generation, head, *_ in catalog.with_files(older):
             with control.database.read() as sql:
                 row = control.catalog.get(sql, store_id)
             if row and row.generation == generation and not control.decided.marks_on(row.subject, row.purpose, "hold"):
@@ -42,12 +46,12 @@ def revert_stores(control: ControlPlane, directory: Path) -> tuple[list[int], li
 
 def caught_up_file(older: Sql, folder: StoreFolder, name: StoreName, key: bytes) -> store_file.StoreFile:
     """Open a store of an unpacked backup, as it stood at that backup's snapshot."""
-    head, durable = older.execute("SELECT head, durable FROM stores WHERE id = ?", (name.id,)).fetchone()
+    [(*_, head, durable, _)] = catalog.listed(older, id=name.id)
     if not durable and not folder.path(name).exists():
         store_file.create(folder, name, key)
     file = store_file.StoreFile(folder, name, key)
     try:
-        with file.work(1) as work:
+        with file.work(Clearance(), _NO_CONDITIONS, 1) as work:
             for record in journal.records(older, key, name.id, after=work.position, head=head):
                 work.replay(record)
             file.commit()
@@ -59,7 +63,7 @@ def caught_up_file(older: Sql, folder: StoreFolder, name: StoreName, key: bytes)
 
 def _require_ancestor(control: ControlPlane, older: Sql) -> None:
     with control.database.read() as sql:
-        for (tenant_id,) in older.execute("SELECT id FROM tenants").fetchall():
+        for tenant_id in catalog.epochs(older):
             then, now = Log(older, tenant_id), Log(sql, tenant_id)
             if then.size > now.size or then.root(then.size) != now.root(then.size):
                 raise BackupForeign("The backup named by --keys-from does not continue the older one's log.")
@@ -71,15 +75,15 @@ def _revert(control: ControlPlane, row: StoreRow, older: Sql, folder: StoreFolde
         if not file.is_intact():
             raise StoreDamaged
         # The store goes on from a new position, so that none is used twice.
-        with file.work(control.decided.instances) as work:
+        with file.work(Clearance(), _NO_CONDITIONS, control.decided.instances) as work:
             work.save_state(position)
             file.commit()
     folder.path(row.name).rename(control.folder.prepare(row.name))
 
     def declare(transaction: Transaction) -> None:
-        [[events]] = transaction.sql.execute("SELECT events FROM stores WHERE id = ?", (row.id,))
+        [(*_, events)] = catalog.listed(transaction.sql, id=row.id)
         private = {"position": position, "back_to": older_head}
         transaction.log_for_store(row.id, secrets.audit_key, position, events, private)
-        journal.trim(transaction.sql, row.id, row.generation, position)
+        catalog.trim_journal(transaction.sql, row.name, position)
 
     control.transact(Request(LOCAL, control.decided.tenants[row.tenant].name, "store.revert"), declare)

@@ -11,7 +11,13 @@ from secure_memory._base.files import StrPath
 from secure_memory._base.inputs import check_path
 from secure_memory._core.access.permissions import Caller, Request, require_local
 from secure_memory._core.control import sqlite
-from secure_memory._core.control.catalog import StoreRow
+from secure_memory._core.control.catalog import (
+    StoreRow,
+    drop_envelopes_before,
+    has_envelopes_before,
+    listed,
+    without_envelope,
+)
 from secure_memory._core.control.database import Sql
 from secure_memory._core.control.plane import ControlPlane, Transaction
 from secure_memory._core.gate.gate import Gate
@@ -49,6 +55,14 @@ class Keys:
         """`file`, `passphrase` or `pkcs11`."""
         return self._control.keyring.provider_name
 
+    def is_provider_there(self) -> bool:
+        """Whether the HSM, if there is one, still answers. Keys are cached, so nothing else would notice."""
+        return self._control.keyring.is_provider_there()
+
+    def unfinished_moves(self) -> list[str]:
+        """The tokens in which an interrupted `move` may have left keys."""
+        return list(self._control.keyring.unfinished_moves())
+
     def move(self, *, passphrase: str | None = None, hsm: Hsm | None = None) -> None:
         """Put the keyring under another passphrase or an HSM, or with neither under file permissions alone."""
         require_local(self._caller)
@@ -82,7 +96,7 @@ class Keys:
     def rotate(self, tenant: str, *, progress: Progress | None = None) -> KeyStatus:
         """Seal every store's key to a new epoch. Until the switch, which is one transaction, nothing has changed."""
         tenant_id = self._control.permit(self._caller, tenant, "keys.rotate").id
-        with self._control.database.lock(f"rotation-{tenant_id}"):
+        with self._control.lock(f"rotation-{tenant_id}"):
             self._clear_the_way(tenant_id)
             epoch = self._control.keyring.add_epoch(tenant_id)
             crashpoints.reach("epoch added")
@@ -108,8 +122,7 @@ class Keys:
             if transaction.tenant.retired_below >= current and not _status(transaction).old_epochs:
                 return
             _require_no_twin(self._control)
-            old = "SELECT 1 FROM envelopes WHERE tenant = ? AND epoch < ?"
-            if transaction.sql.execute(old, (tenant_id, current)).fetchone():
+            if has_envelopes_before(transaction.sql, tenant_id, current):
                 raise RetirementUnsafe("An envelope still names an old epoch.")
             self._control.time.read().require_believed()
             if not without_backup and current != epoch:
@@ -136,7 +149,7 @@ class Keys:
         """Meet any damage before an epoch is made, or each of the schedule's tries would leave one behind."""
         control = self._control
         with control.database.glance() as sql:
-            ids = [found for (found,) in sql.execute("SELECT id FROM stores WHERE tenant = ?", (tenant_id,))]
+            ids = [found.id for found in listed(sql, tenant=tenant_id)]
         for start in range(0, len(ids), _BATCH):
             with control.database.read() as sql:
                 rows = _rows(control, sql, ids[start : start + _BATCH])
@@ -144,12 +157,7 @@ class Keys:
 
     def _drop_old_envelopes(self, tenant_id: str) -> None:
         def drop_some(sql: Sql) -> bool:
-            current = self._control.catalog.epoch(sql, tenant_id).number
-            query = """SELECT old.store, old.epoch FROM envelopes old CROSS JOIN envelopes new ON new.store = old.store
-                WHERE old.tenant = ? AND old.epoch < ? AND new.epoch = ? LIMIT ?"""
-            old = sql.execute(query, (tenant_id, current, current, _BATCH)).fetchall()
-            sql.executemany("DELETE FROM envelopes WHERE store = ? AND epoch = ?", old)
-            return bool(old)
+            return drop_envelopes_before(sql, tenant_id, self._control.catalog.epoch(sql, tenant_id).number, _BATCH)
 
         while self._control.commit(drop_some):
             pass
@@ -183,7 +191,7 @@ def _rows(control: ControlPlane, sql: Sql, store_ids: list[str]) -> list[StoreRo
     for store_id in store_ids:
         if row := control.catalog.get(sql, store_id):
             rows.append(row)
-        elif store_id not in control.decided.erased and control.catalog.has_row(sql, store_id):
+        elif store_id not in control.decided.erased and listed(sql, id=store_id):
             raise ControlDamaged(f"Store {store_id} has lost its envelope.")
     return rows
 
@@ -224,8 +232,7 @@ class _Rotation:
 
     def _stage(self, transaction: Transaction, rows: list[StoreRow]) -> None:
         for row in rows:
-            found = transaction.sql.execute("SELECT generation FROM stores WHERE id = ?", (row.id,)).fetchone()
-            if found == (row.generation,) and not _is_condemned(self._control, row):
+            if listed(transaction.sql, id=row.id, generation=row.generation) and not _is_condemned(self._control, row):
                 self._catalog.add_envelope(transaction.sql, row)
 
     def _switch(self, transaction: Transaction) -> None:
@@ -243,10 +250,8 @@ class _Rotation:
         transaction.log("keys.switch", {"epoch": self._epoch.number})
 
     def _waiting(self, sql: Sql) -> list[str]:
-        query = """SELECT id FROM stores s WHERE tenant = ?
-            AND NOT EXISTS (SELECT 1 FROM envelopes e WHERE e.store = s.id AND e.epoch = ?)"""
-        rows = sql.execute(query, (self._tenant_id, self._epoch.number))
-        return [store_id for (store_id,) in rows if store_id not in self._control.decided.erased]
+        store_ids = without_envelope(sql, self._tenant_id, self._epoch.number)
+        return [store_id for store_id in store_ids if store_id not in self._control.decided.erased]
 
     def _resealed(self, row: StoreRow) -> StoreRow:
         return self._catalog.sealed(row, self._catalog.open(row), self._epoch)

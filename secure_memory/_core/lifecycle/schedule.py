@@ -1,31 +1,23 @@
 """The work that each tenant's policy puts on a schedule."""
 
-import json
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import partial
+from typing import NamedTuple
 
 from secure_memory._base import clock
-from secure_memory._base.text import counted
-from secure_memory._core.access.permissions import BACKGROUND, LOCAL, Request
+from secure_memory._core.access.permissions import LOCAL, Request
 from secure_memory._core.control.database import Sql
 from secure_memory._core.control.sealed_rows import SealedRows
-from secure_memory._core.deletion import retention
 from secure_memory._core.gate.gate import Gate
-from secure_memory._core.gate.opened import OpenedStore
 from secure_memory._core.keys.decisions import Tenant
 from secure_memory._core.lifecycle import tenants
 from secure_memory._core.lifecycle.rotation import Keys
 from secure_memory._core.proof.audit import Audit
 from secure_memory.errors import Damaged, Refused, TenantRemoved, VaultError
-from secure_memory.memory import upkeep
-from secure_memory.privacy.cases.execution import resume_unfinished
-from secure_memory.records import Upkeep
 
-_UPKEEP_EVERY = timedelta(days=1)
-_RETENTION_EVERY = timedelta(hours=6)
 _RETRY_AFTER = timedelta(minutes=10)
 _CLOCKS_DIFFER = timedelta(minutes=1)
 
@@ -40,16 +32,25 @@ class TaskRun:
     detail: str
 
 
-def run_scheduled(gate: Gate) -> list[TaskRun]:
+class Chore(NamedTuple):
+    """A task that the schedule repeats for each tenant. `perform` says what it has done."""
+
+    name: str
+    period: timedelta
+    perform: Callable[[Gate, Tenant], str]
+
+
+def run_scheduled(gate: Gate, chores: list[Chore]) -> list[TaskRun]:
     """Checkpoints take their turn apart, so that another caller can sign while a scan goes on for hours."""
-    runs = _take_turn(gate, "schedule", _Tasks.chores) + _take_turn(gate, "checkpoints", _Tasks.signing)
+    runs = _take_turn(gate, "schedule", lambda tasks: tasks.chores(chores))
+    runs += _take_turn(gate, "checkpoints", _Tasks.signing)
     # Both turns may meet the same damage.
     return list(dict.fromkeys(runs))
 
 
 def _take_turn(gate: Gate, lock: str, due: Callable[["_Tasks"], Iterator[TaskRun]]) -> list[TaskRun]:
     runs: list[TaskRun] = []
-    with gate.control.database.lock(lock, wait=False) as is_our_turn:
+    with gate.control.lock(lock, wait=False) as is_our_turn:
         if not is_our_turn:
             return []
         gate.control.refresh()
@@ -71,7 +72,7 @@ class _Tasks:
         # A run in the future was under a wrong clock, and must not put the next one off.
         self._last = {task: run for task, run in last.items() if run[0] <= self._now + _CLOCKS_DIFFER}
 
-    def chores(self) -> Iterator[TaskRun]:
+    def chores(self, others: list[Chore]) -> Iterator[TaskRun]:
         name, periods, keys = self._tenant.name, self._tenant.policy.keys, Keys(self._gate, LOCAL)
         if self._tenant.is_removed:
             # A removal that was interrupted before its keys were destroyed.
@@ -94,14 +95,12 @@ class _Tasks:
         if periods.rotate_every:
             due = self._now if is_misdated else periods.rotate_every.after(since)
             yield from self._if_due("rotate", due, lambda: f"Began epoch {keys.rotate(name).epoch}.")
-        for task, period, perform in (
-            ("retention", _RETENTION_EVERY, self._retention),
-            ("upkeep", _UPKEEP_EVERY, self._upkeep),
-            ("cases", _RETRY_AFTER, self._cases),
-        ):
+        for task, period, perform in others:
             # A run that failed does not count.
             at, failed = self._last.get(task, (self._now, True))
-            yield from self._if_due(task, self._now if failed else at + period, perform)
+            yield from self._if_due(
+                task, self._now if failed else at + period, partial(perform, self._gate, self._tenant)
+            )
 
     def signing(self) -> Iterator[TaskRun]:
         if not self._tenant.is_removed:
@@ -117,30 +116,6 @@ class _Tasks:
     def _clock(self) -> str:
         self._control.time.read().require_believed()
         return "The clock is believed."
-
-    def _retention(self) -> str:
-        return json.dumps(asdict(retention.apply(self._gate, self._tenant.name)))
-
-    def _upkeep(self) -> str:
-        request = Request(BACKGROUND, self._tenant.name, "entry.upkeep")
-        done: list[Upkeep] = []
-
-        def tidy(opened: OpenedStore) -> None:
-            run = partial(upkeep.run, uses=upkeep.recent_uses(self._control, opened), is_for_a_caller=False)
-            # Tried first without the gate, so that a tidy store gets no event each day.
-            with suppress(Refused):
-                with opened.work() as work:
-                    run(work)
-                    is_needed = work.has_changes
-                if is_needed:
-                    done.append(self._gate.perform(opened, request, run, None))
-
-        self._gate.visit_all(self._tenant.id, tidy, None)
-        demoted, merged = sum(run.demoted for run in done), sum(run.merged for run in done)
-        return f"Demoted {counted(demoted, 'entry')} and merged {merged:,}."
-
-    def _cases(self) -> str:
-        return f"Tried {counted(resume_unfinished(self._gate, self._tenant.name), 'unfinished case')} again."
 
     def _checkpoint(self) -> str:
         """The text goes to the server's log, which is one way for checkpoints to leave the vault."""

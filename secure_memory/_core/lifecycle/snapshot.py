@@ -11,8 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from secure_memory._base import clock, crashpoints, files
-from secure_memory._core.control import snapshots, sqlite
-from secure_memory._core.control.catalog import HAS_FILE
+from secure_memory._core.control import catalog, snapshots, sqlite
 from secure_memory._core.control.database import Sql
 from secure_memory._core.control.plane import ControlPlane
 from secure_memory._core.gate.gate import Gate
@@ -26,7 +25,7 @@ from secure_memory.errors import AlreadyExists, Damaged, StorageFailed
 from secure_memory.records import Progress
 
 # Each tenant's id with its epoch, and the number of stores.
-_Counted = tuple[list[tuple[str, int]], int]
+_Counted = tuple[dict[str, int], int]
 
 
 @contextmanager
@@ -63,7 +62,7 @@ def write_backup(gate: Gate, path: Path, progress: Progress | None) -> Manifest:
 
 
 def _names(sql: Sql) -> list[StoreName]:
-    return [StoreName(*row) for row in sql.execute(f"SELECT id, generation FROM stores WHERE {HAS_FILE}")]
+    return [store.name for store in catalog.with_files(sql)]
 
 
 class _Snapshot:
@@ -80,7 +79,7 @@ class _Snapshot:
         self._control.refresh()
         self._writer.add(backup_file.LEDGER, io.BytesIO(self._control.ledger.contents()))
         tenants = self._control.decided.tenants
-        named = {tenants[tenant_id].name: epoch for tenant_id, epoch in epochs}
+        named = {tenants[tenant_id].name: epoch for tenant_id, epoch in epochs.items()}
         manifest = Manifest(id=backup_id, begun_at=begun_at, epochs=named, stores=stores, unreadable=self._unreadable)
         self._writer.finish(manifest)
         return manifest
@@ -95,7 +94,7 @@ class _Snapshot:
                 if progress:
                     progress(done, len(names))
             self._control.database.copy_snapshot(sql, self._directory / sqlite.FILE)
-            return sql.execute("SELECT id, epoch FROM tenants").fetchall(), len(names)
+            return catalog.epochs(sql), len(names)
 
     def _copy_embedded(self, progress: Progress | None) -> _Counted:
         with self._control.database.read() as sql:
@@ -108,14 +107,12 @@ class _Snapshot:
 
     def _copy_control(self) -> _Counted:
         with self._control.database.read() as sql:
-            rows = sql.execute(f"SELECT id, generation, durable FROM stores WHERE {HAS_FILE}").fetchall()
+            rows = catalog.with_files(sql)
             # A store made meanwhile lies wholly in the journal; one re-keyed meanwhile must be copied again.
-            late = {
-                StoreName(store_id, generation) for store_id, generation, durable in rows if durable
-            } - self._handled
+            late = {row.name for row in rows if row.durable} - self._handled
             if not late:
                 self._control.database.copy_snapshot(sql, self._directory / sqlite.FILE)
-                epochs = sql.execute("SELECT id, epoch FROM tenants").fetchall()
+                epochs = catalog.epochs(sql)
         if late:
             for name in late:
                 self._copy(name)

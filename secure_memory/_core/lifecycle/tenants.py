@@ -4,6 +4,7 @@ from secure_memory._base import crashpoints
 from secure_memory._base.files import StrPath
 from secure_memory._base.inputs import check_name
 from secure_memory._core.access.permissions import LOCAL, Request
+from secure_memory._core.control.catalog import listed
 from secure_memory._core.control.database import Sql
 from secure_memory._core.control.plane import ControlPlane, Transaction
 from secure_memory._core.deletion import periods
@@ -38,7 +39,7 @@ def remove(gate: Gate, name: str) -> Receipt:
     control, request = gate.control, Request(LOCAL, check_name(name, "tenant"), "tenant.remove")
     tenant_id = control.permit(LOCAL, name, request.action).id
     control.keyring.require_original()
-    with control.database.lock(f"rotation-{tenant_id}"), control.logging_refusals(request):
+    with control.lock(f"rotation-{tenant_id}"), control.logging_refusals(request):
         decision = retrying(lambda: _decide_to_remove(gate, request))
         crashpoints.reach("tenant removed")
         below = decision.details["receipt"]["last_epoch"] + 1
@@ -61,11 +62,10 @@ def _decide_to_remove(gate: Gate, request: Request) -> Decision:
 
     def under_a_minimum(sql: Sql) -> set[tuple[str, int]]:
         purposes = [purpose for purpose, rules in tenant.purposes_ever.items() if rules.has_minimum]
-        query = "SELECT id, head FROM stores WHERE tenant = ? AND purpose = ?"
-        return {tuple(row) for purpose in purposes for row in sql.execute(query, (tenant.id, purpose))}
+        return {(row.id, row.head) for purpose in purposes for row in listed(sql, tenant=tenant.id, purpose=purpose)}
 
     checked = control.commit(under_a_minimum)
-    if any(gate.peek(store_id, lambda work: periods.protection(work, work.rules).items) for store_id, _ in checked):
+    if any(gate.inspect(store_id, lambda work: periods.protection(work, work.rules).items) for store_id, _ in checked):
         raise MustRetain
 
     def decide(transaction: Transaction) -> Decision:

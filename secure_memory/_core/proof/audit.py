@@ -119,7 +119,7 @@ class Audit:
                     break
         return EventPage(found, seq if seq < size else None, size)
 
-    def _stream(self, tenant: str, *, first: int = 0) -> Export:
+    def stream(self, tenant: str, *, first: int = 0) -> Export:
         """What `export` writes, for sending elsewhere."""
         found = self._control.permit(self._caller, tenant, "audit.export")
         tenant_id, (checkpoint, witnessed) = found.id, self._cosigned(found)
@@ -133,13 +133,13 @@ class Audit:
     def export(self, tenant: str, directory: files.StrPath, *, first: int = 0, progress: Progress | None = None) -> int:
         """Write the events from `first` on, with a checkpoint that covers exactly them, and return the log's size."""
         files.require_vacant(inputs.check_path(directory, "directory"))
-        export = self._stream(tenant, first=first)
+        export = self.stream(tenant, first=first)
         write_export(export, Path(directory), progress)
         return export.size
 
     def _cosigned(self, tenant: Tenant) -> tuple[Checkpoint, witnessing.Witnessed]:
         # A witness refuses a checkpoint once it has seen a later one, so they must reach it in order.
-        with self._control.database.lock(f"witness-{tenant.id}", is_brief=True):
+        with self._control.lock(f"witness-{tenant.id}", is_brief=True):
             checkpoint, note = sign_checkpoint(self._control, tenant.id)
             return checkpoint, witnessing.collect(self._control, tenant, checkpoint, note)
 

@@ -1,10 +1,11 @@
 """Reading the committed log, and signing it."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from secure_memory._base import clock
 from secure_memory._core.control.database import Sql
-from secure_memory._core.control.log import Log
+from secure_memory._core.control.log import Log, parse_event
 from secure_memory._core.control.plane import ControlPlane
 from secure_memory.errors import ControlDamaged, KeyringDamaged, VaultFenced, VerificationFailed
 from secure_memory.verify.checkpoints import Checkpoint
@@ -31,7 +32,7 @@ def sign_checkpoint(control: ControlPlane, tenant_id: str) -> tuple[Checkpoint, 
             raise ControlDamaged("The audit log was rolled back or edited since its last checkpoint.")
         return head
 
-    with control.database.lock(f"checkpoint-{tenant_id}", is_brief=True):
+    with control.lock(f"checkpoint-{tenant_id}", is_brief=True):
         kept = kept_checkpoint(control, tenant_id)
         # In a commit, since a mere read may see events that a failover would lose.
         checkpoint = control.commit(read_head)
@@ -47,3 +48,11 @@ def read_lines(control: ControlPlane, tenant_id: str, start: int, stop: int) -> 
             page = Log(sql, tenant_id).page(start, stop)
         start += len(page)
         yield from page
+
+
+def events_by(control: ControlPlane, tenant_id: str, credential: str) -> Iterator[dict[str, Any]]:
+    with control.database.read() as sql:
+        size = Log(sql, tenant_id).size
+    for seq, line in enumerate(read_lines(control, tenant_id, 0, size)):
+        if credential.encode() in line and (event := parse_event(line, seq))["credential"] == credential:
+            yield event

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from secure_memory._core.access.permissions import LOCAL, Request
-from secure_memory._core.control.catalog import DOSSIER, HAS_FILE
+from secure_memory._core.control import catalog
+from secure_memory._core.control.catalog import DOSSIER
 from secure_memory._core.control.dossiers import Dossiers
 from secure_memory._core.control.log import Log, parse_event
 from secure_memory._core.control.plane import ControlPlane, Transaction
@@ -41,8 +42,8 @@ def deep_check(gate: Gate, tenant_id: str, progress: Progress | None = None) -> 
     kept = kept_checkpoint(control, tenant_id)
     with control.database.read() as sql:
         size, store_ids = Log(sql, tenant_id).size, control.catalog.ids(sql, tenant_id)
-        [[accounted]] = sql.execute("SELECT coalesce(sum(events), 0) FROM stores WHERE tenant = ?", (tenant_id,))
-        with_keys = {row[0] for row in sql.execute("SELECT store FROM envelopes WHERE tenant = ?", (tenant_id,))}
+        accounted = sum(store.events for store in catalog.listed(sql, tenant=tenant_id))
+        keyless = set(catalog.without_envelope(sql, tenant_id))
         roots = [(size, Log(sql, tenant_id).root(size))]
     if kept and kept.generation == control.decided.tenants[tenant_id].log_generation:
         roots.append((kept.size, kept.root))
@@ -52,7 +53,7 @@ def deep_check(gate: Gate, tenant_id: str, progress: Progress | None = None) -> 
         findings.append(Finding(None, str(damage)))
     for done, store_id in enumerate(store_ids, 1):
         try:
-            if store_id not in with_keys:
+            if store_id in keyless:
                 raise ControlDamaged("The store has lost its envelope.")
             count, problems = gate.visit(store_id, partial(_check_store, control)) or (0, [])
         except (Damaged, StorageFailed) as damage:
@@ -68,9 +69,9 @@ def deep_check(gate: Gate, tenant_id: str, progress: Progress | None = None) -> 
 def _damaged_records(control: ControlPlane, tenant_id: str) -> Iterator[Finding]:
     tenant = control.decided.tenants[tenant_id]
     with control.database.glance() as sql:
-        rows = sql.execute(
-            f"SELECT id, purpose FROM stores WHERE tenant = ? AND NOT {HAS_FILE}", (tenant_id,)
-        ).fetchall()
+        rows = [
+            (row.id, row.purpose) for row in catalog.listed(sql, tenant=tenant_id) if row.purpose.startswith(DOSSIER)
+        ]
     for record_id, purpose in rows:
         with control.database.read() as sql:
             transaction = Transaction(control, sql, Request(LOCAL, tenant.name, "audit.deep_check"), tenant)
@@ -105,7 +106,7 @@ def _check_store(control: ControlPlane, opened: OpenedStore) -> tuple[int, list[
         tables = schema.ITEM_TABLES.values()
         actual = {row["id"]: commitment(name, row) for name in tables for row in work.stream(f"SELECT * FROM {name}")}
         searchable = " UNION ".join(f"SELECT id FROM {table}" for table in schema.SEARCHED_TABLES)
-        indexed, wanted = ({item for (item,) in work.execute(query)} for query in ("SELECT id FROM search", searchable))
+        indexed, wanted = ({item for (item,) in work.values(query)} for query in ("SELECT id FROM search", searchable))
     counts = {
         "logged items are missing": len(expected.keys() - actual.keys()),
         "items were never logged, or were logged as deleted": len(actual.keys() - expected.keys()),

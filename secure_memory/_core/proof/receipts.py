@@ -1,6 +1,7 @@
-"""Issuing receipts. Each is built afresh from the ledger and the log, so it always shows the current state."""
+"""Receipts. Each is built afresh from the ledger and the log, so it always shows the current state."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 from secure_memory._base import clock
@@ -11,7 +12,7 @@ from secure_memory._core.control.plane import ControlPlane, Transaction
 from secure_memory._core.keys.decisions import Decision
 from secure_memory._core.proof.checkpointing import sign_checkpoint
 from secure_memory.crypto.sealing import new_id
-from secure_memory.errors import ControlDamaged, NotFound
+from secure_memory.errors import NotFound
 from secure_memory.verify import merkle
 from secure_memory.verify.checkpoints import encode
 from secure_memory.verify.receipts import OUT_OF_REACH, Receipt, sign_document
@@ -34,19 +35,17 @@ class Receipts:
         decision = self._control.run(self._caller, tenant, "receipt.get", find)
         return issuer(self._control, decision.tenant or "")(decision)
 
+    def unissued(self, tenant: str) -> Sequence[Callable[[], Receipt]]:
+        """For each receipt, oldest first, a function that issues it. Signing thousands takes a while."""
+        tenant_id = self._control.permit(self._caller, tenant, "receipt.list").id
+        decisions = [found for found in tuple(self._control.decided.receipts.values()) if found.tenant == tenant_id]
+        self._control.refresh()
+        issue = issuer(self._control, tenant_id)
+        return [partial(issue, decision) for decision in decisions]
+
     def list(self, tenant: str) -> list[Receipt]:
         """Every receipt of the tenant, oldest first."""
-        decisions, issue = unsigned(self, tenant)
-        return [*map(issue, decisions)]
-
-
-def unsigned(view: Receipts, tenant: str) -> tuple[list[Decision], Callable[[Decision], Receipt]]:
-    """For a page that shows a few of many. Not a method, which would make decisions public."""
-    control = view._control
-    tenant_id = control.permit(view._caller, tenant, "receipt.list").id
-    decisions = [found for found in tuple(control.decided.receipts.values()) if found.tenant == tenant_id]
-    control.refresh()
-    return decisions, issuer(control, tenant_id)
+        return [issue() for issue in self.unissued(tenant)]
 
 
 def issuer(control: ControlPlane, tenant_id: str) -> Callable[[Decision], Receipt]:
@@ -56,12 +55,10 @@ def issuer(control: ControlPlane, tenant_id: str) -> Callable[[Decision], Receip
     def issue(decision: Decision) -> Receipt:
         facts = decision.details["receipt"]
         with control.database.read() as sql:
-            row = sql.execute("SELECT seq FROM receipts WHERE id = ?", (facts["id"],)).fetchone()
-            if not row:
-                raise ControlDamaged("A receipt's row is missing.")
             log = Log(sql, tenant_id)
-            [line] = log.page(row[0], row[0] + 1)
-            proof = merkle.inclusion_proof(row[0], checkpoint.size, log.subtree)
+            seq = log.event_of(facts["id"])
+            [line] = log.page(seq, seq + 1)
+            proof = merkle.inclusion_proof(seq, checkpoint.size, log.subtree)
         document = facts | {
             "version": 1,
             "tenant": control.decided.tenants[tenant_id].name,

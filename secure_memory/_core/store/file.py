@@ -10,6 +10,7 @@ import sqlcipher3
 from secure_memory._base import files
 from secure_memory._core.store import schema
 from secure_memory._core.store.folder import StoreFolder, StoreName
+from secure_memory._core.store.reader import Caches, Clearance, Conditions, without_quarantined_sentences
 from secure_memory._core.store.work import Work
 from secure_memory.errors import StoreDamaged, StoreEmptied, StoreMissing, StoreOutdated, StoreSwapped, VaultError
 
@@ -56,11 +57,16 @@ def wipe_freed_memory() -> None:
 
 
 @contextmanager
-def blank_work() -> Iterator[Work]:
+def blank_work(clearance: Clearance, conditions: Conditions, instances: int) -> Iterator[Work]:
     """Work on an empty store in memory, for someone of whom nothing is held."""
-    with closing(sqlcipher3.connect(":memory:", isolation_level=None)) as connection:
+    with closing(_readable(sqlcipher3.connect(":memory:", isolation_level=None))) as connection:
         connection.executescript(schema.TABLES)
-        yield Work(connection, {}, 1)
+        yield Work(connection, ({}, {}), clearance, conditions, instances)
+
+
+def _readable(connection: Any) -> Any:
+    connection.create_function("without_quarantined_sentences", 1, without_quarantined_sentences)
+    return connection
 
 
 def create(folder: StoreFolder, name: StoreName, key: bytes) -> None:
@@ -83,7 +89,7 @@ class StoreFile:
         self._folder, self._name, self._key = folder, name, key
         self._path = folder.path(name)
         # What readers keep between calls. It goes when the file is closed.
-        self.cache: dict[str, Any] = {}
+        self.caches: Caches = {}, {}
         with self._named_errors():
             if not self._path.exists():
                 raise StoreMissing
@@ -91,7 +97,7 @@ class StoreFile:
             if (size := self._path.stat().st_size) < _PAGE_BYTES:
                 raise StoreDamaged if size else StoreEmptied
             self._inode = self._path.stat().st_ino
-            self._connection = _connect(self._path, key, name)
+            self._connection = _readable(_connect(self._path, key, name))
             try:
                 self._connection.executescript(_SETTINGS + "PRAGMA synchronous = OFF;" * (not folder.is_durable))
             except sqlcipher3.DatabaseError as error:
@@ -101,12 +107,12 @@ class StoreFile:
                 raise
 
     @contextmanager
-    def work(self, vault_generation: int) -> Iterator[Work]:
+    def work(self, clearance: Clearance, conditions: Conditions, instances: int) -> Iterator[Work]:
         """A transaction that is rolled back unless `commit` is called inside it."""
         with self._named_errors():
             self._connection.execute("BEGIN IMMEDIATE")
             try:
-                yield Work(self._connection, self.cache, vault_generation)
+                yield Work(self._connection, self.caches, clearance, conditions, instances)
             except (ValueError, IndexError) as error:
                 # A page of zeros gets past SQLCipher, and then trips whatever reads it.
                 if isinstance(error, VaultError) or self.is_intact():
@@ -159,8 +165,12 @@ class StoreFile:
             self._folder.sync(target)
             self._folder.sync(target.parent)
 
+    def clear_caches(self) -> None:
+        for cache in self.caches:
+            cache.clear()
+
     def close(self) -> None:
-        self.cache.clear()
+        self.clear_caches()
         self._connection.close()
 
     def _named_errors(self) -> Any:

@@ -72,3 +72,24 @@ CREATE TABLE gone (id INTEGER PRIMARY KEY, why TEXT NOT NULL);
 CREATE TABLE progress (task TEXT PRIMARY KEY, item INTEGER NOT NULL) WITHOUT ROWID;
 {";".join(LATER_TABLES)};
 """
+
+# Every item, in quarantine or not, without its content. Order, validity and the use of an id rest on all of them.
+OUTLINES = {
+    "message_outlines": "SELECT id, message_id, session, place, at, special FROM main.messages",
+    "entry_outlines": """SELECT id, entry_id, kind, key, valid_from, valid_until, stored_at, expires_at, importance,
+        score, special, derived, status, tier, sources FROM main.entries""",
+    "search_outlines": "SELECT id, facts FROM main.search",
+}
+# Where the policy quarantines special categories, these take the tables' names. They apply on reading, so that a
+# stricter policy also hides what was stored before.
+_IS_ORDINARY = "substr(s.facts, 8, 1) = x'00'"
+_OF_AN_ORDINARY_ITEM = f"EXISTS (SELECT 1 FROM main.search s WHERE s.id = own.id AND {_IS_ORDINARY})"
+WITHOUT_QUARANTINED = {
+    "messages": "SELECT * FROM main.messages WHERE NOT special",
+    "entries": "SELECT * FROM main.entries WHERE NOT special",
+    "summaries": """SELECT id, session, block, upto, degraded, stored_at, sources,
+        without_quarantined_sentences(body) AS body FROM main.summaries""",
+    "search": f"SELECT * FROM main.search s WHERE {_IS_ORDINARY}",
+    "vectors": f"SELECT * FROM main.vectors own WHERE {_OF_AN_ORDINARY_ITEM}",
+    "claims": f"SELECT * FROM main.claims own WHERE {_OF_AN_ORDINARY_ITEM}",
+}

@@ -65,7 +65,7 @@ class AuditCalls(Calls[Mode]):
     inclusion_proof = Operation(Audit.inclusion_proof)
     consistency_proof = Operation(Audit.consistency_proof)
     events = Operation(Audit.events)
-    export = Download(Audit.export, source=Audit._stream)
+    export = Download(Audit.export, source=Audit.stream)
     witnessed = Operation(Audit.witnessed)
     collect_cosignatures = Operation(Audit.collect_cosignatures)
     deep_check = Operation(Audit.deep_check)
@@ -154,12 +154,11 @@ class VaultCalls(Calls[Mode]):
         self, tenant: str, user: str, *, purpose: str | None = None, temporary: bool = False, binding: str | None = None
     ) -> MemoryCalls[Mode]:
         """A handle on a person's memory. Nothing is sent until one of its methods is called."""
-        memory: MemoryCalls[Mode] = MemoryCalls(self._link)
-        memory._handle = {
+        handle = {
             "tenant": inputs.check_name(tenant, "tenant"),
             "user": inputs.check_id(user, "user id"),
             "purpose": purpose,
             "temporary": bool(temporary),
             "binding": binding,
         }
-        return memory
+        return MemoryCalls(self._link, handle)

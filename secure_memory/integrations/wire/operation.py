@@ -61,10 +61,10 @@ class Calls(Generic[Mode]):
     # The attribute of Vault that leads to that object, and so the routes' common part.
     _group: ClassVar[str] = ""
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: Link, handle: dict[str, Any] | None = None) -> None:
         self._link = link
         # Sent with every call. A handle on a memory keeps its person here.
-        self._handle: dict[str, Any] = {}
+        self._handle = handle or {}
 
 
 class Operation(Generic[P, R]):

@@ -8,7 +8,6 @@ from hashlib import sha256
 from itertools import takewhile
 from typing import Any
 
-from secure_memory._base import inputs
 from secure_memory._core.store.work import Work
 from secure_memory.language import masking
 from secure_memory.language.reading import CLOSING, OPENING, role_of, text_of, without_own_blocks
@@ -52,15 +51,7 @@ def for_the_summariser(anchors: list[Anchor]) -> str:
 
 def archive_new(work: Work, session: str, batch: list[archive.Prepared], has_id: list[bool]) -> int:
     """A message with an id is known by it; the others by their content and their place. Returns how many were new."""
-    query = "SELECT place, message_id, raw FROM messages WHERE session = ? ORDER BY place DESC LIMIT ?"
-    rows = work.execute(query, (session, _LOOK_BACK_WINDOWS * len(batch) + _LOOK_BACK_MESSAGES)).fetchall()[::-1]
-    stored = [(_seen(work, inputs.decode_object(raw), len(raw)), name.startswith(_ID_PREFIX)) for _, name, raw in rows]
-    messages = [raw_of(prepared.row) for prepared in batch]
-    carried, last_place = _carried(messages)
-    places = [place for place in range(len(batch)) if place not in carried]
-    window = [_seen(work, messages[place], len(batch[place].row["raw"])) for place in places]
-    since = sum(row[0] <= last_place for row in rows) if carried else None
-    new = {places[found] for found in _new_places(window, stored, since)}
+    new = work.compare(lambda: _new_in(work, session, batch))
     chosen = [
         prepared
         if has_id[place]
@@ -71,6 +62,18 @@ def archive_new(work: Work, session: str, batch: list[archive.Prepared], has_id:
         if has_id[place] or place in new
     ]
     return archive.add(work, chosen).stored
+
+
+def _new_in(work: Work, session: str, batch: list[archive.Prepared]) -> set[int]:
+    query = "SELECT place, message_id, raw FROM messages WHERE session = ? ORDER BY place DESC LIMIT ?"
+    rows = work.select(query, (session, _LOOK_BACK_WINDOWS * len(batch) + _LOOK_BACK_MESSAGES))[::-1]
+    stored = [(_seen(work, raw_of(row), len(row["raw"])), row["message_id"].startswith(_ID_PREFIX)) for row in rows]
+    messages = [raw_of(prepared.row) for prepared in batch]
+    carried, last_place = _carried(messages)
+    places = [place for place in range(len(batch)) if place not in carried]
+    window = [_seen(work, messages[place], len(batch[place].row["raw"])) for place in places]
+    since = sum(row["place"] <= last_place for row in rows) if carried else None
+    return {places[found] for found in _new_places(window, stored, since)}
 
 
 def _carried(window: list[dict[str, Any]]) -> tuple[range, int]:

@@ -76,7 +76,8 @@ def build(work: Work, session: str, max_chars: int, ranking: Ranking | None) -> 
 
     lines, latest = list[Line](), Latest([], 0, False)
     if room > _RESERVED:
-        lines, latest = choose(work, turns, session, room - _RESERVED, ranking)
+        with work.unshown():
+            lines, latest = choose(work, turns, session, room - _RESERVED, ranking)
     shown = {item for turn in latest.turns for item in (turn.item, *turn.successors)}
     shown |= {item for line in lines for item in line.items}
     work.release(shown)

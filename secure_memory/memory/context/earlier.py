@@ -37,7 +37,7 @@ class Earlier:
         self._said: dict[int, list[_Said]] = {
             item: known.get(item) or _said_in(work, item, session) for item, session, *_ in summaries
         }
-        self._summaries, self._hides_special, self._revisions = summaries, work.rules.hides_special, work.revisions
+        self._summaries, self._revisions = summaries, work.revisions
         # The sessions whose context was asked for lately, with their rankings once made.
         self._ranked: dict[str, list[tuple[float, _Said]] | None] = dict.fromkeys(before._ranked if before else ())
         # In the order of the index, so each session's last block comes last.
@@ -48,10 +48,10 @@ class Earlier:
     @classmethod
     def of(cls, work: Work) -> "Earlier":
         kept: Earlier | None = work.cache.get("earlier")
-        if kept and (kept._revisions, kept._hides_special) == (work.revisions, work.rules.hides_special):
+        if kept and kept._revisions == work.revisions:
             return kept
-        summaries = work.execute("SELECT id, session, upto, degraded FROM summaries ORDER BY session, block").fetchall()
-        if not kept or (kept._summaries, kept._hides_special) != (summaries, work.rules.hides_special):
+        summaries = work.values("SELECT id, session, upto, degraded FROM summaries ORDER BY session, block").fetchall()
+        if not kept or kept._summaries != summaries:
             kept = work.cache["earlier"] = cls(work, summaries, kept)
         kept._revisions = work.revisions
         return kept
@@ -82,8 +82,7 @@ class Earlier:
 
     @cached_property
     def _shown(self) -> list[_Said]:
-        every = (said for summary in self._said.values() for said in summary)
-        return sorted((said for said in every if not (self._hides_special and said.sentence["special"])), key=_ORDER)
+        return sorted((said for summary in self._said.values() for said in summary), key=_ORDER)
 
     @cached_property
     def _openings(self) -> dict[str, list[tuple[float, _Said]]]:
@@ -118,7 +117,8 @@ class Earlier:
 
 
 def _said_in(work: Work, item: int, session: str) -> list[_Said]:
-    [[body]] = work.execute("SELECT body FROM summaries WHERE id = ?", (item,))
+    with work.unshown():
+        [row] = work.select("SELECT id, body FROM summaries WHERE id = ?", (item,))
     return [
         _Said(
             session,
@@ -127,5 +127,5 @@ def _said_in(work: Work, item: int, session: str) -> list[_Said]:
             found,
             found.get("section", EARLIER),
         )
-        for number, found in enumerate(inputs.decode_object(body)["sentences"])
+        for number, found in enumerate(inputs.decode_object(row["body"])["sentences"])
     ]

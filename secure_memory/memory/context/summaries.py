@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypedDict
 
 from secure_memory._base import clock, inputs
-from secure_memory._core.store.work import Row, Work
+from secure_memory._core.store.reader import Row
+from secure_memory._core.store.work import Work
 from secure_memory.language import answers, masking, named_secrets, names
 from secure_memory.language.importance import classify
 from secure_memory.memory import archive
@@ -99,13 +100,13 @@ def missing(work: Work) -> list[Block]:
     """Blocks that have grown, or whose summary went with a deleted message."""
     query = f"""SELECT session, (place - 1) / {BLOCK}, max(place) FROM messages GROUP BY 1, 2
         EXCEPT SELECT session, block, upto FROM summaries"""
-    return [Block(*found) for found in work.execute(query)]
+    return [Block(*found) for found in work.values(query)]
 
 
 def degraded(work: Work) -> list[Block]:
     """Those that the language model failed on, the longest ago first."""
     query = "SELECT session, block, upto FROM summaries WHERE degraded ORDER BY +id"
-    return [Block(*found) for found in work.execute(query)]
+    return [Block(*found) for found in work.values(query)]
 
 
 def grown(work: Work, among: list[tuple[str, int]]) -> list[Block]:
@@ -113,7 +114,7 @@ def grown(work: Work, among: list[tuple[str, int]]) -> list[Block]:
     query = f"""SELECT max(place) FROM messages WHERE session = ?1
         AND place > ?2 * {BLOCK} AND place <= (?2 + 1) * {BLOCK}
         EXCEPT SELECT upto FROM summaries WHERE session = ?1 AND block = ?2"""
-    return [Block(*block, upto) for block in among for (upto,) in work.execute(query, block) if upto]
+    return [Block(*block, upto) for block in among for (upto,) in work.values(query, block) if upto]
 
 
 def sentence(said: list[Said], words: str, score: float, *, is_special: bool = False) -> Sentence:
@@ -210,12 +211,12 @@ def save(work: Work, summaries: list[Written]) -> None:
 def _save(work: Work, block: Block, sources: list[int], sentences: list[Sentence], is_degraded: bool) -> None:
     """Nothing is saved unless the block still holds exactly the messages that were read."""
     query = "SELECT id FROM messages WHERE session = ? AND place > ? AND place <= ? ORDER BY place"
-    now = [item for (item,) in work.execute(query, (block.session, block.number * BLOCK, block.upto))]
+    now = [item for (item,) in work.values(query, (block.session, block.number * BLOCK, block.upto))]
     # An answer may quote the last message of the block before, and must go with it.
     quoted = {item for line in sentences for item in line["items"]}.difference(sources)
     if now != sources or quoted != work.existing("messages", quoted):
         return
-    older = work.execute("SELECT id FROM summaries WHERE session = ? AND block = ?", (block.session, block.number))
+    older = work.values("SELECT id FROM summaries WHERE session = ? AND block = ?", (block.session, block.number))
     work.delete({"summaries": [item for (item,) in older]})
     row = {"session": block.session, "block": block.number, "upto": block.upto, "degraded": int(is_degraded)}
     row |= {"stored_at": clock.to_micros(clock.now()), "sources": json.dumps([*quoted, *sources])}
@@ -224,7 +225,6 @@ def _save(work: Work, block: Block, sources: list[int], sentences: list[Sentence
 
 def everything(work: Work) -> list[Summary]:
     rows = work.select("SELECT * FROM summaries ORDER BY session, block")
-    work.release(row["id"] for row in rows)
     return [
         Summary(
             row["session"],

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from secure_memory._core.store.work import Work
-from secure_memory.memory import progress, rating
+from secure_memory.memory import progress
 from secure_memory.memory.changes import Changes
 from secure_memory.memory.context import outdated
 from secure_memory.memory.context.turn import Turn, prepare
@@ -38,8 +38,8 @@ class Turns:
         self._prepared: dict[tuple[int, int | None], Turn | None] = {}
         self._counted: dict[str, tuple[int, int]] = {}
         # For the session last asked about: which messages have been read, and those that are not low.
-        self._newest: tuple[tuple[str, str], range, list[tuple[float, int, int, int]]] = (("", ""), range(0), [])
-        self._unmined: tuple[str, int, list[tuple[str, float, int, int, int]]] = ("", 0, [])
+        self._newest: tuple[str, range, list[tuple[float, int, int, int]]] = ("", range(0), [])
+        self._unmined: tuple[int, list[tuple[str, float, int, int, int]]] = (0, [])
 
     @classmethod
     def of(cls, work: Work) -> "Turns":
@@ -60,40 +60,38 @@ class Turns:
     def extent(self, work: Work, session: str) -> tuple[int, int]:
         """How many messages a session has, and the last one's place."""
         count, last = self._counted.get(session, (0, 0))
-        query = "SELECT count(*), max(place) FROM messages WHERE session = ? AND place > ?"
-        [[more, place]] = work.execute(query, (session, last))
+        query = "SELECT count(*), max(place) FROM message_outlines WHERE session = ? AND place > ?"
+        [[more, place]] = work.values(query, (session, last))
         self._counted[session] = count + more, place or last
         return self._counted[session]
 
     def best_of_newest(self, work: Work, session: str, before: int) -> list[tuple[float, int, int, int]]:
         """The score, place, id and time of the messages shortly before a place, best first."""
-        wanted, key = range(before - _NEWEST + 1, before), (session, rating.visible(work))
-        known_key, known, rows = self._newest
-        if known_key != key or wanted.start not in known:
+        wanted, (known_session, known, rows) = range(before - _NEWEST + 1, before), self._newest
+        if known_session != session or wanted.start not in known:
             known, rows = range(wanted.start, wanted.start), []
-        query = f"""SELECT score, place, id, at FROM messages WHERE session = ? AND place >= ? AND place < ?
-            AND importance IS NOT 'low' AND {key[1]}"""
+        query = """SELECT score, place, id, at FROM messages WHERE session = ? AND place >= ? AND place < ?
+            AND importance IS NOT 'low' """
         rows = [row for row in rows if row[1] in wanted]
-        rows.extend(work.execute(query, (session, known.stop, before)))
+        rows.extend(work.values(query, (session, known.stop, before)))
         rows.sort(reverse=True)
-        self._newest = key, wanted, rows
+        self._newest = session, wanted, rows
         return rows
 
     def unmined(self, work: Work) -> list[tuple[str, float, int, int, int]]:
         """The session, score, place, id and time of the person's newest messages that wait for the background."""
-        done, visible = progress.mined(work), rating.visible(work)
-        known_key, last, rows = self._unmined
-        last, rows = (last, [row for row in rows if row[3] > done]) if known_key == visible else (0, [])
+        done, (last, rows) = progress.mined(work), self._unmined
+        rows = [row for row in rows if row[3] > done]
         query = f"""SELECT session, score, place, id, at FROM messages CROSS JOIN search USING (id)
-            WHERE id > ? AND {IS_USERS} AND importance IS NOT 'low' AND {visible} ORDER BY id DESC LIMIT {_NEWEST}"""
-        rows = [*work.execute(query, (max(done, last),)), *rows][:_NEWEST]
-        self._unmined = visible, work.next_item - 1, rows
+            WHERE id > ? AND {IS_USERS} AND importance IS NOT 'low'  ORDER BY id DESC LIMIT {_NEWEST}"""
+        rows = [*work.values(query, (max(done, last),)), *rows][:_NEWEST]
+        self._unmined = work.next_item - 1, rows
         return sorted(rows, key=lambda row: row[1:], reverse=True)
 
     def is_far_behind(self, work: Work) -> bool:
         """Whether more messages wait for the background than a context looks through."""
         query = f"SELECT 1 FROM messages WHERE id > ? LIMIT 1 OFFSET {_NEWEST}"
-        return bool(work.execute(query, (progress.mined(work),)).fetchone()) or progress.is_by_earlier_version(work)
+        return bool(work.values(query, (progress.mined(work),)).fetchone()) or progress.is_by_earlier_version(work)
 
     def get(self, work: Work, item: int, most_chars: int) -> Turn | None:
         turn = self._unmarked(work, item, most_chars)
@@ -166,11 +164,11 @@ class Turns:
         return found if turn.message else replace(found, message="")
 
     def _opener(self, work: Work, session: str, before: int, allowed: int) -> list[Turn]:
-        query = f"""SELECT id, {rating.visible(work)} FROM messages CROSS JOIN search USING (id)
+        query = f"""SELECT id FROM message_outlines CROSS JOIN search_outlines USING (id)
             WHERE session = ? AND place < ? AND place > ? AND {IS_USERS} ORDER BY place DESC"""
-        for item, is_visible in work.execute(query, (session, before, before - _FURTHEST_OPENER)):
+        for (item,) in work.values(query, (session, before, before - _FURTHEST_OPENER)):
             # An older request in place of a hidden one would pass for the present task.
-            if not is_visible:
+            if not work.existing("messages", [item]):
                 break
             if turn := self.get(work, item, _cut_for(allowed)):
                 return [] if turn.is_tools else self._fitted(work, [turn], allowed, is_fresh=True) or [turn]
@@ -180,8 +178,8 @@ class Turns:
         """Newest first. A call without all its results is left out, and after very many an empty group ends it."""
         group: list[Turn] = []
         unanswered = 0
-        query = f"SELECT id FROM messages WHERE session = ? AND {rating.visible(work)} ORDER BY place DESC"
-        for (item,) in work.execute(query, (session,)):
+        query = "SELECT id FROM messages WHERE session = ? ORDER BY place DESC"
+        for (item,) in work.values(query, (session,)):
             if not (turn := self.get(work, item, most_chars)):
                 continue
             if turn.answers:

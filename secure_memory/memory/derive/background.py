@@ -20,7 +20,7 @@ class Background:
     """It queues random store ids alone. What a crash or a full queue drops is found again at the store's next use."""
 
     def __init__(self, gate: Gate) -> None:
-        self._gate = gate
+        self._gate, gate.on_call = gate, self.note
         self._changed = threading.Condition()
         self._waiting: dict[str, tuple[str, float]] = {}
         self._last_call, self._is_closed = 0.0, False

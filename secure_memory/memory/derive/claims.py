@@ -12,7 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from secure_memory._base import clock, inputs
-from secure_memory._core.store.work import AMONG, Row, Work
+from secure_memory._core.store.reader import AMONG, Row
+from secure_memory._core.store.work import Work
 from secure_memory.language import dates
 from secure_memory.language.change import words
 from secure_memory.language.importance.lasting import use_of
@@ -130,11 +131,10 @@ def save(work: Work, rows: list[Row]) -> None:
 
 
 def load(work: Work, items: set[int]) -> Iterator[tuple[int, list[Claim]]]:
-    """Without what is quarantined, or no longer an entry in its own right."""
-    query = f"""SELECT c.id, c.body FROM claims c LEFT JOIN entries e USING (id) LEFT JOIN messages m ON m.id = c.id
-        WHERE c.id {AMONG} AND coalesce(e.status IN ('confirmed', 'unconfirmed'), 1)
-        AND NOT (? AND coalesce(e.special, m.special))"""
-    for row in work.stream(query, (json.dumps(list(items)), work.rules.hides_special)):
+    """Without what is no longer an entry in its own right."""
+    query = f"""SELECT c.id, c.body FROM claims c LEFT JOIN entries e USING (id)
+        WHERE c.id {AMONG} AND coalesce(e.status IN ('confirmed', 'unconfirmed'), 1)"""
+    for row in work.stream(query, (json.dumps(list(items)),)):
         stored = (Claim(*fields) for fields in inputs.decode_object(row["body"])["claims"])
         yield row["id"], [one._replace(context=one.text) for one in stored]
 

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from secure_memory._base import clock, inputs
+from secure_memory._core.store.reader import AMONG, DERIVED_FROM
 from secure_memory._core.store.schema import IS_AN_ENTRYS
-from secure_memory._core.store.work import AMONG, DERIVED_FROM, Work
+from secure_memory._core.store.work import Work
 from secure_memory.language import dates
 from secure_memory.language.importance import classify
-from secure_memory.memory import entries, rating
+from secure_memory.memory import anchors, entries, rating
 from secure_memory.memory.derive import lessons
 from secure_memory.memory.derive.said import Said
 from secure_memory.memory.rows import body_of, is_a_secret_answer
@@ -67,12 +68,12 @@ def save(work: Work, found: list[Candidate], *, may_repeat: bool = False) -> lis
         return []
     query = f"""SELECT terms FROM search CROSS JOIN entries USING (id)
         WHERE substr(terms, 1, 32) = substr(?, 1, 32) AND {IS_AN_ENTRYS} AND status <> 'retired'"""
-    alike = (work.execute(query, (one.prepared.search_row["terms"],)) for one in found if not may_repeat)
+    alike = (work.values(query, (one.prepared.search_row["terms"],)) for one in found if not may_repeat)
     known = {terms for rows in alike for (terms,) in rows}
     last = json.dumps([one.sources[-1] for one in found])
     answers = work.select(f"SELECT * FROM messages WHERE id {AMONG} AND length(raw) < 4096", (last,))
     secret = {row["id"] for row in answers if is_a_secret_answer(work, row)}
-    pinned = "\n".join(inputs.decode_object(body)["text"] for (body,) in work.execute("SELECT body FROM anchors"))
+    pinned = "\n".join(anchor.text for anchor in anchors.everything(work))
     alive = work.existing("messages", [item for one in found for item in one.sources if item not in secret])
     judged, period = _judged(work, alive), work.rules.retention.get("entries")
     kept = []
@@ -115,6 +116,6 @@ def retire_earlier(work: Work) -> None:
         if can_return or body_of(row).get("by") in ("assistant", "system"):
             ends = row["valid_until"] or max(now, row["valid_from"])
             work.update("entries", row["id"], status="retired", valid_until=ends)
-    work.delete({"summaries": [item for (item,) in work.execute("SELECT id FROM summaries")]})
+    work.delete({"summaries": [item for (item,) in work.values("SELECT id FROM summaries")]})
     for row in work.select("SELECT * FROM entries WHERE NOT derived"):
         entries.link_correction(work, row)

@@ -6,9 +6,10 @@ from functools import partial
 from typing import NamedTuple
 
 from secure_memory._base.logs import log
-from secure_memory._core.store.work import AMONG, DERIVED_FROM, Row, Work
+from secure_memory._core.store.reader import AMONG, DERIVED_FROM, Row
+from secure_memory._core.store.work import Work
 from secure_memory.language import models
-from secure_memory.memory import changes, progress, rating
+from secure_memory.memory import changes, progress
 from secure_memory.memory.derive import chat, claims, extraction, judges, pairing
 from secure_memory.memory.derive.claims import Claim, Claims
 from secure_memory.memory.derive.pairing import Found
@@ -61,7 +62,7 @@ def _link_with(judge: judges.Judge, steps: Steps, embedder: models.Embedder | No
     task = progress.linking_task(by_words=by_words, embedder=vectors.model_number(embedder) if embedder else 0)
 
     def load(items: set[int]) -> dict[int, list[Claim]]:
-        return steps.peek(lambda work: dict(claims.load(work, items - steps.rejected())))
+        return steps.peek_as_agent(lambda work: dict(claims.load(work, items - steps.rejected())))
 
     def save(work: Work, step: _Step, rows: list[Row], found: list[Found]) -> None:
         if progress.linked(work, task) == step.done:
@@ -71,22 +72,26 @@ def _link_with(judge: judges.Judge, steps: Steps, embedder: models.Embedder | No
                 _overrule_words(work, step)
             _save_links(work, found, steps.rejected())
 
-    while step := steps.peek(partial(_next_step, task=task)):
+    while step := steps.peek_as_agent(partial(_next_step, task=task)):
         new = list(steps.paced(step.claims(steps.rejected())))
         rows = claims.rows_for(new, embedder)
-        found = pairing.find(steps.peek(partial(Claims.of, embedder=embedder)), new, rows, judge, load) if new else []
+        found = (
+            pairing.find(steps.peek_as_agent(partial(Claims.of, embedder=embedder)), new, rows, judge, load)
+            if new
+            else []
+        )
         steps.commit("entry.derive", partial(save, step=step, rows=rows, found=found))
 
 
 def _next_step(work: Work, task: str) -> _Step | None:
     done = progress.linked(work, task)
-    [[unmined]] = work.execute("SELECT coalesce(min(id), ?) FROM messages WHERE id > ?", (2**62, progress.mined(work)))
+    [[unmined]] = work.values("SELECT coalesce(min(id), ?) FROM messages WHERE id > ?", (2**62, progress.mined(work)))
     query = f"""SELECT id FROM search LEFT JOIN entries USING (id) WHERE id > ? AND id < ?
         AND ({IS_USERS} OR NOT derived) ORDER BY id LIMIT {_ITEMS_A_STEP}"""
-    if not (items := [item for (item,) in work.execute(query, (done, unmined))]):
+    if not (items := [item for (item,) in work.values(query, (done, unmined))]):
         return None
     messages, entries, derived = (
-        work.select(f"SELECT * FROM {table} WHERE {condition} AND {rating.visible(work)}", (json.dumps(items),))
+        work.select(f"SELECT * FROM {table} WHERE {condition} ", (json.dumps(items),))
         for table, condition in (("messages", f"id {AMONG}"), ("entries", f"id {AMONG}"), ("entries", _OF_MESSAGES))
     )
     return _Step(done, items[-1], [row for row in messages if not is_a_secret_answer(work, row)], entries, derived)
@@ -95,7 +100,7 @@ def _next_step(work: Work, task: str) -> _Step | None:
 def _overrule_words(work: Work, step: _Step) -> None:
     ends = json.dumps([row["id"] for row in step.entries + step.derived])
     query = f"SELECT id FROM links WHERE judge = 'words' AND status <> 'undone' AND later {AMONG}"
-    work.delete({"links": [item for (item,) in work.execute(query, (ends,))]})
+    work.delete({"links": [item for (item,) in work.values(query, (ends,))]})
     changes.drop_doubts(work, "later", [row["id"] for row in step.entries + step.messages])
 
 

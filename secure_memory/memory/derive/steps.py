@@ -4,14 +4,11 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 from typing import TypeVar
 
-from secure_memory._core.access import permissions
 from secure_memory._core.access.permissions import BACKGROUND, Request
 from secure_memory._core.gate.gate import Gate
-from secure_memory._core.gate.opened import OpenedStore
 from secure_memory._core.store.schema import SEARCHED_TABLES
 from secure_memory._core.store.work import Work
 from secure_memory.errors import Erased
-from secure_memory.memory import rating
 from secure_memory.memory.derive import chat
 from secure_memory.verify.events import from_ranges
 
@@ -28,15 +25,18 @@ class Steps:
         self.has_language_model_failed = False
 
     def peek(self, look: Callable[[Work], T]) -> T:
-        def task(opened: OpenedStore) -> list[T]:
-            permissions.check_use(self._gate.control.decided, opened.row.subject, opened.row.purpose, "entry.derive")
-            with opened.work() as work:
-                return [look(work)]
+        if not self._may_go_on():
+            raise Erased
+        return self.commit("entry.derive", look)
 
-        return _unless_gone(self._may_go_on() and self._gate.visit(self._store_id, task))
+    def peek_as_agent(self, look: Callable[[Work], T]) -> T:
+        """Without what is in quarantine."""
+        return self.peek(partial(_as_agent, look))
 
     def commit(self, action: str, operation: Callable[[Work], T]) -> T:
-        return _unless_gone(self._gate.on_store(self._request(action), self._store_id, lambda work: [operation(work)]))
+        if not (result := self._gate.work_on(self._request(action), self._store_id, lambda work: [operation(work)])):
+            raise Erased
+        return result[0]
 
     def paced(self, items: Iterable[T]) -> Iterator[T]:
         for item in items:
@@ -53,17 +53,16 @@ class Steps:
         """Before each request. It is a read like any other, and the items or the policy may have changed meanwhile."""
 
         def release(work: Work) -> bool:
-            shown = {item for table in SEARCHED_TABLES for item in work.existing(table, items, rating.visible(work))}
+            shown = {item for table in SEARCHED_TABLES for item in work.existing(table, items)}
             work.release(shown)
             return shown.issuperset(items)
 
-        is_whole = self.commit("context.send_to_model", release)
+        is_whole = self.commit("context.send_to_model", partial(_as_agent, release))
         policy = self._gate.control.precheck(self._request("entry.derive")).policy
         if not is_whole or policy.language_model != self.language_model:
             raise chat.ChatFailed("withdrawn")
 
 
-def _unless_gone(result: list[T] | bool | None) -> T:
-    if not isinstance(result, list):
-        raise Erased
-    return result[0]
+def _as_agent(look: Callable[[Work], T], work: Work) -> T:
+    with work.as_agents_see_it():
+        return look(work)

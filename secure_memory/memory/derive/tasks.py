@@ -9,8 +9,9 @@ from operator import itemgetter
 from secure_memory._base.logs import log
 from secure_memory._core.gate.gate import Gate
 from secure_memory._core.policy.model import LanguageModel
+from secure_memory._core.store.reader import AMONG, Row
 from secure_memory._core.store.schema import SEARCHED_TABLES
-from secure_memory._core.store.work import AMONG, Row, Work
+from secure_memory._core.store.work import Work
 from secure_memory.language.importance import lasting
 from secure_memory.language.models import Embedder
 from secure_memory.memory import archive, progress, rating
@@ -49,7 +50,7 @@ class Tasks:
         for block in self._steps.peek(summaries.degraded):
             if not self._steps.has_language_model_failed:
                 self._summarise([block])
-        if earlier := self._steps.peek(Earlier.if_in_use):
+        if earlier := self._steps.peek_as_agent(Earlier.if_in_use):
             earlier.get_ready()
         while self._model and self._embed(self._model):
             pass
@@ -139,7 +140,7 @@ class Tasks:
         self, model: LanguageModel, block: list[Said]
     ) -> tuple[list[summaries.Sentence], list[extraction.Candidate]]:
         items = [said.row["id"] for said in block]
-        shown = self._steps.peek(lambda work: work.existing("messages", items, rating.visible(work)))
+        shown = self._steps.peek_as_agent(lambda work: work.existing("messages", items))
         release = partial(self._steps.release_to_language_model, shown)
         release()
         return writer.write(model, [said for said in block if said.row["id"] in shown], release)
@@ -153,7 +154,7 @@ class Tasks:
         def save(work: Work) -> None:
             if vectors.last_embedded(work, model) == done:
                 if vectors.made_by(work) not in (None, vectors.model_number(model)):
-                    work.delete_rows("vectors", [item for (item,) in work.execute("SELECT id FROM vectors")])
+                    work.delete_rows("vectors", [item for (item,) in work.values("SELECT id FROM vectors")])
                 alive = work.existing("search", [row["id"] for row in rows])
                 work.put("vectors", [row for row in rows if row["id"] in alive])
 
@@ -180,16 +181,21 @@ def _unmined(work: Work) -> tuple[int, list[Row], dict[str, list[Row]]]:
     """The progress so far, the next messages, and those that came just before them in their sessions."""
     done = progress.mined(work)
     rows = _a_step(work.stream(f"{_MESSAGES_AFTER} LIMIT {_MESSAGES_A_STEP}", (done,)), _BYTES_A_STEP)
-    query = f"""SELECT * FROM messages WHERE session = ? AND id <= ? AND place >= ? AND place < ?
-        AND length(raw) < 65536 AND {rating.visible(work)} ORDER BY place"""
+    query = """SELECT * FROM messages WHERE session = ? AND id <= ? AND place >= ? AND place < ?
+        AND length(raw) < 65536  ORDER BY place"""
     firsts = {row["session"]: row["place"] for row in reversed(rows)}
     back = extraction.LOOK_BACK
-    return done, rows, {name: work.select(query, (name, done, place - back, place)) for name, place in firsts.items()}
+    with work.as_agents_see_it():
+        return (
+            done,
+            rows,
+            {name: work.select(query, (name, done, place - back, place)) for name, place in firsts.items()},
+        )
 
 
 def _searched(work: Work, condition: str, most: int, room: int) -> list[Row]:
     """The first messages and entries whose search rows meet a condition, in the order of their ids."""
-    items = json.dumps([item for (item,) in work.execute(f"SELECT id FROM search WHERE {condition} LIMIT {most}")])
+    items = json.dumps([item for (item,) in work.values(f"SELECT id FROM search WHERE {condition} LIMIT {most}")])
     found = [work.stream(f"SELECT * FROM {table} WHERE id {AMONG} ORDER BY id", (items,)) for table in SEARCHED_TABLES]
     return _a_step(heapq.merge(*found, key=itemgetter("id")), room)
 

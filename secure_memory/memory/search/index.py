@@ -15,8 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from secure_memory._base import clock
+from secure_memory._core.store.reader import AMONG, Row
 from secure_memory._core.store.schema import SEARCHED_TABLES
-from secure_memory._core.store.work import AMONG, Row, Work
+from secure_memory._core.store.work import Work
 from secure_memory.language import languages, terms
 from secure_memory.language.reading import Reading
 from secure_memory.memory.rows import body_of, entry_text, reading_of
@@ -180,7 +181,7 @@ class Index:
     def _load_new(self, work: Work) -> bool:
         known = len(self.items)
         query = "SELECT id, facts, terms FROM search WHERE id > ? ORDER BY id"
-        cursor = work.execute(query, (int(self.items[-1]) if known else 0,))
+        cursor = work.values(query, (int(self.items[-1]) if known else 0,))
         items, facts, found = [self.items], [], [self._terms]
         while rows := cursor.fetchmany(4096):
             ids, packed_facts, packed_terms = zip(*rows, strict=True)
@@ -254,5 +255,6 @@ class Index:
 def _analyse_again(work: Work, items: list[int]) -> None:
     for table in SEARCHED_TABLES:
         for start in range(0, len(items), 1000):
-            rows = work.select(f"SELECT * FROM {table} WHERE id {AMONG}", (str(items[start : start + 1000]),))
+            with work.unshown():
+                rows = work.select(f"SELECT * FROM {table} WHERE id {AMONG}", (str(items[start : start + 1000]),))
             replace(work, [row["id"] for row in rows], list(map(row_for, rows)))

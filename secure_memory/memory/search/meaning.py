@@ -48,7 +48,7 @@ class _Remembering:
 
 def status(work: Work) -> EmbeddingStatus:
     model, made_by = models.embedder(), vectors.made_by(work)
-    items, embedded = (work.execute(f"SELECT count(*) FROM {table}").fetchone()[0] for table in ("search", "vectors"))
+    items, embedded = (work.values(f"SELECT count(*) FROM {table}").fetchone()[0] for table in ("search", "vectors"))
     is_current = model is not None and made_by == vectors.model_number(model)
     return EmbeddingStatus(
         model.id if model else None, items, embedded * is_current, bool(model and made_by) and not is_current

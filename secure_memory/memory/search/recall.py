@@ -10,11 +10,12 @@ from itertools import islice
 import numpy as np
 
 from secure_memory._base import clock, inputs
-from secure_memory._core.store.work import Row, Work
+from secure_memory._core.store.reader import Row
+from secure_memory._core.store.work import Work
 from secure_memory.language import terms
 from secure_memory.language.models import Embedder
 from secure_memory.language.reading import Reading
-from secure_memory.memory import archive, changes, entries, rating
+from secure_memory.memory import archive, changes, entries
 from secure_memory.memory.rows import body_of, searchable, shown_reading, source_of
 from secure_memory.memory.search import meaning, ranker
 from secure_memory.memory.search import query as queries
@@ -57,9 +58,7 @@ class Ranking:
                 # On one scale for every model, from the cosine of unrelated texts.
                 similarity = vectors.similarity(vector, self.index.items) - np.float32(model.baseline)
                 floor, self._vectors = model.floor - model.baseline, vectors
-        hidden = self.index.facts["special"].astype(bool) & work.rules.hides_special
-        if search.filters.as_of is not None:
-            hidden |= self.index.facts["at"] > search.filters.as_of
+        hidden = self.index.facts["at"] > (2**62 if search.filters.as_of is None else search.filters.as_of)
         self.features = ranker.features_of(self.index, self._query, hidden, similarity, floor)
         self._scores, self._exact = self.features.scores(), np.zeros(len(self.features.rows), np.float32)
         self._allowed = self._filters.allow(self.index, self.features.rows)
@@ -90,11 +89,12 @@ class Ranking:
         return self._stored(self.features.rows[place])
 
     def _stored(self, at: int) -> Row | None:
-        work, item = self._work, int(self.index.items[at])
-        if self.index.facts["role"][at] == ENTRY:
-            rows = entries.shown(work, f"id = :item AND {entries.VALID}", "id", item=item, moment=self._filters.as_of)
-        else:
-            rows = work.select(f"SELECT * FROM messages WHERE id = ? AND {rating.visible(work)}", (item,))
+        work, item, moment = self._work, int(self.index.items[at]), self._filters.as_of
+        with work.unshown():
+            if self.index.facts["role"][at] == ENTRY:
+                rows = entries.shown(work, f"id = :item AND {entries.VALID}", "id", item=item, moment=moment)
+            else:
+                rows = work.select("SELECT * FROM messages WHERE id = ?", (item,))
         return next(iter(rows), None)
 
     def ranked(self) -> Iterator[tuple[int, Row]]:
@@ -187,7 +187,7 @@ class Ranking:
             source = next(iter(_first_source(work, row)), {})
             text, origin = excerpt(entry.text, features.needles, room), body_of(row).get("origin")
             role, speaker, message_ids, at = "", entry.by, entry.message_ids, entry.valid_from
-        work.release([source["id"]] if source else [])
+        work.release([row["id"]])
         shares = {
             name: features.weights[name] * float(value[place]) for name, value in features.values.items() if explain
         }
@@ -267,17 +267,17 @@ def _only_quotes(row: Row, shown: set[int]) -> bool:
 
 
 def _first_source(work: Work, row: Row) -> list[Row]:
-    return work.select(
-        f"SELECT * FROM messages WHERE id = json_extract(?, '$[0]') AND {rating.visible(work)}", (row["sources"],)
-    )
+    return work.select("SELECT * FROM messages WHERE id = json_extract(?, '$[0]')", (row["sources"],))
 
 
 def _surrounding(work: Work, row: Row, reach: int, room: int, as_of: int | None) -> list[Passage]:
     """The nearest messages that fit, in their order."""
-    query = f"""SELECT * FROM messages WHERE session = :session AND place BETWEEN :place - :reach AND :place + :reach
-        AND place <> :place AND at <= coalesce(:as_of, at) AND {rating.visible(work)} ORDER BY abs(place - :place)"""
+    query = """SELECT * FROM messages WHERE session = :session AND place BETWEEN :place - :reach AND :place + :reach
+        AND place <> :place AND at <= coalesce(:as_of, at)  ORDER BY abs(place - :place)"""
     passages = []
-    for near in work.select(query, {"session": row["session"], "place": row["place"], "reach": reach, "as_of": as_of}):
+    with work.unshown():
+        nearest = work.select(query, {"session": row["session"], "place": row["place"], "reach": reach, "as_of": as_of})
+    for near in nearest:
         reading = shown_reading(work, near)
         origin = reading.origins[0]
         if (room := room - len(shown := excerpt(reading.shown(origin), {}, WHOLE_UP_TO))) < 0:

@@ -3,7 +3,8 @@
 from itertools import islice
 
 from secure_memory._base import clock, inputs
-from secure_memory._core.store.work import Row, Work, gone_id
+from secure_memory._core.store.reader import Row
+from secure_memory._core.store.work import Work, gone_id
 from secure_memory.memory import changes, entries
 from secure_memory.memory.rows import searchable
 from secure_memory.memory.search.excerpt import WHOLE_UP_TO
@@ -12,10 +13,13 @@ from secure_memory.records import Trace
 
 
 def trace(work: Work, search: Search, limit: int, table: str, wanted: str) -> Trace:
-    column = {"messages": "message_id", "entries": "entry_id"}[table]
-    rows = work.select(f"SELECT * FROM {table} WHERE {column} = ?", (wanted,))
+    kind = {"messages": "message", "entries": "entry"}[table]
+    with work.unshown():
+        rows = work.select(f"SELECT * FROM {table} WHERE {kind}_id = ?", (wanted,))
     if not rows:
-        gone = work.execute("SELECT why FROM gone WHERE id = ?", (gone_id(table, wanted),)).fetchone()
+        if work.select(f"SELECT id FROM {kind}_outlines WHERE {kind}_id = ?", (wanted,)):
+            return Trace("quarantined")
+        gone = work.values("SELECT why FROM gone WHERE id = ?", (gone_id(table, wanted),)).fetchone()
         return Trace(gone[0] if gone else "never_stored")
     if hidden := _why_hidden(work, rows[0], search):
         return hidden
@@ -33,13 +37,13 @@ def trace(work: Work, search: Search, limit: int, table: str, wanted: str) -> Tr
 def _why_hidden(work: Work, row: Row, search: Search) -> Trace | None:
     now = clock.to_micros(clock.now())
     moment = now if search.filters.as_of is None else search.filters.as_of
-    if row["special"] and work.rules.hides_special:
-        return Trace("quarantined")
+
     if "raw" in row:
         return Trace("not_yet_valid") if search.filters.as_of is not None and row["at"] > moment else None
     if row["expires_at"] and row["expires_at"] <= now:
         return Trace("expired")
-    if entries.shown(work, f"id = :item AND {entries.VALID}", item=row["id"], moment=search.filters.as_of):
-        return None
+    with work.unshown():
+        if entries.shown(work, f"id = :item AND {entries.VALID}", item=row["id"], moment=search.filters.as_of):
+            return None
     change = changes.released(work, changes.Changes.of(work).of_entry(work, row["id"], search.filters.as_of))
     return Trace("not_yet_valid" if row["valid_from"] > moment else "superseded", outdated_by=change)

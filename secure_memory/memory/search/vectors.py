@@ -5,7 +5,8 @@ from hashlib import blake2b
 import numpy as np
 from numpy.typing import NDArray
 
-from secure_memory._core.store.work import Row, Work
+from secure_memory._core.store.reader import Row
+from secure_memory._core.store.work import Work
 from secure_memory.language.models import Embedder
 from secure_memory.language.sentences import passages
 
@@ -28,7 +29,7 @@ def row_for(item: int, text: str, embedder: Embedder) -> Row:
 
 def made_by(work: Work) -> int | None:
     """The model of the store's vectors. They are all dropped before another model's are added."""
-    found = work.execute("SELECT model FROM vectors LIMIT 1").fetchone()
+    found = work.values("SELECT model FROM vectors LIMIT 1").fetchone()
     return found[0] if found else None
 
 
@@ -36,7 +37,7 @@ def last_embedded(work: Work, embedder: Embedder) -> int:
     """Items are embedded in the order of their ids."""
     if made_by(work) != model_number(embedder):
         return 0
-    return int(work.execute("SELECT max(id) FROM vectors").fetchone()[0])
+    return int(work.values("SELECT max(id) FROM vectors").fetchone()[0])
 
 
 class Vectors:
@@ -79,7 +80,7 @@ class Vectors:
 
     def _load_new(self, work: Work, dimensions: int) -> None:
         last = int(self._items[-1]) if len(self._items) else 0
-        cursor = work.execute("SELECT id, scale, vector FROM vectors WHERE id > ? ORDER BY id", (last,))
+        cursor = work.values("SELECT id, scale, vector FROM vectors WHERE id > ? ORDER BY id", (last,))
         while rows := cursor.fetchmany(_ROWS_READ):
             items, scales, vectors = zip(*rows, strict=True)
             fresh = np.frombuffer(b"".join(vectors), np.int8).reshape(-1, dimensions)

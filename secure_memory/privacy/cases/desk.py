@@ -12,7 +12,8 @@ from secure_memory._core.control.plane import Transaction
 from secure_memory._core.gate.gate import Gate
 from secure_memory.errors import ApprovalRequired, IllegalState, InvalidInput, NotFound
 from secure_memory.memory import entries
-from secure_memory.privacy.cases import execution, freezes, mentions, model, planning
+from secure_memory.privacy import holds
+from secure_memory.privacy.cases import execution, mentions, model, planning
 from secure_memory.privacy.cases.model import BEFORE_APPROVAL, COPYING, Case, CaseKind, CaseState, Mention, Plan
 from secure_memory.privacy.export import holdings, package
 from secure_memory.privacy.passages import Terms, check_terms
@@ -62,7 +63,7 @@ class Cases:
 
         case = self._control.run(self._caller, tenant, "case.open", record)
         if kind in COPYING:
-            self._control.run(self._caller, tenant, "case.open", lambda t: freezes.place(t, case.row.id))
+            self._control.run(self._caller, tenant, "case.open", lambda t: holds.freeze(t, case.row.id))
         return model.describe(case)
 
     def get(self, tenant: str, case_id: str) -> Case:
@@ -169,7 +170,7 @@ class Cases:
         inputs.check_id(entry_id, "entry id")
         text, case = check_note(text, "text"), self._load(tenant, case_id, "case.read", "in_review")
         rows = planning.stores_in_scope(self._gate, case)
-        holding = [row for row in rows if self._gate.peek(row.id, lambda work: entries.is_current(work, entry_id))]
+        holding = [row for row in rows if self._gate.inspect(row.id, lambda work: entries.is_current(work, entry_id))]
 
         def plan(_: Transaction, case: Dossier) -> None:
             _require_kind(case, "rectification")
@@ -227,7 +228,7 @@ class Cases:
         return sorted((c for c in cases if c.is_open or include_closed), key=lambda c: (not c.is_open, c.due_at))
 
     def _request(self, tenant: str, action: str, case: Dossier | None = None) -> Request:
-        about = (case.fields["purpose"], case.secrets.user) if case else ()
+        about = (case.fields["purpose"], case.user) if case else ()
         return Request(self._caller, inputs.check_name(tenant, "tenant"), action, *about)
 
     def _load(self, tenant: str, case_id: str, action: str, *states: str) -> Dossier:

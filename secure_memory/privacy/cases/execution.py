@@ -31,7 +31,7 @@ T = TypeVar("T")
 def turn(gate: Gate, tenant_id: str, *, is_patient: bool = False) -> Iterator[None]:
     """A tenant's cases are carried out one at a time. A cluster gives up waiting soon, unless `is_patient`."""
     while True:
-        with gate.control.database.lock(f"cases-{tenant_id}", wait=not is_patient) as is_ours:
+        with gate.control.lock(f"cases-{tenant_id}", wait=not is_patient) as is_ours:
             if is_ours:
                 yield
                 return
@@ -110,7 +110,7 @@ class _Execution:
                     # An entry that has gone, or that this case corrected before a crash, needs nothing more.
                     with suppress(NotFound):
                         correct = partial(entries.correct, entry_id=correction["entry_id"], text=correction["text"])
-                        self._gate.on_store(self._request, row.id, correct)
+                        self._gate.work_on(self._request, row.id, correct)
 
     def _erase(self, in_scope: list[StoreRow]) -> Case:
         """After the first pass it concerns only what had to stay, so the person can start afresh for the rest."""
@@ -130,12 +130,12 @@ class _Execution:
             scopes = {row.purpose for row in rows} - blocked.keys()
 
         def check(transaction: Transaction) -> None:
-            now = transaction.control.catalog.of_user(transaction.sql, transaction.tenant.id, self._case.secrets.user)
+            now = transaction.stores_of(self._case.user)
             if left is not None and transaction.request.purpose is None and any(r.purpose not in left for r in now):
                 raise Busy("The person has just started afresh for another purpose.")
 
         for purpose in scopes:
-            request = replace(self._request, user=self._case.secrets.user, purpose=purpose)
+            request = replace(self._request, user=self._case.user, purpose=purpose)
             erasure.destroy_stores(self._gate, request, kept=[*kept, *about_search], check=check)
         for row in rows:
             if row.purpose in blocked and blocked[row.purpose].erase:
@@ -166,7 +166,7 @@ class _Execution:
         def find(work: Work) -> dict[str, list[int]]:
             return periods.unprotected(work, periods.protection(work, work.rules).items)
 
-        self._gate.on_store(self._request, row.id, find, partial(forgetting.decide_to_forget, rekey=True, kept=kept))
+        self._gate.work_on(self._request, row.id, find, partial(forgetting.decide_to_forget, rekey=True, kept=kept))
 
     def _redact_mentions(self, about_search: list[str]) -> list[str]:
         confirmed = {key: found for key, found in self._fields["mentions"].items() if found["verdict"] == "confirmed"}

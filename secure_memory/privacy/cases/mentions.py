@@ -1,7 +1,6 @@
 """What other people's stores say about a person. A case keeps where, never what, so their erasure reaches it."""
 
 import json
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -13,9 +12,9 @@ from secure_memory._core.control.dossiers import Dossiers, survey
 from secure_memory._core.control.plane import Transaction
 from secure_memory._core.deletion import forgetting, periods
 from secure_memory._core.gate.gate import Gate
-from secure_memory._core.gate.opened import OpenedStore
+from secure_memory._core.store.reader import AMONG, Row
 from secure_memory._core.store.schema import ITEM_TABLES
-from secure_memory._core.store.work import AMONG, Row, Work
+from secure_memory._core.store.work import Work
 from secure_memory.errors import LimitExceeded
 from secure_memory.memory import archive, entries
 from secure_memory.privacy.passages import REDACTED, Terms
@@ -42,26 +41,31 @@ class Search:
 
     def scan_all(self, progress: Progress | None) -> int:
         """Return how many stores could not be read."""
-        return len(self._gate.visit_all(self._gate.control.precheck(self._request).id, self._scan, progress))
+        return len(self._gate.each_store(self._gate.control.precheck(self._request).id, self._scan, progress))
 
     def current_matches(self) -> Found:
         """The mentions by id, after another look at each store that had some and has changed since."""
         for store_id, here in by_store(self._found).items():
-            with self._gate.control.database.glance() as sql:
-                row = self._gate.control.catalog.get(sql, store_id)
+            row = self._gate.store_row(store_id)
             if not row or row.head != self._positions[store_id]:
                 for mention_id in here:
                     del self._found[mention_id]
-                self._gate.visit(store_id, self._scan)
+                self._scan(store_id)
         return self._found
 
-    def _scan(self, opened: OpenedStore) -> None:
-        row = opened.row
-        if row.subject == self._subject:
+    def _scan(self, store_id: str) -> None:
+        def search(work: Work) -> tuple[int, list[tuple[str, int]]]:
+            find = partial(_matches, work, self._terms)
+            return work.position, [
+                (layer, item) for layer in _TEXT_COLUMNS for item in work.compare(partial(find, layer))
+            ]
+
+        row = self._gate.store_row(store_id)
+        if not (
+            row and row.subject != self._subject and (found := self._gate.work_on(self._request, store_id, search))
+        ):
             return
-        self._positions[row.id], matches = self._gate.perform(
-            opened, self._request, lambda work: (work.position, list(_matches(work, self._terms))), None
-        )
+        self._positions[row.id], matches = found
         for layer, item in matches:
             place = {"store": row.id, "purpose": row.purpose, "layer": layer, "item": item}
             self._found[f"{row.id[:12]}-{item}"] = place | {"verdict": "undecided"}
@@ -79,12 +83,12 @@ def by_store(found: Found) -> dict[str, Found]:
 def passages(gate: Gate, request: Request, found: Found, terms: Terms) -> dict[str, list[str]]:
     def read(work: Work, here: Found) -> dict[str, list[str]]:
         rows = {mention_id: row for mention_id, mention in here.items() if (row := _row(work, mention))}
-        work.release(row["id"] for row in rows.values())
+
         return {mention_id: terms.passages(_content(row)) for mention_id, row in rows.items()}
 
     quoted: dict[str, list[str]] = {}
     for store_id, here in by_store(found).items():
-        quoted |= gate.on_store(request, store_id, partial(read, here=here)) or {}
+        quoted |= gate.work_on(request, store_id, partial(read, here=here)) or {}
     return quoted
 
 
@@ -99,14 +103,11 @@ def other_cases_by_store(gate: Gate, request: Request) -> dict[str, list[str]]:
 
 
 def require_redactable(gate: Gate, store_id: str, here: Found) -> None:
-    """Raise OnHold without the gate, which would log a refusal each time that a waiting case is tried."""
-
-    def check(opened: OpenedStore) -> None:
-        permissions.check_deletion(gate.control.decided, opened.row)
-        with opened.work() as work:
-            periods.require_unprotected(work, work.with_derived([mention["item"] for mention in here.values()]))
-
-    gate.visit(store_id, check)
+    """Raise OnHold by inspection, since a refusal would be logged each time that a waiting case is tried."""
+    if row := gate.store_row(store_id):
+        permissions.check_deletion(gate.control.decided, row)
+    items = [mention["item"] for mention in here.values()]
+    gate.inspect(store_id, lambda work: periods.require_unprotected(work, work.with_derived(items)))
 
 
 def redact(
@@ -143,9 +144,9 @@ def redact(
         permissions.check_deletion(transaction.control.decided, store)
         _move_mentions(transaction, other_cases, store_id, copies)
 
-    gate.on_store(request, store_id, replace_items, admit)
+    gate.work_on(request, store_id, lambda work: work.compare(partial(replace_items, work)), admit)
     forget = partial(forgetting.decide_to_forget, rekey=True, kept=kept, unmined=copies.values())
-    gate.on_store(request, store_id, lambda _: old, forget)
+    gate.work_on(request, store_id, lambda _: old, forget)
 
 
 def _move_mentions(transaction: Transaction, case_ids: list[str], store_id: str, copies: dict[int, int]) -> None:
@@ -175,12 +176,10 @@ def _insert_copy(work: Work, layer: str, row: Row, terms: Terms, copies: dict[in
         entries.insert_changed(work, row | {"key": key, "sources": sources}, content["body"])
 
 
-def _matches(work: Work, terms: Terms) -> Iterator[tuple[str, int]]:
-    for layer, column in _TEXT_COLUMNS.items():
-        rows = work.execute(f"SELECT id, {column} FROM {ITEM_TABLES[layer]}")
-        for item in [item for item, stored in rows if terms.may_be_in(stored)]:
-            if terms.passages(_content(_row(work, {"layer": layer, "item": item}) or {})):
-                yield layer, item
+def _matches(work: Work, terms: Terms, layer: str) -> list[int]:
+    rows = work.stream(f"SELECT id, {_TEXT_COLUMNS[layer]} AS body FROM {ITEM_TABLES[layer]}")
+    likely = [row["id"] for row in rows if terms.may_be_in(row["body"])]
+    return [item for item in likely if terms.passages(_content(_row(work, {"layer": layer, "item": item}) or {}))]
 
 
 def _row(work: Work, mention: dict[str, Any]) -> Row | None:

@@ -162,7 +162,7 @@ def describe(case: Dossier) -> Case:
     return Case(
         id=case.row.id,
         kind=fields["kind"],
-        user=case.secrets.user,
+        user=case.user,
         purpose=fields["purpose"],
         state=fields["state"],
         is_open=fields["state"] in OPEN,

@@ -4,19 +4,19 @@ from secure_memory._core.control.catalog import StoreRow
 from secure_memory._core.control.dossiers import Dossier
 from secure_memory._core.deletion import periods
 from secure_memory._core.gate.gate import Gate
-from secure_memory._core.store.work import Work
+from secure_memory._core.store.reader import Reader
 from secure_memory.privacy.cases.model import PlannedStore
 
 
 def stores_in_scope(gate: Gate, case: Dossier) -> list[StoreRow]:
-    rows = gate.stores_of(gate.control.decided.tenants[case.row.tenant], case.secrets.user)
+    rows = gate.stores_of(gate.control.decided.tenants[case.row.tenant], case.user)
     return [row for row in rows if case.fields["purpose"] in (None, row.purpose)]
 
 
 def plan_store(gate: Gate, row: StoreRow) -> PlannedStore | None:
     """A hold comes before a legal minimum, and that before the request."""
 
-    def plan(work: Work) -> PlannedStore:
+    def plan(work: Reader) -> PlannedStore:
         counts = {layer: count for layer, count in work.counts().items() if count}
         if gate.control.decided.marks_on(row.subject, row.purpose, "hold"):
             return PlannedStore(row.purpose, {}, counts, "Legal hold", None)
@@ -27,7 +27,7 @@ def plan_store(gate: Gate, row: StoreRow) -> PlannedStore | None:
         retain = {layer: left for layer, count in counts.items() if (left := count - erase.get(layer, 0))}
         return PlannedStore(row.purpose, erase, retain, protection.basis, protection.until)
 
-    return gate.peek(row.id, plan)
+    return gate.inspect(row.id, plan)
 
 
 def blocking_plan(gate: Gate, row: StoreRow) -> PlannedStore | None:

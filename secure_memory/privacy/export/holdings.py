@@ -3,15 +3,13 @@
 from collections import Counter
 from dataclasses import dataclass
 from datetime import datetime
-from functools import partial
 
 from secure_memory._core.access.credentials import labels
 from secure_memory._core.access.permissions import Request
+from secure_memory._core.control.catalog import StoreRow
 from secure_memory._core.control.dossiers import check_purpose
-from secure_memory._core.control.log import Log
 from secure_memory._core.control.plane import Transaction
 from secure_memory._core.gate.gate import Gate
-from secure_memory._core.gate.opened import OpenedStore
 from secure_memory._core.policy.prose import retention_of
 from secure_memory._core.store.work import Work
 from secure_memory.memory import anchors, archive, changes, entries
@@ -77,22 +75,18 @@ def collect(gate: Gate, request: Request, newest_messages: int | None = None) ->
     tenant = gate.control.precheck(request)
     rows = [row for row in gate.stores_of(tenant, user) if request.purpose in (None, row.purpose)]
     check_purpose(tenant, request.purpose)
-    read = partial(_read, gate=gate, request=request, names=names, newest_messages=newest_messages)
-    stores = [gate.visit(row.id, read) for row in sorted(rows, key=lambda row: (row.purpose, row.expires_at))]
+    rows.sort(key=lambda row: (row.purpose, row.expires_at))
+    stores = [_read(gate, request, row, names, newest_messages) for row in rows]
     return Holdings(user, [store for store in stores if store])
 
 
 def _read(
-    opened: OpenedStore, gate: Gate, request: Request, names: dict[str, str], newest_messages: int | None
-) -> Holding:
-    row, decided = opened.row, gate.control.decided
-    lookups, readers = [], Counter[str]()
-    with gate.control.database.read() as sql:
-        for event, private in Log(sql, row.tenant).about(opened.secrets.audit_key):
-            if ("read" in private or "position" not in private) and event["action"] not in _NO_LOOKUPS:
-                items = sum(last - first + 1 for first, last in private.get("read", ()))
-                lookups.append(Lookup(datetime.fromisoformat(event["time"]), event["action"], items))
-                readers[names.get(event["credential"], event["credential"])] += 1
+    gate: Gate, request: Request, row: StoreRow, names: dict[str, str], newest_messages: int | None
+) -> Holding | None:
+    decided = gate.control.decided
+    uses = [use for use in gate.uses(row.id)[1] if (use.items or not use.is_write) and use.action not in _NO_LOOKUPS]
+    lookups = [Lookup(use.at, use.action, len(use.items)) for use in uses]
+    readers = Counter(names.get(use.credential, use.credential) for use in uses)
 
     def holding(work: Work) -> Holding:
         return Holding(
@@ -109,9 +103,9 @@ def _read(
             entries=entries.everything(work),
             anchors=anchors.everything(work),
             summaries=summaries.everything(work),
-            links=changes.listed(work, hides_special=False),
+            links=changes.listed(work),
             lookups=lookups,
             readers=dict(readers),
         )
 
-    return gate.perform(opened, request, holding, None)
+    return gate.work_on(request, row.id, holding)

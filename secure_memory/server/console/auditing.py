@@ -7,7 +7,6 @@ from typing import Any
 from fastapi import Response
 
 from secure_memory._base import clock
-from secure_memory._core.lifecycle.policies import policy_in_force
 from secure_memory.errors import ControlDamaged, VerificationFailed
 from secure_memory.server.console.activity import PERIODS, Activity
 from secure_memory.server.console.rendering import ROWS_A_PAGE, render
@@ -57,7 +56,7 @@ def verification_page(visit: Visit) -> Response:
         "verification.html",
         checkpoint=checkpoint,
         damage=damage,
-        witnesses=policy_in_force(visit.vault.policies, visit.tenant).audit.witnesses,
+        witnesses=visit.vault.policies.in_force(visit.tenant).audit.witnesses,
         failures=witnessed.failures if witnessed else {},
         cosigned=Note.parse(witnessed.checkpoint) if witnessed else None,
     )

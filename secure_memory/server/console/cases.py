@@ -5,7 +5,6 @@ from typing import Any, cast, get_args
 from fastapi import Response
 
 from secure_memory._base import clock
-from secure_memory._core.lifecycle.policies import policy_in_force
 from secure_memory.errors import Damaged, InvalidInput, NotFound
 from secure_memory.privacy.cases.model import BEFORE_APPROVAL, COPYING, OPEN, UNFINISHED, Case, CaseKind
 from secure_memory.server.console import timeline
@@ -176,7 +175,7 @@ def take_step(visit: Visit, case_id: str, step: str) -> Response:
 
 
 def _page(visit: Visit, template: str, case: Case, **context: Any) -> Response:
-    wants_two = case.kind == "erasure" and policy_in_force(visit.vault.policies, visit.tenant).approvals.erasure > 1
+    wants_two = case.kind == "erasure" and visit.vault.policies.in_force(visit.tenant).approvals.erasure > 1
     is_barred = wants_two and visit.vault.caller.identity in case.authors
     return visit.page(
         template,

@@ -10,7 +10,7 @@ from fastapi.responses import JSONResponse, RedirectResponse
 
 from secure_memory.errors import NotFound, Unauthenticated, VaultError
 from secure_memory.server.console.rendering import logged, render
-from secure_memory.server.console.visit import COOKIE, Arrival, Routes, Visit, go_to, sessions_of
+from secure_memory.server.console.visit import COOKIE, Arrival, Routes, Visit, go_to
 from secure_memory.vault import Vault
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ def return_from_provider(arrival: Arrival) -> Response:
     provider, answer = _provider(arrival), {name: arrival.form.text(name) for name in arrival.form.values}
     try:
         external = provider.finish(arrival.request.cookies.get(_PENDING_COOKIE, ""), answer)
-        vault = arrival.identities.view_of_vouched(arrival.served.vault, external)
+        vault = arrival.served.vault.acting_as(external)
         # After a redirect the browser would hold back the strict cookie, so a page of our own takes it further.
         response = _welcome(arrival, vault, render("welcome.html"), provider.origin)
     except VaultError as error:
@@ -64,7 +64,7 @@ def return_from_provider(arrival: Arrival) -> Response:
 
 @routes.post("/sign-out")
 def sign_out(visit: Visit) -> Response:
-    sessions_of(visit.vault).end(visit.session)
+    visit.vault.sessions.end(visit.session)
     response = go_to("/sign-in")
     response.delete_cookie(COOKIE, path="/console")
     return response
@@ -73,7 +73,7 @@ def sign_out(visit: Visit) -> Response:
 @routes.post("/pulse", "background")
 def pulse(visit: Visit) -> Response:
     """An open page says how long ago it was last used, and learns how long it may stay."""
-    session = sessions_of(visit.vault).update(visit.session, idle_seconds=visit.form.number("idle_seconds"))
+    session = visit.vault.sessions.update(visit.session, idle_seconds=visit.form.number("idle_seconds"))
     return JSONResponse({"seconds_left": session.seconds_left, "progress": session.progress})
 
 
@@ -102,7 +102,7 @@ def _provider(arrival: Arrival) -> "SignIn":
 
 
 def _welcome(arrival: Arrival, vault: Vault, response: Response, origin: str) -> Response:
-    sessions = sessions_of(vault)
+    sessions = vault.sessions
     cookie = sessions.begin(vault.caller)
     with suppress(Unauthenticated):
         sessions.end(sessions.find(arrival.request.cookies.get(COOKIE, "")))

@@ -10,7 +10,7 @@ from secure_memory._core.access.sessions import Session, csrf_token
 from secure_memory.errors import Forbidden, InvalidInput, LimitExceeded, Unauthenticated, VaultError
 from secure_memory.server.admission import Admission
 from secure_memory.server.console.rendering import logged, render
-from secure_memory.server.console.visit import COOKIE, Arrival, Form, Route, Visit, sessions_of
+from secure_memory.server.console.visit import COOKIE, Arrival, Form, Route, Visit
 from secure_memory.server.routing import Handler
 from secure_memory.server.served_vault import ServedVault
 
@@ -62,13 +62,13 @@ class Reception:
         if request.method == "POST" and not hmac.compare_digest(sent.encode(), csrf_token(cookie).encode()):
             raise Forbidden("This page belongs to another session. Load it again.")
         # 3. The cookie names a session that has not been idle for too long.
-        sessions = sessions_of(self._served.vault)
+        sessions = self._served.vault.sessions
         session = await self._admission.for_stranger(request, lambda: sessions.find(cookie))
         form = await _read_form(request)
         return await self._admission.in_thread(lambda: self._perform(route, session, form, request.path_params))
 
     def _perform(self, route: Route, session: Session, form: Form, parameters: dict[str, str]) -> Response:
-        sessions = sessions_of(self._served.vault)
+        sessions = self._served.vault.sessions
         try:
             # 4. Its credential has neither expired nor been revoked.
             vault = self._admission.identities.view_of_session(self._served.vault, session)

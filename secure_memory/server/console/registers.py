@@ -8,8 +8,6 @@ from dataclasses import replace
 
 from fastapi import Response
 
-from secure_memory._core.lifecycle.policies import policy_in_force
-from secure_memory._core.proof.receipts import unsigned
 from secure_memory.errors import InvalidInput
 from secure_memory.privacy.breach import BreachScope
 from secure_memory.server.console.rendering import Slice, render
@@ -23,7 +21,7 @@ _FORMULA = re.compile(r"(?:^|(?<=;))(?=[\s\"]*[-=+@＝＋－＠])")
 
 @routes.get("/holds")
 def holds_page(visit: Visit) -> Response:
-    holds, policy = visit.vault.holds.list(visit.tenant), policy_in_force(visit.vault.policies, visit.tenant)
+    holds, policy = visit.vault.holds.list(visit.tenant), visit.vault.policies.in_force(visit.tenant)
     return visit.page(
         "holds.html",
         holds=holds,
@@ -57,15 +55,14 @@ def lift_restriction(visit: Visit) -> Response:
 
 @routes.get("/receipts")
 def receipt_list(visit: Visit) -> Response:
-    decisions, issue = unsigned(visit.vault.receipts, visit.tenant)
-    listed = Slice.of(decisions[::-1], visit.form.number("page"))
-    return visit.page("receipts.html", listed=replace(listed, rows=[*map(issue, listed.rows)]))
+    listed = Slice.of(visit.vault.receipts.unissued(visit.tenant)[::-1], visit.form.number("page"))
+    return visit.page("receipts.html", listed=replace(listed, rows=[issue() for issue in listed.rows]))
 
 
 @routes.get("/receipts/{receipt_id}")
 def receipt_page(visit: Visit, receipt_id: str) -> Response:
     receipt = visit.vault.receipts.get(visit.tenant, receipt_id)
-    controller = policy_in_force(visit.vault.policies, visit.tenant).controller
+    controller = visit.vault.policies.in_force(visit.tenant).controller
     return visit.page("receipt.html", receipt=receipt, event=json.loads(receipt.event), controller=controller)
 
 

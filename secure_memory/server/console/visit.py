@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar
 from fastapi import Request, Response
 from fastapi.responses import JSONResponse
 
-from secure_memory._core.access.sessions import Session, Sessions
+from secure_memory._core.access.sessions import Session
 from secure_memory.errors import InvalidInput, Unauthenticated
 from secure_memory.server.console.rendering import render
 from secure_memory.server.identity import Identities
@@ -123,12 +123,7 @@ class Visit:
     def _note(self, **changes: Any) -> None:
         # A step that was taken must not look refused because its session ended meanwhile.
         with suppress(Unauthenticated):
-            sessions_of(self.vault).update(self.session, **changes)
-
-
-def sessions_of(vault: Vault) -> Sessions:
-    """Sessions are the console's alone, and no part of the vault's public interface."""
-    return Sessions(vault._control)
+            self.vault.sessions.update(self.session, **changes)
 
 
 def go_to(path: str | None) -> Response:

@@ -9,11 +9,10 @@ from joserfc.errors import ExpiredTokenError
 from joserfc.jwt import JWTClaimsRegistry
 
 from secure_memory._base import clock, inputs
-from secure_memory._core.access.external import ExternalCaller, Unmapped
+from secure_memory._core.access.external import STAFF, ExternalCaller, StaffMember, Unmapped
 from secure_memory.errors import Forbidden, InvalidInput, LimitExceeded, Unauthenticated
 from secure_memory.server.identity.provider import LEEWAY_SECONDS, MALFORMED, OidcProvider
 from secure_memory.server.identity.settings import Grant, OidcSettings
-from secure_memory.server.identity.staff import ACCOUNT, Member
 
 Claims = dict[str, Any]
 
@@ -86,9 +85,9 @@ def vouch(
             lasting = _lasting_claim(settings, claims)
             if lasting == "sub" and provider.has_only_pairwise_subjects():
                 raise Forbidden(SEVERAL_SUBJECTS)
-            account, by_subject = (ACCOUNT + _text(claims, name) for name in (lasting, settings.subject_claim))
+            account, by_subject = (STAFF + _text(claims, name) for name in (lasting, settings.subject_claim))
             label = _text(claims, settings.label_claim or lasting)
-            return Member(
+            return StaffMember(
                 tenant,
                 role,
                 settings.issuer,

@@ -1,18 +1,17 @@
 """From what a request presents to the vault as that caller sees it."""
 
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
 from fastapi import Request
 
-from secure_memory._core.access.external import ExternalCaller, Unmapped
 from secure_memory._core.access.sessions import Session
 from secure_memory.errors import Unauthenticated
 from secure_memory.server.identity import certificates as client_certificates
 from secure_memory.server.identity.certificates import Certificate
 from secure_memory.server.identity.settings import ClientCertificateSettings, OidcSettings
-from secure_memory.server.identity.staff import Staff
 from secure_memory.vault import Vault
 
 
@@ -29,7 +28,7 @@ class Identities:
         """Connects to nothing: a provider that is away must not keep the server from starting."""
         self._certificates = certificates
         self._vouch_for_token = self.sign_in = None
-        self._staff = oidc and Staff(oidc)
+        self._oidc = oidc
         if oidc:
             # Their libraries are slow to import, and most servers need none of them.
             from secure_memory.server.identity import claims, provider, sign_in
@@ -57,17 +56,14 @@ class Identities:
             assert self._certificates
             return vault.acting_as(client_certificates.vouch(self._certificates, presented))
         if self._vouch_for_token and not presented.token.startswith("sm1_"):
-            return self.view_of_vouched(vault, self._vouch_for_token(presented.token))
+            return vault.acting_as(self._vouch_for_token(presented.token))
         return vault.acting_as(presented.token)
-
-    def view_of_vouched(self, vault: Vault, external: ExternalCaller | Unmapped) -> Vault:
-        assert self._staff
-        return self._staff.view(vault, external)
 
     def view_of_session(self, vault: Vault, session: Session) -> Vault:
         view = vault.acting_as(session)
-        if self._staff:
-            self._staff.require_not_revoked(vault, session)
+        if self._oidc and self._oidc.console and session.caller.expires_at:
+            began = session.caller.expires_at - timedelta(minutes=self._oidc.console.session_minutes)
+            vault.sessions.require_not_barred(session, self._oidc.issuer, self._oidc.readmitted(began))
         return view
 
     def uvicorn_options(self) -> dict[str, Any]:

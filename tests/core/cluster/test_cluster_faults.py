@@ -136,7 +136,7 @@ def test_callers_behind_a_stuck_lock_fail_together_and_leave_no_session_waiting(
         # The lock is still held, so only the server's own timeout can end the wait.
         eventually(lambda: not stuck.execute("SELECT FROM pg_locks WHERE NOT granted").rowcount)
         stuck.rollback()
-        with vault._control.database.lock(f"checkpoint-{node._authority.standing.tenant_ids['acme']}"):
+        with vault._control.database.lock(f"checkpoint-{node._control.decided.tenant_ids['acme']}"):
             assert isinstance(pool.submit(node.audit.checkpoint, "acme").exception(), errors.DatabaseUnavailable)
 
 

@@ -1,3 +1,4 @@
+import json
 import random
 import sys
 import unicodedata
@@ -139,13 +140,8 @@ def test_no_number_series_and_no_iban_is_changed_in_the_archive(vault, preset):
     vault.create_tenant("other", policy=preset)
     memory, written = vault.memory("other", "alice"), list(numbers_and_ibans())
     memory.add_many("s1", [said("\n\n".join(written[start : start + 100])) for start in range(0, 10_000, 100)])
-    held = vault._gate.peek(
-        memory.binding,
-        lambda work: work.execute(
-            "SELECT raw ->> 'content' FROM (SELECT CAST(raw AS TEXT) raw FROM messages ORDER BY id)"
-        ).fetchall(),
-    )
-    assert [line for (content,) in held for line in content.split("\n\n")] == written
+    held = memory._handle.call("message.list", lambda work: work.select("SELECT id, raw FROM messages ORDER BY id"))
+    assert [line for row in held for line in json.loads(row["raw"])["content"].split("\n\n")] == written
 
 
 def test_no_iban_is_masked_when_shown():

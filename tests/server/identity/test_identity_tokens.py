@@ -262,7 +262,7 @@ def test_an_operator_tells_the_auditor_who_acted(vault, issuer, url):
         [acted] = [event["credential"] for event in verified_events(vault) if event["action"] == "erase"]
         [found] = [one for one in operator.credentials.list("acme") if one.id == acted]
     assert (found.role, found.label, found.account, found.expires_at) == ("dpo", "h.weiss", "subject:u-1001", None)
-    assert sessions_of(url, f"sm1_{vault._authority.standing.tenant_ids['acme']}_{acted}_{'0' * 64}").status == 401
+    assert sessions_of(url, f"sm1_{vault._control.decided.tenant_ids['acme']}_{acted}_{'0' * 64}").status == 401
 
 
 def test_ids_follow_the_format_page_since_a_changed_one_would_escape_its_revocation(vault, issuer, viewer):

@@ -1,1 +1,0 @@
-"""The methods of Memory, by subject. Each checks its arguments and passes the gate."""

@@ -1,0 +1,53 @@
+"""What the schedule repeats for each tenant, besides its work on keys and checkpoints."""
+
+import json
+from contextlib import suppress
+from dataclasses import asdict
+from datetime import timedelta
+from functools import partial
+
+from secure_memory._base.inputs import check_name
+from secure_memory._base.text import counted
+from secure_memory._core.access.permissions import BACKGROUND, LOCAL, Request
+from secure_memory._core.deletion import retention
+from secure_memory._core.gate.gate import Gate
+from secure_memory._core.keys.decisions import Tenant
+from secure_memory._core.lifecycle.schedule import Chore
+from secure_memory.errors import Refused
+from secure_memory.memory import entries, upkeep
+from secure_memory.privacy import holds
+from secure_memory.privacy.cases.execution import resume_unfinished
+from secure_memory.records import Progress, Upkeep
+
+
+def apply_retention(gate: Gate, tenant: str, progress: Progress | None = None) -> retention.Expired:
+    holds.reconcile_freezes(gate.control, Request(LOCAL, check_name(tenant, "tenant"), "retention"))
+    return retention.apply(gate, tenant, entries.before_expiry, progress)
+
+
+def _retention(gate: Gate, tenant: Tenant) -> str:
+    return json.dumps(asdict(apply_retention(gate, tenant.name)))
+
+
+def _upkeep(gate: Gate, tenant: Tenant) -> str:
+    request, done = Request(BACKGROUND, tenant.name, "entry.upkeep"), list[Upkeep | None]()
+
+    def tidy(store_id: str) -> None:
+        with suppress(Refused):
+            run = partial(upkeep.run, uses=upkeep.recent_uses(gate, store_id), is_for_a_caller=False)
+            done.append(gate.work_on(request, store_id, run))
+
+    gate.each_store(tenant.id, tidy, None)
+    demoted, merged = sum(run.demoted for run in done if run), sum(run.merged for run in done if run)
+    return f"Demoted {counted(demoted, 'entry')} and merged {merged:,}."
+
+
+def _cases(gate: Gate, tenant: Tenant) -> str:
+    return f"Tried {counted(resume_unfinished(gate, tenant.name), 'unfinished case')} again."
+
+
+CHORES = [
+    Chore("retention", timedelta(hours=6), _retention),
+    Chore("upkeep", timedelta(days=1), _upkeep),
+    Chore("cases", timedelta(minutes=10), _cases),
+]
