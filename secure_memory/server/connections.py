@@ -5,20 +5,27 @@ one timer starts after an answer and ends with the next byte.
 """
 
 import asyncio
+import re
 import resource
 import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from types import FrameType
+from typing import Any, Literal
 
 from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser
-from uvicorn import Config
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from uvicorn import Config, Server
+
+from secure_memory._base.logs import log
+from secure_memory.server.identity import certificates
 
 _MOST_HEAD_BYTES = _PROGRESS_BYTES = 2**16
-_NOT_HTTP = "Invalid HTTP request received."
-_SWEEP_SECONDS, _RETRY_SECONDS = 1.0, 0.01
+_UPGRADE_HEADER = re.compile(rb"(?im)^upgrade:.*\n")
+_REFUSAL = b"HTTP/1.1 400 Bad Request\r\ncontent-type: text/plain\r\ncontent-length: %d\r\nconnection: close\r\n\r\n%s"
+TICKS_A_SECOND, _RETRY_SECONDS = 10, 0.01
 # A client that has had less time than this may be about to send.
 _GRACE_SECONDS = 1.0
 
@@ -35,158 +42,215 @@ def affordable(connections: int, other_files: int) -> int:
     return min(connections, max(soft - other_files, soft // 4))
 
 
-class Connection(HttpToolsProtocol):
-    """It knows since when the server has been waiting for its client: for a handshake, a request or more of a body."""
+def watched(app: ASGIApp) -> ASGIApp:
+    """The application, with each request passing through its `Connection`."""
 
-    # Set where `Connections` does the accepting.
-    accepted: socket.socket | None = None
+    async def run(scope: Scope, receive: Receive, send: Send) -> None:
+        inner = partial(scope["state"]["connection"].answer, app) if scope["type"] == "http" else app
+        await inner(scope, receive, send)
 
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        self._waiting_since = time.monotonic()
-        self._head_bytes = self._body_bytes = 0
+    return run
 
-    def seconds_waited(self, now: float) -> float:
-        if not self._is_clients_turn():
-            self._waiting_since = now
-        return now - self._waiting_since
 
-    def _is_clients_turn(self) -> bool:
-        if not (cycle := self.cycle):
-            return True
-        if self.pipeline or self.flow.read_paused or self.transport.get_write_buffer_size():
-            return False
-        return cycle.response_complete or (cycle.more_body and not cycle.waiting_for_100_continue)
+class Connection(asyncio.Protocol):
+    """Stands before uvicorn's protocol. A parser of its own, which calls the `on_` methods, follows the client."""
+
+    def __init__(self, accepted: socket.socket, new_http: Callable[..., asyncio.Protocol]) -> None:
+        self.accepted, self._new_http = accepted, new_http
+        self.is_new, self.is_retiring, self.unanswered = True, False, 0
+        self._waiting_since, self._head_bytes, self._body_bytes = time.monotonic(), 0, 0
+        self._arriving: Literal["head", "body"] | None = None
+        self._is_receiving = False
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        self._transport = transport
+        self._http = self._new_http(app_state={"connection": self, **certificates.state_of(transport)})
+        self._http.connection_made(transport)
+        self._start_parsing()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._http.connection_lost(error)
+        # Both refer back to this, which would keep their buffers until the collector comes.
+        del self._http, self._parser
+
+    def pause_writing(self) -> None:
+        self._http.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._http.resume_writing()
+
+    def _start_parsing(self) -> None:
+        self._parser, self._held, self._is_holding = HttpRequestParser(self), bytearray(), True
+        # So that a request with `Connection: close` is answered whatever follows it.
+        self._parser.set_dangerous_leniencies(lenient_data_after_close=True)
 
     def data_received(self, data: bytes) -> None:
-        self._unset_keepalive_if_required()
-        # The parser would collect headers, and a body's trailers, without end.
+        """Headers are held back until they are whole, so that an offer to upgrade can be taken out."""
+        self._held += data
         self._head_bytes += len(data)
         try:
-            while data:
-                data = self._feed(data)
+            self._parser.feed_data(data)
+        except HttpParserUpgrade:
+            # Java offers HTTP/2 with each plain request, and uvicorn would skip the body.
+            head, gap, rest = self._held.partition(b"\r\n\r\n")
+            plain, offers = _UPGRADE_HEADER.subn(b"", head + gap)
+            if offers and self._is_holding:
+                self._start_parsing()
+                self.data_received(plain + rest)
+            else:
+                self._refuse("Unsupported upgrade request.")
         except HttpParserError:
-            self.logger.warning(_NOT_HTTP)
-            self.send_400_response(_NOT_HTTP)
-        if self._head_bytes > _MOST_HEAD_BYTES and not self.transport.is_closing():
-            self.send_400_response("The headers are too large.")
+            self._refuse("Invalid HTTP request received.")
+        else:
+            # Uvicorn would collect headers, and a body's trailers, without end.
+            if self._head_bytes > _MOST_HEAD_BYTES:
+                self._refuse("The headers are too large.")
+            elif not self._is_holding:
+                self._http.data_received(bytes(self._held))
+                self._held, self._is_holding = bytearray(), not self._arriving
 
-    def _feed(self, data: bytes) -> bytes:
-        """Java offers HTTP/2 with each plain request, whose body the parser then skips. Return it without that."""
-        try:
-            self.parser.feed_data(data)
-        except HttpParserUpgrade as upgrade:
-            if (method := self.parser.get_method()) == b"CONNECT":
-                raise HttpParserError from None
-            first = b"%s %s HTTP/%s" % (method, self.url, self.parser.get_http_version().encode())
-            headers = (b"%s: %s" % header for header in self.headers if header[0] != b"upgrade")
-            self.parser = HttpRequestParser(self)
-            return b"\r\n".join([first, *headers, b"", data[upgrade.args[0] :]])
-        return b""
+    def _refuse(self, problem: str) -> None:
+        log.warning("server.http", problem=problem)
+        self._transport.write(_REFUSAL % (len(problem), problem.encode()))
+        self._transport.close()
 
-    def _should_upgrade(self) -> bool:
-        """So that uvicorn leaves a request with an offer alone."""
-        return True
+    def on_message_begin(self) -> None:
+        self._arriving = "head"
 
     def on_headers_complete(self) -> None:
-        self._waiting_since, self._head_bytes, self._body_bytes = time.monotonic(), 0, 0
-        super().on_headers_complete()
+        if not self._parser.should_upgrade():
+            self.is_new = self._is_holding = False
+            self._arriving, self.unanswered = "body", self.unanswered + 1
+            self._waiting_since, self._head_bytes, self._body_bytes = time.monotonic(), 0, 0
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes, self._body_bytes = 0, self._body_bytes + len(body)
         # Single bytes are no progress, and neither is a body that has been answered already.
-        if self._body_bytes >= _PROGRESS_BYTES and not self.cycle.response_complete:
+        if self._body_bytes >= _PROGRESS_BYTES and self.unanswered:
             self._waiting_since, self._body_bytes = time.monotonic(), 0
-        super().on_body(body)
 
-    def on_response_complete(self) -> None:
-        self._waiting_since = time.monotonic()
-        super().on_response_complete()
+    def on_message_complete(self) -> None:
+        self._arriving = None
 
-    def shutdown(self) -> None:
-        super().shutdown()
-        if self.transport.is_closing():
-            self.hang_up()
+    async def answer(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+        async def receive_watched() -> Message:
+            self._is_receiving = True
+            try:
+                return await receive()
+            finally:
+                self._is_receiving = False
+
+        async def send_watched(message: Message) -> None:
+            if self.is_retiring and message["type"] == "http.response.start":
+                message["headers"] = [*message["headers"], (b"connection", b"close")]
+            await send(message)
+
+        try:
+            await app(scope, receive_watched, send_watched)
+        finally:
+            self._waiting_since, self.unanswered = time.monotonic(), self.unanswered - 1
+
+    def seconds_waited(self) -> float:
+        """How long the server has been waiting for the client: for a handshake, a request or more of a body."""
+        if not self.is_new and not self._is_clients_turn():
+            self._waiting_since = time.monotonic()
+        return time.monotonic() - self._waiting_since
+
+    def _is_clients_turn(self) -> bool:
+        if self._transport.get_write_buffer_size():
+            return False
+        # With a second request unanswered, the body that is arriving is not the one that the application waits for.
+        needs_body = self._is_receiving and self._arriving == "body" and self.unanswered == 1
+        return needs_body or not self.unanswered or self._transport.is_closing()
 
     def hang_up(self) -> None:
         """As if the client had. Closing the transport would miss a handshake, and wait for TLS's farewell."""
-        if self.accepted:
-            with suppress(OSError):
-                self.accepted.shutdown(socket.SHUT_RD)
+        self._waiting_since = time.monotonic()
+        with suppress(OSError):
+            self.accepted.shutdown(socket.SHUT_RD)
 
 
-class Connections:
+class BoundedServer(Server):
+    """Uvicorn is given no socket. This accepts for it, since uvicorn would accept without limit."""
+
     def __init__(self, config: Config, most: int, wait_seconds: float) -> None:
-        self.most, self._config, self._wait_seconds = most, config, wait_seconds
-        self._open: dict[socket.socket, Connection] = {}
-        self._ending: set[socket.socket] = set()
+        super().__init__(config)
+        self.most, self._wait_seconds = most, wait_seconds
+        # A request's own timeouts come first, since they can say what was wrong.
+        self._idle_seconds = max(config.timeout_keep_alive, 2 * wait_seconds)
+        self._open: list[Connection] = []
 
-    def count(self) -> int:
-        """Also forgets the sockets that their transports have closed."""
-        self._open = {accepted: connection for accepted, connection in self._open.items() if accepted.fileno() >= 0}
-        self._ending &= self._open.keys()
-        return len(self._open)
-
-    async def accept(self, listener: socket.socket, new_connection: Callable[[], Connection]) -> None:
-        """Until cancelled. Beyond the limit one newcomer waits here, and the rest in the kernel's backlog."""
+    def run_on(self, listener: socket.socket) -> None:
+        self._listener = listener
         listener.setblocking(False)
-        listener.listen(self._config.backlog)
+        listener.listen(self.config.backlog)
+        self.run(sockets=[])
+
+    def connections(self) -> list[Connection]:
+        """Also forgets those whose sockets their transports have closed."""
+        self._open = [connection for connection in self._open if connection.accepted.fileno() >= 0]
+        return self._open
+
+    async def main_loop(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._keep_sweeping())
+            accepting = tasks.create_task(self._accept())
+            await super().main_loop()
+            accepting.cancel()
+        self._listener.close()
+        # Uvicorn closes the idle connections next, and would wait for each TLS client's farewell.
+        for connection in self.connections():
+            if not connection.unanswered:
+                connection.hang_up()
+
+    async def on_tick(self, counter: int) -> bool:
+        if counter % TICKS_A_SECOND == 0:
+            for connection in self.connections():
+                if connection.seconds_waited() > (self._wait_seconds if connection.is_new else self._idle_seconds):
+                    connection.hang_up()
+        return await super().on_tick(counter)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """Uvicorn would raise the signal again afterwards, and so make a clean stop look like a failure."""
+        self.force_exit, self.should_exit = self.should_exit, True
+
+    async def _accept(self) -> None:
+        """Until cancelled. Beyond the limit one newcomer waits here, and the rest in the kernel's backlog."""
+        # With `app_state`, these are the arguments of any protocol that uvicorn's `http` setting names.
+        kind: Any = self.config.http_protocol_class
+        new_http = partial(kind, config=self.config, server_state=self.server_state)
+        async with asyncio.TaskGroup() as tasks:
             while True:
-                accepted = await _next_client(listener)
+                accepted = await _next_client(self._listener)
                 try:
-                    while len(self._open) >= self.most and self.count() >= self.most:
+                    while len(self._open) >= self.most and len(self.connections()) >= self.most:
                         self._make_room()
                         await asyncio.sleep(_RETRY_SECONDS)
                 except asyncio.CancelledError:
                     accepted.close()
                     raise
-                self._open[accepted] = connection = new_connection()
-                connection.accepted = accepted
+                self._open.append(connection := Connection(accepted, new_http))
                 tasks.create_task(self._begin(accepted, connection))
 
     async def _begin(self, accepted: socket.socket, connection: Connection) -> None:
         try:
             if hasattr(socket, "TCP_USER_TIMEOUT"):
                 # The kernel then ends a connection whose client stops taking its answer.
-                milliseconds = min(int(self._patience(is_new=False) * 1000), 2**31 - 1)
+                milliseconds = min(int(self._idle_seconds * 1000), 2**31 - 1)
                 accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
             # The loop would cut off a long answer 30 seconds after closing, however well the client is reading.
-            tls: dict[str, Any] = {"ssl": self._config.ssl, "ssl_shutdown_timeout": 86_400} if self._config.ssl else {}
+            tls: dict[str, Any] = {"ssl": self.config.ssl, "ssl_shutdown_timeout": 86_400} if self.config.ssl else {}
             await asyncio.get_running_loop().connect_accepted_socket(lambda: connection, accepted, **tls)
         except Exception:
             # Mostly a failed handshake. Whatever it was, it must end only this connection.
             accepted.close()
 
-    async def _keep_sweeping(self) -> None:
-        while True:
-            await asyncio.sleep(_SWEEP_SECONDS)
-            for accepted, seconds in self._waits().items():
-                if seconds > self._patience(is_new=not self._open[accepted].cycle):
-                    self._end(accepted)
-
-    def _patience(self, *, is_new: bool) -> float:
-        """A request's own timeouts come first, since they can say what was wrong."""
-        return self._wait_seconds if is_new else max(self._config.timeout_keep_alive, 2 * self._wait_seconds)
-
     def _make_room(self) -> None:
-        waits = self._waits()
-        if waits and waits[idlest := max(waits, key=waits.__getitem__)] > _GRACE_SECONDS:
-            self._end(idlest)
+        if (idlest := max(self._open, key=Connection.seconds_waited)).seconds_waited() > _GRACE_SECONDS:
+            idlest.hang_up()
             return
         # All are in use, so they take turns with the newcomers: each one's next answer closes it.
-        for connection in self._open.values():
-            connection.retire(within=0)
-
-    def _waits(self) -> dict[socket.socket, float]:
-        self.count()
-        now, ending = time.monotonic(), self._ending
-        return {accepted: found.seconds_waited(now) for accepted, found in self._open.items() if accepted not in ending}
-
-    def _end(self, accepted: socket.socket) -> None:
-        self._ending.add(accepted)
-        self._open[accepted].hang_up()
+        for connection in self._open:
+            connection.is_retiring = True
 
 
 async def _next_client(listener: socket.socket) -> socket.socket:

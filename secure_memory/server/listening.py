@@ -1,6 +1,5 @@
 """Running the application under uvicorn."""
 
-import asyncio
 import gc
 import logging
 import os
@@ -9,7 +8,6 @@ import socket
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -22,18 +20,18 @@ from secure_memory.errors import InvalidInput, Unavailable, VaultError
 from secure_memory.integrations.wire.transport import is_loopback
 from secure_memory.server.admission import Admission
 from secure_memory.server.app import app_for
-from secure_memory.server.connections import Connection, Connections, affordable
+from secure_memory.server.connections import TICKS_A_SECOND, BoundedServer, affordable, watched
 from secure_memory.server.processes import Followers, followers
 from secure_memory.server.served_vault import ServedVault
 from secure_memory.server.settings.serving import ServerSettings
 from secure_memory.vault import Vault
 
-_ALLOCATIONS_A_COLLECTION, _TICKS_A_SECOND = 20_000, 10
+_ALLOCATIONS_A_COLLECTION = 20_000
 _FILES_A_STORE, _FILES_A_THREAD, _SPARE_FILES = 3, 4, 64
 # For the witness too.
 UVICORN_OPTIONS: dict[str, Any] = {
     "loop": "uvloop",
-    "http": Connection,
+    "http": "httptools",
     "ws": "none",
     "log_config": None,
     "access_log": False,
@@ -63,9 +61,9 @@ def serve(
     served = ServedVault(open_vault)
     config = configuration(served, settings.model_copy(update={"server": server}))
     other_files = _FILES_A_STORE * settings.max_open_stores + _FILES_A_THREAD * server.threads + _SPARE_FILES
-    connections = Connections(config, affordable(server.max_connections, other_files), server.wait_seconds)
-    served.metrics.watch("connections", "Open connections.", connections.count)
-    new_server = partial(_DrainingServer, config, connections, served, server.drain_seconds)
+    most = affordable(server.max_connections, other_files)
+    runner = _DrainingServer(config, most, server.wait_seconds, served, server.drain_seconds)
+    served.metrics.watch("connections", "Open connections.", lambda: len(runner.connections()))
     log_as_json()
     if is_shared := server.processes > 1:
         # Otherwise a second server of the same user would join this one's port unnoticed.
@@ -74,9 +72,9 @@ def serve(
     def follow(number: int, on_order: Callable[[Callable[[], None]], None]) -> None:
         listener.close()
         served.metrics.process_number = number
-        on_order((follower := new_server(None)).ask_to_stop)
+        on_order(runner.ask_to_stop)
         with _opened(served), listen(server.host, address[1], is_shared=True) as own:
-            follower.run([own])
+            runner.run_on(own)
 
     with (
         listen(server.host, server.port, is_shared=is_shared) as listener,
@@ -84,11 +82,10 @@ def serve(
     ):
         address = listener.getsockname()
         with followers(server.processes - 1, follow) as others:
-            served.on_open = others.begin
+            served.on_open, runner.others = others.begin, others
             with _opened(served):
-                most = connections.most
                 log.info("server.listening", host=server.host, port=address[1], tls=config.is_ssl, max_connections=most)
-                new_server(others).run([listener])
+                runner.run_on(listener)
     if others.has_lost_one:
         raise Unavailable("One of the server's processes failed, so the others have stopped too.")
 
@@ -127,7 +124,8 @@ def configuration(served: ServedVault, settings: ServerSettings) -> uvicorn.Conf
         "ssl_certfile": server.tls_cert,
         "ssl_keyfile": server.tls_key,
     }
-    config = uvicorn.Config(app_for(served, admission, settings), **options | admission.identities.uvicorn_options())
+    app = watched(app_for(served, admission, settings))
+    config = uvicorn.Config(app, **options | admission.identities.uvicorn_options())
     try:
         config.load()
     except OSError:
@@ -150,48 +148,21 @@ def listen(host: str, port: int, *, is_shared: bool = False) -> socket.socket:
         raise Unavailable(f"{cause} Choose another host or port.") from None
 
 
-class BoundedServer(uvicorn.Server):
-    """Uvicorn on one socket, from which `Connections` does the accepting."""
-
-    def __init__(self, config: uvicorn.Config, connections: Connections) -> None:
-        super().__init__(config)
-        self._connections = connections
-
-    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        self._listener = (sockets or [])[0]
-        await super().startup([])
-
-    async def main_loop(self) -> None:
-        kind: Any = self.config.http_protocol_class
-        new_connection = partial(kind, self.config, self.server_state, self.lifespan.state)
-        async with asyncio.TaskGroup() as tasks:
-            accepting = tasks.create_task(self._connections.accept(self._listener, new_connection))
-            await super().main_loop()
-            accepting.cancel()
-
-    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """Uvicorn would raise the signal again afterwards, and so make a clean stop look like a failure."""
-        self.force_exit, self.should_exit = self.should_exit, True
-
-
 class _DrainingServer(BoundedServer):
     """After the first signal it is not ready but goes on serving for a while, so that a load balancer can notice."""
 
+    # None in a process that follows.
+    others: Followers | None = None
+
     def __init__(
-        self,
-        config: uvicorn.Config,
-        connections: Connections,
-        served: ServedVault,
-        drain_seconds: float,
-        others: Followers | None,
+        self, config: uvicorn.Config, most: int, wait_seconds: float, served: ServedVault, drain_seconds: float
     ) -> None:
-        """`others` is None in a process that follows."""
-        super().__init__(config, connections)
-        self._served, self._drain_seconds, self._others, self._stop_at = served, drain_seconds, others, float("inf")
+        super().__init__(config, most, wait_seconds)
+        self._served, self._drain_seconds, self._stop_at = served, drain_seconds, float("inf")
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        if self._others:
-            self._others.stop()
+        if self.others:
+            self.others.stop()
             self.ask_to_stop()
 
     def ask_to_stop(self) -> None:
@@ -200,12 +171,12 @@ class _DrainingServer(BoundedServer):
         self._served.is_leaving, self._stop_at = True, time.monotonic() + self._drain_seconds
 
     async def on_tick(self, counter: int) -> bool:
-        if counter % _TICKS_A_SECOND == 0:
+        if counter % TICKS_A_SECOND == 0:
             with suppress(VaultError):
                 self._served.metrics.publish()
-        if self._others:
-            self._others.reap()
-            if self._others.has_lost_one and not self._served.is_leaving:
+        if self.others:
+            self.others.reap()
+            if self.others.has_lost_one and not self._served.is_leaving:
                 self.handle_exit(signal.SIGTERM, None)
         # Never written back as False, since a signal may set it at any moment.
         if time.monotonic() >= self._stop_at:

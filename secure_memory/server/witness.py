@@ -13,8 +13,8 @@ from secure_memory._base.files import StrPath
 from secure_memory._base.logs import log
 from secure_memory.errors import InvalidInput, VaultError
 from secure_memory.server.app import NO_TELEMETRY
-from secure_memory.server.connections import Connections
-from secure_memory.server.listening import UVICORN_OPTIONS, BoundedServer, listen, log_as_json
+from secure_memory.server.connections import BoundedServer, watched
+from secure_memory.server.listening import UVICORN_OPTIONS, listen, log_as_json
 from secure_memory.verify.witness import MAX_BODY_BYTES, Reply, Witness, witness_key
 
 __all__ = ["serve_witness", "witness_app", "witness_key"]
@@ -29,11 +29,11 @@ def serve_witness(
     if not 0 <= port <= 65535:
         raise InvalidInput("A port is a number up to 65535.")
     app = witness_app(Witness(state_directory, log_keys, name=name))
-    config = uvicorn.Config(app, **UVICORN_OPTIONS)
+    config = uvicorn.Config(watched(app), **UVICORN_OPTIONS)
     with listen(host, port) as listener:
         log_as_json()
         log.info("witness.listening", host=host, port=listener.getsockname()[1])
-        BoundedServer(config, Connections(config, _MOST_CONNECTIONS, _BODY_SECONDS)).run([listener])
+        BoundedServer(config, _MOST_CONNECTIONS, _BODY_SECONDS).run_on(listener)
 
 
 def witness_app(witness: Witness) -> FastAPI:

@@ -5,8 +5,8 @@ import resource
 import socket
 import ssl
 import threading
-from contextlib import ExitStack, contextmanager, suppress
-from http.client import HTTPConnection, HTTPResponse
+from contextlib import ExitStack, closing, contextmanager, suppress
+from http.client import HTTPConnection, HTTPResponse, HTTPSConnection
 
 import pytest
 from http_support import METRICS, call, scraped, wait_until, write_certificate
@@ -22,8 +22,8 @@ pytestmark = pytest.mark.embedded
 
 
 class Served:
-    def __init__(self, port, pool, stack):
-        self.port, self.pool, self._stack, self.url = port, pool, stack, f"http://127.0.0.1:{port}"
+    def __init__(self, port, server, stack):
+        self.port, self.server, self._stack, self.url = port, server, stack, f"http://127.0.0.1:{port}"
 
     def connect(self, sent=b"", trust=None):
         client = socket.create_connection(("127.0.0.1", self.port), timeout=30)
@@ -36,14 +36,14 @@ class Served:
 def serving(vault, *, most=8, seconds=600, **server):
     config = listening.configuration(ServedVault(lambda: vault), ServerSettings(server=server))
     config.timeout_keep_alive = seconds
-    bounded = listening.BoundedServer(config, pool := connections.Connections(config, most, seconds))
+    bounded = connections.BoundedServer(config, most, seconds)
     with listening.listen("127.0.0.1", 0) as listener:
-        port, thread = listener.getsockname()[1], threading.Thread(target=bounded.run, args=([listener],))
+        port, thread = listener.getsockname()[1], threading.Thread(target=bounded.run_on, args=(listener,))
         thread.start()
         try:
             wait_until(lambda: bounded.started)
             with ExitStack() as clients:
-                yield Served(port, pool, clients)
+                yield Served(port, bounded, clients)
         finally:
             bounded.should_exit = True
             thread.join()
@@ -51,7 +51,7 @@ def serving(vault, *, most=8, seconds=600, **server):
 
 @pytest.fixture(autouse=True)
 def hurried(monkeypatch):
-    monkeypatch.setattr(connections, "_SWEEP_SECONDS", 0.01)
+    monkeypatch.setattr(connections, "TICKS_A_SECOND", 1)
 
 
 def answer(client):
@@ -92,7 +92,7 @@ def test_at_the_limit_a_newcomer_waits_and_no_request_under_way_is_cut_off(vault
         try:
             with pytest.raises(TimeoutError):
                 newcomer.recv(1)
-            wait_until(lambda: not any(each.cycle.keep_alive for each in served.pool._open.values()))
+            wait_until(lambda: all(each.is_retiring for each in served.server._open))
         finally:
             go.set()
         newcomer.settimeout(30)
@@ -112,13 +112,12 @@ def test_a_request_that_never_ends_is_closed_even_if_bytes_trickle_in(vault, sen
                 return True
 
         wait_until(is_cut_off)
-        wait_until(lambda: not served.pool._open)
+        wait_until(lambda: not served.server._open)
 
 
 def test_work_that_takes_long_is_not_the_clients_delay(vault, monkeypatch):
     def work():
-        wait_until(lambda: not any(each.cycle.more_body for each in served.pool._open.values()))
-        served.pool._wait_seconds = served.pool._config.timeout_keep_alive = 0.3
+        served.server._wait_seconds = served.server._idle_seconds = 0.3
         threading.Event().wait(1.2)
 
     with serving(vault) as served:
@@ -143,24 +142,61 @@ def test_a_stop_does_not_wait_for_an_idle_tls_client(vault, tmp_path):
     with ExitStack() as outlasting, serving(vault, tls_cert=certificate, tls_key=key, shutdown_seconds=600) as served:
         served._stack = outlasting
         assert answer(served.connect(LIVE, ssl.create_default_context(cafile=certificate))).status == 200
-        [connection] = served.pool._open.values()
-        connection.loop.call_soon_threadsafe(connection.shutdown)
-        wait_until(lambda: not served.pool._open)
+        served.server.should_exit = True
+        wait_until(lambda: not served.server.connections())
 
 
-@pytest.mark.parametrize("pieces", [1, 2])
-def test_an_offer_of_http_2_is_passed_over(vault, memory, token, pieces):
+@pytest.mark.parametrize("cut_after", [b"POST", b"Upgra", b"h2c\r\n", b"\r\n\r", b"\r\n\r\n", b"alice", b"}}"])
+def test_an_offer_of_http_2_is_passed_over(vault, memory, token, cut_after):
     body = json.dumps({"user": "alice", "session": "s1", "message": said("Hello")}).encode()
     head = f"POST /v1/tenants/acme/memory/add HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {token}\r\n"
     head += f"Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nContent-Length: {len(body)}\r\n\r\n"
     with serving(vault) as served:
         client = served.connect()
         for _ in range(2):
-            for piece in [head.encode() + body] if pieces == 1 else [head.encode(), body]:
-                client.sendall(piece)
+            first, cut, rest = (head.encode() + body).partition(cut_after)
+            client.sendall(first + cut)
+            # Once another client has been answered, the first piece has been read on its own.
+            assert call(served.url, "/v1/live", method="GET").status == 200
+            client.sendall(rest)
             assert answer(client).status == 200
         assert answer(served.connect(b"CONNECT x:1 HTTP/1.1\r\n\r\n")).status == 400
         assert texts(memory) == ["Hello"] * 2
+
+
+def test_requests_sent_together_are_answered_but_an_offer_among_them_is_refused(vault):
+    with serving(vault) as served:
+        client = served.connect(LIVE + LIVE[:9])
+        assert answer(client).status == 200
+        client.sendall(LIVE[9:])
+        assert answer(client).status == 200
+        client.sendall(LIVE + LIVE[:-2] + b"Connection: Upgrade\r\nUpgrade: h2c\r\n\r\n")
+        assert answer(client).status == 400
+
+
+@pytest.mark.parametrize("sent", [b"GET http:// HTTP/1.1\r\n\r\n", b"GET /\xff HTTP/1.1\r\n\r\n", b"\x16\x03"])
+def test_a_refused_tls_client_does_not_keep_its_place(vault, tmp_path, sent):
+    certificate, key = write_certificate(tmp_path)
+    trust = ssl.create_default_context(cafile=certificate)
+    with serving(vault, most=1, tls_cert=certificate, tls_key=key) as served:
+        assert answer(served.connect(sent, trust)).status == 400
+        assert answer(served.connect(LIVE, trust)).status == 200
+
+
+@pytest.mark.parametrize("is_stopping", [False, True])
+def test_a_long_tls_answer_outlasts_the_closing_of_its_connection(vault, memory, token, tmp_path, is_stopping):
+    certificate, key = write_certificate(tmp_path)
+    memory.add_many("s1", [{"role": "tool", "content": "", "padding": "x" * 2**20} for _ in range(8)])
+    with serving(vault, tls_cert=certificate, tls_key=key) as served:
+        client = HTTPSConnection("127.0.0.1", served.port, context=ssl.create_default_context(cafile=certificate))
+        headers = {"Authorization": f"Bearer {token}", "Connection": "keep-alive" if is_stopping else "close"}
+        client.request("POST", "/v1/tenants/acme/memory/messages", '{"user": "alice", "session": "s1"}', headers)
+        with closing(client), client.getresponse() as response:
+            [connection] = served.server.connections()
+            wait_until(lambda: not connection.unanswered)
+            served.server.should_exit = is_stopping
+            wait_until(connection._transport.is_closing)
+            assert response.read().count(b"x" * 2**20) == 8
 
 
 def test_endless_headers_are_refused(vault):
@@ -176,20 +212,20 @@ def test_endless_headers_are_refused(vault):
 def test_answers_are_not_held_back_for_more(vault):
     with serving(vault) as served:
         assert answer(served.connect(LIVE)).status == 200
-        [accepted] = served.pool._open
-        assert accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
+        [connection] = served.server._open
+        assert connection.accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
 
 
 @pytest.mark.skipif(not hasattr(socket, "TCP_USER_TIMEOUT"), reason="This system cannot time out an unread answer.")
 def test_a_client_that_does_not_take_its_answer_is_closed(vault, memory, token, monkeypatch):
-    monkeypatch.setattr(connections, "_SWEEP_SECONDS", 600)
+    monkeypatch.setattr(connections, "TICKS_A_SECOND", 10**6)
     memory.add_many("s1", [{"role": "tool", "content": "", "padding": "x" * 2**20} for _ in range(8)])
     body = b'{"user": "alice", "session": "s1"}'
     head = f"POST /v1/tenants/acme/memory/messages HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {token}\r\n"
     with serving(vault, seconds=0.5) as served:
         client = served.connect(f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body)
         assert client.recv(12) == b"HTTP/1.1 200"
-        wait_until(lambda: all(accepted.fileno() < 0 for accepted in served.pool._open))
+        wait_until(lambda: not served.server.connections())
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,6 @@ from typing import Any
 
 from secure_memory._core.access.external import ExternalCaller
 from secure_memory.errors import InvalidInput, Unauthenticated
-from secure_memory.server.connections import Connection
 from secure_memory.server.identity.settings import ClientCertificateSettings
 
 STATE = "client_certificate"
@@ -29,20 +28,16 @@ class Certificate:
         return cls(frozenset(names), *span)
 
 
-class CertificateProtocol(Connection):
+def state_of(transport: asyncio.BaseTransport) -> dict[str, Certificate]:
     """Uvicorn tells the application nothing of the peer's certificate, so each connection adds it to its state."""
-
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        # Python gives the fields only of a certificate that it has verified.
-        if peer := transport.get_extra_info("peercert"):
-            self.app_state = self.app_state | {STATE: Certificate.of(peer)}
+    # Python gives the fields only of a certificate that it has verified.
+    return {STATE: Certificate.of(peer)} if (peer := transport.get_extra_info("peercert")) else {}
 
 
 def uvicorn_options(settings: ClientCertificateSettings) -> dict[str, Any]:
     trusting(settings.ca_file, "client_certificates")
     demand = ssl.CERT_REQUIRED if settings.required else ssl.CERT_OPTIONAL
-    return {"ssl_ca_certs": str(settings.ca_file), "ssl_cert_reqs": demand, "http": CertificateProtocol}
+    return {"ssl_ca_certs": str(settings.ca_file), "ssl_cert_reqs": demand}
 
 
 def trusting(ca_file: Path | None, table: str) -> ssl.SSLContext:

@@ -14,7 +14,6 @@ from urllib.parse import parse_qsl, urlsplit
 
 import httpx2
 import pytest
-import uvicorn
 from authlib.integrations.httpx_client import OAuth2Client
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
@@ -25,6 +24,7 @@ from server.http_support import wait_until
 from servers import reserve_port
 from support import require
 
+from secure_memory.server.connections import BoundedServer
 from secure_memory.server.listening import configuration
 from secure_memory.server.served_vault import ServedVault
 from secure_memory.server.settings.serving import ServerSettings
@@ -51,8 +51,9 @@ def serving(vault, settings):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         checked = ServerSettings.model_validate(settings(url) if callable(settings) else settings)
-        server = uvicorn.Server(configuration(ServedVault(lambda: vault), checked))
-        thread = threading.Thread(target=server.run, args=([listener],))
+        config = configuration(ServedVault(lambda: vault), checked)
+        server = BoundedServer(config, 64, checked.server.wait_seconds)
+        thread = threading.Thread(target=server.run_on, args=(listener,))
         thread.start()
         try:
             wait_until(lambda: server.started)
