@@ -5,6 +5,8 @@ import re
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
+from dateutil.relativedelta import relativedelta
+
 _MONTHS = {"month": 1, "year": 12}
 _DAYS = {"second": 1 / 86_400, "minute": 1 / 1440, "hour": 1 / 24, "day": 1, "business day": 7 / 5, "week": 7}
 _PERIOD = re.compile(rf"([0-9]{{1,6}}) ?({'|'.join([*_DAYS, *_MONTHS])})s?")
@@ -42,11 +44,8 @@ class Period:
 
     def after(self, start: datetime) -> datetime:
         """A month later is the same day of the next month, or that month's last day."""
-        if self.unit in _MONTHS:
-            year, month = divmod(start.year * 12 + start.month - 1 + self.count * _MONTHS[self.unit], 12)
-            return start.replace(year, month + 1, min(start.day, calendar.monthrange(year, month + 1)[1]))
         if self.unit != "business day":
-            return start + timedelta(**{f"{self.unit}s": self.count})
+            return start + relativedelta(None, None, **{f"{self.unit}s": self.count})
         for _ in range(self.count):
             start += timedelta(days={calendar.FRIDAY: 3, calendar.SATURDAY: 2}.get(start.weekday(), 1))
         return start
