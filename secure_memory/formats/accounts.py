@@ -5,11 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from secure_memory.formats import branches
-from secure_memory.formats.chat import Record, count_fields, first, listed, time_of, word
+from secure_memory.formats.chat import Record, abandoned, count_fields, first, listed, time_of, top_down, word
 from secure_memory.formats.json_cursor import JsonCursor
-from secure_memory.formats.naming import Found, Namer, digest
-from secure_memory.formats.notices import Notice, Reading
+from secure_memory.formats.naming import Found, Namer, Notice, Reading, digest
 from secure_memory.formats.text import error_at, located
 from secure_memory.formats.times import read_time, seconds_of
 
@@ -33,12 +31,12 @@ class _Tree:
     def __init__(self, outline: Record, parents: dict[str, str | None], times: dict[str, object]) -> None:
         seconds = {name: found for name, at in times.items() if (found := seconds_of(at))}
         current = str(first(outline, ("current_node", "current_leaf_message_uuid")))
-        self.abandoned = branches.abandoned(parents, seconds | {current: math.inf}, parents)
+        self.abandoned = abandoned(parents, seconds | {current: math.inf}, parents)
         earliest = times[min(seconds, key=seconds.__getitem__)] if seconds else None
         self._start = time_of(outline) or earliest or first(outline, ("update_time", "updated_at")) or None
         # Hidden messages have no time, or the time 0.
         self._times = times
-        for name in branches.top_down(parents):
+        for name in top_down(parents):
             times[name] = times[name] or times.get(str(parents[name]))
 
     def time_of(self, name: str) -> object:

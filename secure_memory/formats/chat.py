@@ -1,12 +1,12 @@
 """Plain chat messages as OpenAI, Anthropic and LangChain shape them, and what the other readers share with them."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections import defaultdict
+from collections.abc import Collection, Container, Iterator, Mapping
 from typing import Any
 
 from secure_memory.formats.json_cursor import JsonCursor
-from secure_memory.formats.naming import Found, Namer
-from secure_memory.formats.notices import Notice, Reading
+from secure_memory.formats.naming import Found, Namer, Notice, Reading
 from secure_memory.formats.text import error_at
 from secure_memory.formats.times import seconds_of
 
@@ -108,3 +108,37 @@ def time_of(raw: Record, default: object = None) -> object:
         return value
     date, time = first(raw, ("date",)), first(raw, ("time",))
     return f"{date} {time}" if date and time else first(raw, ("date", "time"), default)
+
+
+def top_down(parents: Mapping[str, str | None]) -> list[str]:
+    """Each name after its parent. Those whose parents form a circle are left out."""
+    below = defaultdict(list)
+    for name, parent in parents.items():
+        below[parent].append(name)
+    order = [name for name, parent in parents.items() if parent not in parents]
+    for name in order:
+        order.extend(below.get(name, ()))
+    return order
+
+
+def abandoned(parents: Mapping[str, str | None], ranks: Mapping[str, float], rivals: Container[str]) -> set[str]:
+    """The messages of a tree that were edited away or regenerated.
+
+    Of rivals with one parent, that with the highest rank at or below it stays, and among equals the last.
+    """
+    order, best = top_down(parents), dict(ranks)
+    for name in reversed(order):
+        if name in best and (parent := parents[name]) is not None:
+            best[parent] = max(best[name], best.get(parent, 0))
+    forks = defaultdict(list)
+    for name in order:
+        if name in rivals and parents[name] is not None:
+            forks[parents[name]].append(name)
+    gone: set[str] = set()
+    for names in forks.values():
+        gone.update(names)
+        gone.remove(max(reversed(names), key=lambda name: best.get(name, 0)))
+    for name in order:
+        if parents[name] in gone:
+            gone.add(name)
+    return gone

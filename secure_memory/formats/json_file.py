@@ -5,12 +5,11 @@ from contextlib import suppress
 
 from secure_memory.errors import LimitExceeded, UnreadableFile
 from secure_memory.formats import accounts, chat, listings
-from secure_memory.formats.chat import Record
+from secure_memory.formats.chat import Record, word
 from secure_memory.formats.json_cursor import JsonCursor
-from secure_memory.formats.naming import Found, FoundEntry, Namer
-from secure_memory.formats.notices import Notice, Reading
-from secure_memory.formats.pages import Pages, is_page
+from secure_memory.formats.naming import Found, FoundEntry, Namer, Notice, Reading
 from secure_memory.formats.text import TextFile
+from secure_memory.formats.times import seconds_of
 from secure_memory.formats.transcripts import Transcript, shows_transcript
 
 Item = Found | FoundEntry
@@ -24,6 +23,7 @@ _HOLDERS: dict[str, tuple[type, _ReadMany]] = {
     "results": (list, listings.read_mem0_page),
 }
 _WRAPPER = "conversations"
+_HELD_CHARS = 64 * 2**20
 _UNKNOWN = "This is neither a message with a `role`, nor a conversation, transcript or listing of a known format."
 
 
@@ -56,7 +56,7 @@ class _Reader:
         self._leader, self._follower = JsonCursor(file), JsonCursor(file)
         self._transcript: Transcript | None = None
         self._early_events = 0
-        self._pages = Pages(namer, reading)
+        self._pages = _Pages(namer, reading)
         self._inner: _Reader | None = None
 
     def read(self) -> Iterator[Item]:
@@ -73,7 +73,7 @@ class _Reader:
                     raise
                 self._reading.counts[Notice.UNFINISHED] += 1
                 break
-            if self._pages.has_more and not is_page(record):
+            if self._pages.has_more and not _is_page(record):
                 yield from self._pages.flush()
             items = self._items(record, offset, wrapper) if isinstance(record, dict) else None
             if items is None:
@@ -87,7 +87,7 @@ class _Reader:
     def _items(self, record: Record, offset: int, wrapper: str | None) -> Iterable[Item] | None:
         """What the record holds, or None if it has no known shape."""
         line, namer, reading = self._leader.record_line, self._namer, self._reading
-        is_event = not chat.word(record, "role") and bool(chat.word(record, "type"))
+        is_event = not word(record, "role") and bool(word(record, "type"))
         if is_event and wrapper and not self._transcript and shows_transcript(record):
             self._transcript, self.unknown_line = Transcript(namer, reading, self._events()), 0
             reading.counts[Notice.EVENTS] += self._early_events
@@ -108,7 +108,7 @@ class _Reader:
             return self._held(read_many, record, offset)
         elif chat.is_completion(record):
             items = chat.read_completion(record, namer, reading, line)
-        elif is_page(record):
+        elif _is_page(record):
             self._follower.skip_to(offset)
             items = self._pages.read(record, self._follower)
         elif wrapper and isinstance(record.get(wrapper), list):
@@ -160,3 +160,60 @@ class _Reader:
         self._follower.skip_to(offset)
         record: Record = self._follower.value()
         return record
+
+
+def _is_page(record: object) -> bool:
+    return isinstance(record, dict) and word(record, "object") == "list" and isinstance(record.get("data"), list)
+
+
+class _Pages:
+    """The list pages of OpenAI's APIs, held until the last, since they come newest first unless asked otherwise."""
+
+    def __init__(self, namer: Namer, reading: Reading) -> None:
+        self._namer, self._reading = namer, reading
+        self._items: list[tuple[Record, int, object]] = []
+        self._chars, self.has_more = 0, False
+
+    def read(self, page: Record, cursor: JsonCursor) -> Iterator[Found]:
+        start, session = cursor.offset, chat.first(page, chat.SESSION_KEYS)
+        for _, item in chat.listed(cursor, ["data"]):
+            if not (chat.is_message(item) or chat.is_completion(item) or word(item, "type")):
+                raise cursor.error("This is not a message with a `role`.")
+            self._items.append((item, cursor.record_line, session))
+        self._chars += cursor.offset - start
+        if self._chars > _HELD_CHARS:
+            raise cursor.error(LimitExceeded("These pages are too long to put in order. Save their items as lines."))
+        self.has_more = page.get("has_more") is True
+        if not self.has_more:
+            yield from self.flush()
+
+    def flush(self) -> Iterator[Found]:
+        items, has_more = self._items, self.has_more
+        self._items, self._chars, self.has_more = [], 0, False
+        self._reading.counts[Notice.MORE_PAGES] += has_more
+        if items and not _is_oldest_first([item for item, _, _ in items], has_more):
+            items.reverse()
+        for item, line, session in items:
+            if chat.is_completion(item):
+                yield from chat.read_completion(item, self._namer, self._reading, line)
+            else:
+                yield chat.read_message(item, self._namer, line, session)
+
+
+def _is_oldest_first(items: list[Record], has_more: bool) -> bool:
+    """A page does not say so. The surest sign decides, and without any the API's default."""
+    times = [seconds for item in items if (seconds := seconds_of(chat.time_of(item)))]
+    if times and times[0] != times[-1]:
+        return times[0] < times[-1]
+    calls: dict[str, bool] = {}
+    for item in items:
+        is_output = word(item, "type").endswith("_output")
+        if (call := word(item, "call_id")) and calls.setdefault(call, is_output) != is_output:
+            return is_output
+    opening, closing = word(items[0], "role"), word(items[-1], "role")
+    if (opening in ("system", "developer")) != (closing in ("system", "developer")):
+        return opening in ("system", "developer")
+    # A listing that is cut off may end anywhere.
+    if not has_more and {opening, closing} == {"user", "assistant"}:
+        return opening == "user"
+    return word(items[0], "id").startswith("chatcmpl")

@@ -9,8 +9,7 @@ from secure_memory._base import clock, inputs
 from secure_memory.errors import InvalidInput
 from secure_memory.formats.chat import Record, count_fields, first, listed
 from secure_memory.formats.json_cursor import JsonCursor
-from secure_memory.formats.naming import Found, FoundEntry, Namer, digest
-from secure_memory.formats.notices import Notice, Reading
+from secure_memory.formats.naming import Found, FoundEntry, Namer, Notice, Reading, digest
 from secure_memory.formats.text import error_at, located
 from secure_memory.formats.times import read_time
 from secure_memory.records import Importance, Source

@@ -8,8 +8,7 @@ from secure_memory._base import inputs
 from secure_memory.errors import LimitExceeded
 from secure_memory.formats import front_matter
 from secure_memory.formats.chat import word
-from secure_memory.formats.naming import FoundEntry, Namer
-from secure_memory.formats.notices import Notice, Reading
+from secure_memory.formats.naming import FoundEntry, Namer, Notice, Reading
 from secure_memory.formats.text import TextFile
 from secure_memory.records import EntryKind, Source
 

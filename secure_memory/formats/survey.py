@@ -5,8 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from secure_memory.formats import branches
-from secure_memory.formats.chat import SESSION_KEYS, Record, first, word
+from secure_memory.formats.chat import SESSION_KEYS, Record, abandoned, first, word
 from secure_memory.formats.naming import digest
 
 TURN_TYPES = ("user", "human", "assistant", "message")
@@ -79,7 +78,7 @@ class Tree:
             self._places[turn] = place
 
     def finish(self) -> None:
-        turns = branches.abandoned(self._parents, self._places, self._prompts)
+        turns = abandoned(self._parents, self._places, self._prompts)
         self.abandoned = {name for name, turn in self._turn_of.items() if turn in turns}
 
 

@@ -13,8 +13,7 @@ from secure_memory._base import inputs
 from secure_memory.errors import LimitExceeded, UnreadableFile
 from secure_memory.formats import blobs
 from secure_memory.formats.chat import SESSION_KEYS, Record, first, time_of, word
-from secure_memory.formats.naming import Found, Namer, digest, id_in
-from secure_memory.formats.notices import Notice, Reading
+from secure_memory.formats.naming import Found, Namer, Notice, Reading, digest, id_in
 from secure_memory.formats.survey import TURN_TYPES, Fate, Queued, Survey, is_queued_command
 from secure_memory.formats.text import error_at
 
