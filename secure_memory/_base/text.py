@@ -36,7 +36,7 @@ def decode(pieces: Iterable[bytes], name: str, *, to_lf: bool = False, may_be_cu
             text = newlines.decode("\ufffd", True)
         # Wider encodings can pass for text that is full of NULs. Further down, a note that we wrote may hold one.
         if line <= 2 and "\0" in text and line + text.count("\n", 0, text.index("\0")) <= 2:
-            raise UnreadableFile(f"{name}, line 1: {_NOT_TEXT}")
+            raise UnreadableFile(f"{name}, line 1: There are NUL bytes near the start. {_NOT_TEXT}")
         line += text.count("\n")
         yield text
 
