@@ -22,7 +22,6 @@ from secure_memory import Vault, errors, verify_drill_report
 from secure_memory._core.keys.keyring import Keyring
 from secure_memory._core.keys.providers import Custody
 from secure_memory._core.lifecycle import backup_file
-from secure_memory._core.lifecycle.policies import policy_in_force
 from secure_memory.crypto import sealing
 
 
@@ -125,7 +124,7 @@ def test_a_restore_undoes_no_decision(filled, tmp_path, has_newer):
             ["harmless"],
             [],
         ]
-        assert (vault.tenants(), policy_in_force(vault.policies, "acme").name, len(vault.receipts.list("acme"))) == (
+        assert (vault.tenants(), vault.policies.in_force("acme").name, len(vault.receipts.list("acme"))) == (
             ["acme", "later"],
             "two",
             1,

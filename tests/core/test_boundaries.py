@@ -42,7 +42,12 @@ def past_the_gate(tree):
 
 
 def private_of_others(tree):
-    own = {name for owner, name in attributes(tree) if owner in ("self", "cls")} | {"_replace", "_asdict", "_make"}
+    own = {name for owner, name in attributes(tree) if owner in ("self", "cls")} | {
+        "_replace",
+        "_asdict",
+        "_make",
+        "_exit",
+    }
     own |= {getattr(node, "name", None) or getattr(node, "id", None) for node in ast.walk(tree)}
     return {name for _, name in attributes(tree) if name[0] == "_" and name[1:2] != "_"} - own
 

@@ -5,7 +5,6 @@ from support import purpose_policy, said, texts, unzipped, use_policy, verified_
 
 from secure_memory import errors
 from secure_memory._core import policy
-from secure_memory._core.lifecycle.policies import policy_in_force
 from secure_memory._core.policy import prose
 from secure_memory._core.policy.periods import Period
 from secure_memory.language import masking
@@ -16,7 +15,7 @@ DIAGNOSIS = "I was diagnosed with diabetes and take insulin every day."
 @pytest.mark.parametrize("preset", ["starter", "gdpr", "eu-bank", "hipaa", "ccpa"])
 def test_each_preset_is_valid_says_what_it_leaves_out_and_serves(vault, preset):
     vault.create_tenant("other", policy=preset)
-    rules = policy_in_force(vault.policies, "other")
+    rules = vault.policies.in_force("other")
     assert rules.name == preset and rules.production == (preset != "starter")
     assert f"Not covered: {rules.not_covered}" in vault.policies.explain("other")
     assert all(purpose.lawful_basis in prose.record_of_processing(rules) for purpose in rules.purposes.values())

@@ -412,7 +412,7 @@ def test_with_no_model_only_an_announced_change_is_linked(memory, earlier, later
 
 
 def test_a_doubt_puts_the_later_statement_first_until_it_is_settled_or_forgotten(memory, judge):
-    judge.certainty = 0.2
+    judge.certainty = 0.4
     tell(memory, (1, GRAZ), (5, LINZ))
     assert list(marks(memory, "Graz").items()) == [("m5", None), ("m1", None)]
     assert list(marks(memory, "Graz", session="s1")) == ["m1"]

@@ -24,18 +24,19 @@ Reply with JSON alone:
 # Only a key or a correction is certain.
 _MOST_CERTAIN, _MOST_PAIRS_A_PROMPT = 0.99, 12
 # A mark must be more likely right than wrong. A doubt only puts the later statement first, which costs far less.
-_SURE, _DOUBTFUL = 0.5, 0.15
+_SURE, _WORTH_A_LOOK, _DOUBTFUL = 0.5, 0.35, 0.15
 # The model takes fifty times as long as the words, which can rule out most pairs.
 WORTH_ASKING = 0.02
 
 
 class Verdict(NamedTuple):
-    """One that is not sure marks nothing."""
+    """One that is not sure marks nothing. If it is worth a look, `upkeep` lists it."""
 
     relation: Relation
     certainty: float
     is_sure: bool
     judge: JudgeName
+    is_worth_a_look: bool = True
 
 
 class Judge(Protocol):
@@ -46,10 +47,11 @@ class Judge(Protocol):
 
 
 def _verdict(pair: Pair, relations: NDArray[np.float32], chance: float, judge: JudgeName) -> Verdict | None:
-    if chance < _DOUBTFUL and not words.differ_in_a_value_alone(pair.earlier, pair.later):
+    is_worth_a_look = chance >= _WORTH_A_LOOK or words.differ_in_a_value_alone(pair.earlier, pair.later)
+    if chance < _DOUBTFUL and not is_worth_a_look:
         return None
     relation = get_args(Relation)[int(relations.argmax())]
-    return Verdict(relation, round(min(chance, _MOST_CERTAIN), 2), chance >= _SURE, judge)
+    return Verdict(relation, round(min(chance, _MOST_CERTAIN), 2), chance >= _SURE, judge, is_worth_a_look)
 
 
 def _by_form(pair: Pair, judge: JudgeName) -> Verdict | None:
