@@ -45,6 +45,7 @@ def evidence(pair: Pair, by_cues: float) -> dict[str, float]:
         "cues": log_odds(by_cues),
         "closeness": pair.closeness,
         "shared words": len(old & new) / max(1, len(old)),
+        "new words": len(new - old) / max(1, len(new)),
         "crowding": pair.crowding,
         "behind": pair.behind,
         "at once": pair.is_at_once,

@@ -179,6 +179,10 @@ def differ_in_a_value_alone(one: str, other: str) -> bool:
     (frame, claim), (other_frame, counterclaim) = _frame(one), _frame(other)
     return bool(frame) and frame == other_frame and claim != counterclaim
 
+def say_the_same(one: str, other: str) -> bool:
+    """As far as words tell: they differ only in endings, order and small words."""
+    return _frame(one) == _frame(other) and not announces_a_change(other)
+
 
 def _frame(text: str) -> tuple[set[str], object]:
     # The first name may be whom the statement is about, so only the last is taken as its value.

@@ -75,6 +75,8 @@ class ByWords:
         return [_by_form(pair, "words") or self._verdict(pair) for pair in pairs]
 
     def _verdict(self, pair: Pair) -> Verdict | None:
+        if words.say_the_same(pair.earlier, pair.statement):
+            return None
         relations, evidence, chance = by_cues(pair)
         verdict = _verdict(pair, relations, chance, "words")
         # Words alone cannot tell a second allergy from a new address, so they never mark what is only implied.
