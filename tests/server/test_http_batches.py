@@ -28,8 +28,7 @@ def people(vault):
     handles = [vault.memory("acme", f"user-{number}") for number in range(4)]
     for memory in handles:
         memory.add("s1", said("first"), id="first")
-        # Only open stores share a commit.
-        memory.sessions()
+
     return handles
 
 

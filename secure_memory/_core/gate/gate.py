@@ -9,7 +9,7 @@ Open stores, their keys, locks and retries stay behind it.
 
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NamedTuple, TypeVar
@@ -31,7 +31,16 @@ from secure_memory._core.store.reader import Clearance, Reader
 from secure_memory._core.store.work import Work
 from secure_memory.crypto import sealing
 from secure_memory.crypto.envelope import StoreSecrets
-from secure_memory.errors import ControlDamaged, Damaged, Erased, MustRetain, Refused, StorageFailed, TenantRemoved
+from secure_memory.errors import (
+    ControlDamaged,
+    Damaged,
+    Erased,
+    MustRetain,
+    Refused,
+    StorageFailed,
+    TenantRemoved,
+    VaultError,
+)
 from secure_memory.records import Progress
 from secure_memory.verify.events import from_ranges
 
@@ -264,7 +273,7 @@ class Gate(Stores):
         self._make_file(name, secrets.store_key)
         crashpoints.reach("store created")
 
-        def register(transaction: Transaction) -> None:
+        def register(transaction: Transaction) -> StoreRow:
             if rules is not _if_nobody(transaction, handle).tenant.rules_for(handle.purpose):
                 raise Stale
             for tombstone in Dossiers(transaction, "tombstone").of_user(handle.user):
@@ -273,19 +282,23 @@ class Gate(Stores):
             if handle.is_temporary and rules.has_minimum:
                 raise MustRetain("A purpose with a legal minimum has no temporary memory.")
             ends = clock.to_micros(rules.temporary_for.after(work.now)) if handle.is_temporary else 0
-            control.catalog.enrol(
+            row = control.catalog.enrol(
                 transaction.sql, transaction.tenant.id, name.id, handle.purpose, secrets, expires_at=ends
             )
             transaction.log("store.create")
             change.record(transaction, 0)
+            return row
 
         try:
-            control.transact(call.request, register)
+            row = control.transact(call.request, register)
         except (Stale, Refused):
             # After any other error the commit may have gone through, and then the file is needed.
             control.folder.remove(name.id, below_generation=EVERY_GENERATION)
             raise
         handle.store_id = name.id
+        # Opening applies the record. If that fails, the write is safe in the journal.
+        with suppress(VaultError, Stale), self.locked(row.subject), self.opened(row.id):
+            pass
 
     def _make_file(self, name: StoreName, key: bytes) -> None:
         file.create(self.control.folder, name, key)

@@ -179,9 +179,14 @@ def differ_in_a_value_alone(one: str, other: str) -> bool:
     (frame, claim), (other_frame, counterclaim) = _frame(one), _frame(other)
     return bool(frame) and frame == other_frame and claim != counterclaim
 
+
 def say_the_same(one: str, other: str) -> bool:
     """As far as words tell: they differ only in endings, order and small words."""
-    return _frame(one) == _frame(other) and not announces_a_change(other)
+    return (
+        content_words(one) == content_words(other)
+        and _frame(one)[1] == _frame(other)[1]
+        and not announces_a_change(other)
+    )
 
 
 def _frame(text: str) -> tuple[set[str], object]:
