@@ -4,19 +4,125 @@ import io
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from functools import cache
+from importlib import import_module, metadata
+from typing import Annotated, Any, cast
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
 from secure_memory._base import files
 from secure_memory.cli import options, output
-from secure_memory.cli.app import PROGRAM, build
 from secure_memory.errors import Interrupted, InvalidInput, VaultError
 
 __all__ = ["main"]
 
+PROGRAM = "secure-memory"
 # What a shell reports for a program that a closed pipe has ended.
 _CLOSED_PIPE = 141
+# The module of each command, in the order of `--help`.
+_MODULES = {
+    name: module
+    for module, names in (
+        ("demo", "demo"),
+        ("doctor", "doctor"),
+        ("tenants", "init remove-tenant tenants"),
+        ("memory", "import flush recall trace messages sessions forget"),
+        ("exports", "notes"),
+        ("entries", "remember entries confirm correct upkeep links unlink pin anchors finish"),
+        ("compaction", "context preserve recover judge"),
+        ("evaluation", "evaluate"),
+        ("exports", "export recipient"),
+        ("erasure", "erase receipt"),
+        ("cases", "case"),
+        ("erasure", "breach hold restriction"),
+        ("policies", "retention policy"),
+        ("audit", "audit"),
+        ("keys", "confirm-time run-scheduled keys"),
+        ("backups", "restore drill backup migrate"),
+        ("tenants", "credential"),
+        ("serve", "model serve settings"),
+        ("hosts", "mcp claude-code openclaw"),
+    )
+    for name in names.split()
+}
+
+_app = typer.Typer(
+    help="Encrypted, audited long-term memory for AI agents. To see it work, run `secure-memory demo`.",
+    epilog="Exit 0 is success, 1 a refusal or failed check, 2 misuse, 3 could not run.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode="markdown",
+    context_settings={"help_option_names": ["--help", "-h"]},
+)
+
+
+def installed(distribution: str) -> str:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return "unknown"
+
+
+def _print_version(is_wanted: bool) -> None:
+    if is_wanted:
+        output.show(f"{PROGRAM} {installed(PROGRAM)}")
+        raise typer.Exit
+
+
+@_app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    pass
+
+
+def walk(command: Any, path: str = PROGRAM) -> Iterator[tuple[str, TyperGroup | TyperCommand]]:
+    """Every group and command, each with the words that call it."""
+    yield path, command
+    for name, child in getattr(command, "commands", {}).items():
+        yield from walk(child, f"{path} {name}")
+
+
+@cache
+def _common_options() -> list[Any]:
+    holder = typer.Typer(add_completion=False)
+    holder.command()(options.declare_common)
+    return typer.main.get_command(holder).params
+
+
+@cache
+def _commands_of(module: str) -> Mapping[str, Any]:
+    holder = typer.Typer(rich_markup_mode=_app.rich_markup_mode)
+    holder.add_typer(import_module(f"{__name__}.{module}").commands)
+    group = typer.main.get_group(holder)
+    for _, command in walk(group):
+        command.params.extend(_common_options())
+    return group.commands
+
+
+class _OnDemand(Mapping[str, Any]):
+    """Imports a command's module when it is asked for, so that an auditor's command runs none of the vault's code."""
+
+    def __getitem__(self, name: str) -> Any:
+        return _commands_of(_MODULES[name])[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_MODULES)
+
+    def __len__(self) -> int:
+        return len(_MODULES)
+
+
+@cache
+def build() -> TyperGroup:
+    root = typer.main.get_group(_app)
+    root.params.extend(_common_options())
+    root.commands = cast(MutableMapping[str, Any], _OnDemand())
+    return root
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

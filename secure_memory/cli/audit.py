@@ -1,23 +1,26 @@
-"""The audit commands that read the vault."""
+"""The audit log: reading it from the vault, and verifying it without one."""
 
+from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from secure_memory.cli import auditor, output
-from secure_memory.cli.opening import open_vault
-from secure_memory.cli.options import Tenant, group, time_option
-from secure_memory.errors import Refused
+from secure_memory import verify_drill_report, verify_export
+from secure_memory.cli import output, saved
+from secure_memory.cli.options import HOST, PORT, KeyFile, Tenant, group, open_vault, time_option
+from secure_memory.errors import Refused, UnreadableFile
 from secure_memory.verify.checkpoints import Note
+from secure_memory.verify.drill_report import DrillReport
+from secure_memory.verify.verifier import EVENTS_FILE
 
 commands = typer.Typer()
 audit = group(commands, "audit", "The audit log: export it, and verify it without the vault.")
-audit.add_typer(auditor.commands)
 
 _OWN_SIGNATURES = 2
 First = Annotated[int, typer.Option("--from", help="The first event's number.", metavar="N")]
+ExportDirectory = Annotated[Path, typer.Argument(help="What `audit export` wrote.", metavar="DIR")]
 
 
 @audit.command()
@@ -104,3 +107,107 @@ def deep_check(tenant: Tenant) -> None:
         output.table(result.findings, "store", "problem") if result.findings else [],
         passed=result.passed,
     )
+
+
+@audit.command()
+def verify(
+    directory: ExportDirectory,
+    key: KeyFile,
+    since: Annotated[
+        Path | None, typer.Option(help="An earlier checkpoint, which the log must extend.", metavar="CHECKPOINT")
+    ] = None,
+    witness: Annotated[
+        list[Path] | None, typer.Option(help="Demand this witness's cosignature. Repeatable.", metavar="KEYFILE")
+    ] = None,
+    accept_restore: Annotated[
+        list[int] | None, typer.Option(help="Accept the restore that began this generation. Repeatable.", metavar="N")
+    ] = None,
+) -> None:
+    """Verify an export, and name the first bad event and the kind of damage. Needs no vault."""
+    with output.progress("Verifying"):
+        log = verify_export(
+            directory,
+            saved.read_key(key),
+            since=saved.read_checkpoint(since) if since else None,
+            witnesses=[saved.read_key(path) for path in witness or ()],
+            accept_restores=accept_restore or (),
+        )
+    output.report(
+        {"verified": True, "events": log.size - log.first} | output.as_dict(log),
+        output.marked("ok", f"The log holds: {output.counted(log.size - log.first, 'event')} of {log.origin}."),
+        (
+            output.marked(
+                "advice", f"Accepted the restore at event {at.event}: at least {at.events_lost_at_least} lost."
+            )
+            for at in log.restores
+        ),
+        []
+        if since
+        else output.marked("advice", "Without --since, a rollback or fork of the whole log would not show."),
+    )
+
+
+@audit.command()
+def verify_drill(file: Annotated[Path, typer.Argument(help="The report.", metavar="FILE")], key: KeyFile) -> None:
+    """Check the signatures of a drill's report. Needs no vault.
+
+    A true report of a failed drill also gives exit 1.
+    """
+    signed = verify_drill_report(saved.read_text(file, "report"), saved.read_key(key))
+    output.report(
+        {"verified": True, "passed": signed.passed, "report": signed},
+        output.marked("ok", "The report's signatures hold."),
+        described_drill(signed),
+        passed=signed.passed,
+    )
+
+
+@audit.command()
+def ocsf(
+    directory: ExportDirectory,
+    tenant: Annotated[str | None, typer.Option(help="Label each event with this tenant.", metavar="NAME")] = None,
+) -> None:
+    """Print an export's events as OCSF for a SIEM. Needs no vault.
+
+    The output is one line of JSON for each event, with or without --json. This verifies nothing: `audit verify` does.
+    """
+    from secure_memory.integrations.ocsf import to_ocsf
+
+    if not (directory / EVENTS_FILE).is_file():
+        raise UnreadableFile(f"{directory} is not an export: it has no file {EVENTS_FILE}.")
+    with (directory / EVENTS_FILE).open("rb") as lines:
+        output.write_json_lines(to_ocsf(lines, tenant=tenant))
+
+
+@audit.command()
+def witness(
+    state: Annotated[Path, typer.Option(help="Where the witness keeps its key and what it has seen.", metavar="DIR")],
+    name: Annotated[str, typer.Option("--name", help="Its name, such as auditor.example.", metavar="NAME")],
+    key: Annotated[
+        list[Path] | None, typer.Option(help="Cosign for the log with this key. Repeatable.", metavar="KEYFILE")
+    ] = None,
+    print_key: Annotated[
+        bool, typer.Option("--print-key", help="Only print its public key, for a policy and for `audit verify`.")
+    ] = False,
+    host: Annotated[str, HOST] = "127.0.0.1",
+    port: Annotated[int, PORT] = 8771,
+) -> None:
+    """Run a witness, which cosigns only checkpoints that extend those it has seen. Needs no vault."""
+    if print_key:
+        from secure_memory.verify.witness import witness_key
+
+        text = witness_key(state, name=name)
+        output.report_exactly({"name": name, "key": text}, text + "\n")
+        return
+    from secure_memory.server.witness import serve_witness
+
+    serve_witness(state, [saved.read_key(path) for path in key or ()], name=name, host=host, port=port)
+
+
+def described_drill(signed: DrillReport) -> Iterator[output.Shown]:
+    yield output.verdict(signed.passed, f"The drill {'passed' if signed.passed else 'failed'} for {signed.tenant}.")
+    names = ("backup_begun_at", "drilled_at", "stores_checked", "erasures_tried", "still_readable", "not_final")
+    yield output.fields(signed, *names)
+    yield from (output.marked("fault", finding) for finding in signed.findings)
+    if signed.not_final:
+        yield "To make those receipts' erasures final, run `keys rotate`, take a backup, and run `keys retire`."

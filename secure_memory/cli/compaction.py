@@ -10,11 +10,10 @@ from typing import Annotated
 
 import typer
 
-from secure_memory import Grade, NewMessage, formats, judge
+from secure_memory import Grade, NewMessage, judge
 from secure_memory._base import inputs
 from secure_memory.cli import output, saved
-from secure_memory.cli.opening import open_memory
-from secure_memory.cli.options import Purpose, Tenant, User
+from secure_memory.cli.options import Purpose, Tenant, User, open_memory
 from secure_memory.errors import InvalidInput
 
 commands = typer.Typer()
@@ -37,6 +36,9 @@ def _read_summary(path: Path) -> str:
 
 
 def _read_messages(paths: list[Path]) -> Iterator[NewMessage]:
+    # The readers bring in sqlite3, which `judge` does not need.
+    from secure_memory import formats
+
     for path in paths:
         for found in formats.read_file(path):
             if not isinstance(found, formats.Found):

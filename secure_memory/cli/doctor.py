@@ -12,7 +12,6 @@ import sys
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
-from importlib import metadata
 from pathlib import Path
 from shlex import quote
 
@@ -24,8 +23,8 @@ from secure_memory import Vault, VaultError
 from secure_memory._core.lifecycle.known_backups import Backup
 from secure_memory._core.lifecycle.policies import policy_in_force
 from secure_memory._core.policy.model import LanguageModel
-from secure_memory.cli import opening, output
-from secure_memory.cli.options import common
+from secure_memory.cli import installed, opening, output
+from secure_memory.cli.options import common, open_vault
 from secure_memory.crypto import mlkem
 from secure_memory.errors import ClockDoubted, ModelUnavailable
 from secure_memory.language import models
@@ -93,13 +92,6 @@ def doctor() -> None:
 def _shown(finding: Finding) -> output.Shown:
     fix = [Text("\n"), output.plain(finding.fix, "dim")] if finding.fix else []
     return output.marked(finding.verdict, Text(f"{finding.name}: ", "bold"), finding.detail, *fix)
-
-
-def installed(distribution: str) -> str:
-    try:
-        return metadata.version(distribution)
-    except metadata.PackageNotFoundError:
-        return "unknown"
 
 
 def _versions() -> dict[str, str]:
@@ -184,7 +176,7 @@ def _installation() -> Iterator[Finding]:
         if directory.is_dir():
             yield _permissions("Vault permissions", [directory], "advice")
             yield _disk_space(directory)
-        with opening.open_vault() as vault:
+        with open_vault() as vault:
             yield Finding("Vault", "ok", f"{vault.path} opens, with {output.counted(len(vault.tenants()), 'tenant')}.")
             yield from _upkeep(vault)
     except VaultError as error:

@@ -12,8 +12,7 @@ from secure_memory import Anchor, Change, Entry, Link
 from secure_memory._base.inputs import MAX_TEXT_CHARS
 from secure_memory._base.text import judged
 from secure_memory.cli import output
-from secure_memory.cli.opening import open_memory
-from secure_memory.cli.options import Purpose, Tenant, User, period_option, text_option, time_option
+from secure_memory.cli.options import Purpose, Tenant, User, open_memory, period_option, text_option, time_option
 from secure_memory.records import AnchorKind, EntryKind, Importance
 
 commands = typer.Typer()

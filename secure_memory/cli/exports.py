@@ -1,17 +1,19 @@
-"""A person's copy of their data, and the keys to which it can be sealed."""
+"""A person's copy of their data, the keys to which it can be sealed, and their entries as Markdown."""
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from secure_memory import Vault, new_recipient, open_sealed
+from secure_memory import new_recipient, open_sealed
 from secure_memory.cli import output, saved
-from secure_memory.cli.opening import open_vault
-from secure_memory.cli.options import OnlyPurpose, Tenant, User, group
+from secure_memory.cli.options import OnlyPurpose, Purpose, Tenant, User, group, open_memory, open_vault
 from secure_memory.crypto.recipients import Recipient
 from secure_memory.server.settings.reading import read_bytes
+
+if TYPE_CHECKING:
+    from secure_memory import Vault
 
 commands = typer.Typer()
 recipients = group(commands, "recipient", "For whoever receives a sealed export. These need no vault.")
@@ -39,7 +41,7 @@ def export(
     save_copy(out, recipient, lambda v, key: v.export(tenant, user, purpose=purpose, portable=portable, recipient=key))
 
 
-def save_copy(out: Path, key_file: Path | None, make: Callable[[Vault, str | None], bytes]) -> None:
+def save_copy(out: Path, key_file: Path | None, make: Callable[["Vault", str | None], bytes]) -> None:
     key = None
     if key_file:
         key = saved.read_text(key_file, "public key")
@@ -75,3 +77,19 @@ def open_copy(
     with saved.new_file(out) as opened, saved.naming(key):
         size = opened.write(open_sealed(sealed, secret))
     output.report({"file": out, "bytes": size, "is_sealed": False}, f"The copy is saved in {out}. It is not encrypted.")
+
+
+@commands.command()
+def notes(
+    tenant: Tenant,
+    user: User,
+    out: Annotated[Path, typer.Option(help="A new or empty directory.", metavar="DIR")],
+    purpose: Purpose = None,
+) -> None:
+    """Write a person's current entries as Markdown notes with an index, which `import` reads again.
+
+    The notes are not encrypted, and erasure does not reach them.
+    """
+    with open_memory(tenant, user, purpose) as memory:
+        count = memory.export_notes(out)
+    output.report({"notes": count, "directory": out}, f"Wrote {output.counted(count, 'note')} and an index to {out}.")

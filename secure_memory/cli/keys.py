@@ -9,8 +9,7 @@ import typer
 
 from secure_memory import Vault
 from secure_memory.cli import opening, output
-from secure_memory.cli.opening import open_vault
-from secure_memory.cli.options import Tenant, group
+from secure_memory.cli.options import Tenant, group, open_vault
 from secure_memory.errors import InvalidInput, Sealed, WrongKeyring
 
 commands = typer.Typer()

@@ -11,8 +11,7 @@ from rich.text import Text
 from secure_memory import Message
 from secure_memory.cli import output
 from secure_memory.cli.entries import with_change
-from secure_memory.cli.opening import open_memory
-from secure_memory.cli.options import Purpose, Tenant, User, time_option
+from secure_memory.cli.options import Purpose, Tenant, User, open_memory, time_option
 from secure_memory.errors import InvalidInput
 from secure_memory.integrations.provider.window import whose
 from secure_memory.language import reading

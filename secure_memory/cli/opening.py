@@ -1,12 +1,10 @@
 """Opening the vault that the settings name. Secrets never come as arguments."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, NoReturn, TypedDict
 
-from secure_memory import Hsm, Memory, Vault
+from secure_memory import Hsm, Vault
 from secure_memory.cli.options import common
 from secure_memory.errors import InvalidInput, Sealed
 from secure_memory.server.settings import PREFIX as PREFIX
@@ -78,16 +76,3 @@ def open_as_holder(*, create: bool = False) -> Vault:
     """With the rights of whoever holds the keyring."""
     given, way_in = common.load(), Vault.create if create else Vault.open
     return way_in(**vault_arguments(), max_open_stores=given.max_open_stores, wipe_memory=given.wipe_memory)
-
-
-@contextmanager
-def open_vault() -> Iterator[Vault]:
-    """With the rights of the credential in SECURE_MEMORY_TOKEN, if that is set, even to nothing."""
-    with open_as_holder() as vault:
-        yield vault.acting_as(os.environ[TOKEN].strip()) if TOKEN in os.environ else vault
-
-
-@contextmanager
-def open_memory(tenant: str, user: str, purpose: str | None) -> Iterator[Memory]:
-    with open_vault() as vault:
-        yield vault.memory(tenant, user, purpose=purpose)

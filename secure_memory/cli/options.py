@@ -1,20 +1,28 @@
-"""The options that several commands share."""
+"""The options that several commands share, and the vault that they name.
+
+The auditor's commands load this module, so it imports the settings, the vault and the parsers only where it uses them.
+"""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer.core import TyperGroup
 
 from secure_memory._base import clock
-from secure_memory._core.policy.periods import Period
 from secure_memory.errors import InvalidInput
-from secure_memory.formats.times import read_time
-from secure_memory.server.settings import PREFIX, Settings, Sources
+
+if TYPE_CHECKING:
+    from secure_memory import Memory, Vault
+    from secure_memory.server.settings import Settings, Sources
+
+_SETTINGS = "SECURE_MEMORY_SETTINGS"
 
 
 @dataclass
@@ -29,18 +37,26 @@ class Common:
     def reset(self) -> None:
         vars(self).clear()
 
-    @cached_property
-    def sources(self) -> Sources:
-        file = os.environ.get(PREFIX + "SETTINGS") if self.settings is None else self.settings
+    @property
+    def file(self) -> Path | None:
+        file = os.environ.get(_SETTINGS) if self.settings is None else self.settings
         if file == "":
-            raise InvalidInput(f"--settings or {PREFIX}SETTINGS is empty. It must name a file.")
-        return Sources(None if file is None else Path(os.path.expanduser(file)), os.environ)  # noqa: PTH111
+            raise InvalidInput(f"--settings or {_SETTINGS} is empty. It must name a file.")
+        return None if file is None else Path(os.path.expanduser(file))  # noqa: PTH111
+
+    @cached_property
+    def sources(self) -> "Sources":
+        from secure_memory.server.settings import Sources
+
+        return Sources(self.file, os.environ)
 
     @property
     def flags(self) -> dict[str, object]:
         return {"vault": self.vault, "keyring": self.keyring}
 
-    def load(self) -> Settings:
+    def load(self) -> "Settings":
+        from secure_memory.server.settings import Settings
+
         return self.sources.load(Settings, self.flags)
 
 
@@ -51,12 +67,14 @@ def _keep(context: typer.Context, parameter: typer.CallbackParam, value: Any) ->
     if value not in (None, False):
         setattr(common, str(parameter.name), value)
     is_last = not isinstance(context.command, TyperGroup)
-    if parameter.name == "settings" and is_last and common.sources.file:
+    if parameter.name == "settings" and is_last and common.file:
         _pass_on(context, common.load())
 
 
-def _pass_on(context: typer.Context, settings: Settings) -> None:
+def _pass_on(context: typer.Context, settings: "Settings") -> None:
     """The library reads these from the environment, also in commands that open no vault."""
+    from secure_memory.server.settings import PREFIX
+
     for name in settings.model_fields_set & {"models", "mlkem"}:
         if not os.environ.get(variable := PREFIX + name.upper()):
             os.environ[variable] = str(getattr(settings, name))
@@ -88,6 +106,8 @@ def declare_common(
 
 
 def _parse_time(text: str) -> datetime:
+    from secure_memory.formats.times import read_time
+
     try:
         return read_time(text)
     except InvalidInput:
@@ -99,6 +119,8 @@ def time_option(description: str) -> Any:
 
 
 def _parse_period(text: str) -> timedelta:
+    from secure_memory._core.policy.periods import Period
+
     now = clock.now()
     try:
         return Period.parse(text).after(now) - now
@@ -121,9 +143,26 @@ Purpose = Annotated[str | None, typer.Option(help="The purpose, if not the polic
 OnlyPurpose = Annotated[str | None, typer.Option(help="This purpose only, not all.", metavar="NAME")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask. Needed where there is no terminal.")]
 KeyFile = Annotated[Path, typer.Option("--key", help="What `audit key` printed, saved to a file.", metavar="KEYFILE")]
+HOST = typer.Option(help="The address to listen on.", metavar="ADDRESS")
+PORT = typer.Option(help="The port to listen on.", metavar="N", min=0, max=65535)
 
 
 def group(parent: typer.Typer, name: str, description: str) -> typer.Typer:
     child = typer.Typer(name=name, help=description, no_args_is_help=True)
     parent.add_typer(child)
     return child
+
+
+@contextmanager
+def open_vault() -> Iterator["Vault"]:
+    """With the rights of the credential in SECURE_MEMORY_TOKEN, if that is set, even to nothing."""
+    from secure_memory.cli.opening import TOKEN, open_as_holder
+
+    with open_as_holder() as vault:
+        yield vault.acting_as(os.environ[TOKEN].strip()) if TOKEN in os.environ else vault
+
+
+@contextmanager
+def open_memory(tenant: str, user: str, purpose: str | None) -> Iterator["Memory"]:
+    with open_vault() as vault:
+        yield vault.memory(tenant, user, purpose=purpose)

@@ -1,6 +1,7 @@
-"""Creating the vault and its tenants."""
+"""Creating the vault, its tenants and their credentials."""
 
 import os
+from datetime import timedelta
 from pathlib import Path
 from typing import Annotated
 
@@ -8,8 +9,9 @@ import typer
 
 from secure_memory._base import inputs
 from secure_memory._core import policy as policies
+from secure_memory._core.access.permissions import Role
 from secure_memory.cli import opening, output, saved
-from secure_memory.cli.options import POLICY_HELP, Tenant
+from secure_memory.cli.options import POLICY_HELP, Tenant, group, open_vault, period_option
 from secure_memory.errors import InvalidInput, VaultMissing
 
 commands = typer.Typer()
@@ -28,7 +30,7 @@ def init(
     rules = policies.parse(policies.read_text(policy))
     is_new = False
     try:
-        with opening.open_vault() as vault:
+        with open_vault() as vault:
             vault.create_tenant(tenant, policy=policy)
     except VaultMissing:
         if opening.TOKEN in os.environ:
@@ -58,7 +60,7 @@ def remove_tenant(
     """Destroy all of a tenant's keys and data, in the vault and in every backup. Its audit log remains."""
     if not yes:
         raise InvalidInput("Removing a tenant cannot be undone. Give --yes.")
-    with saved.new_file(receipt) as file, opening.open_vault() as vault:
+    with saved.new_file(receipt) as file, open_vault() as vault:
         signed = vault.remove_tenant(tenant)
         file.write(signed.to_json().encode())
     output.report(
@@ -71,6 +73,46 @@ def remove_tenant(
 @commands.command()
 def tenants() -> None:
     """List the tenants."""
-    with opening.open_vault() as vault:
+    with open_vault() as vault:
         names = vault.tenants()
     output.report({"tenants": names}, names)
+
+
+credentials = group(commands, "credential", "Credentials, each with one role in one tenant.")
+
+
+@credentials.command()
+def create(
+    tenant: Tenant,
+    role: Annotated[Role, typer.Option(help="What its holder may do.")],
+    label: Annotated[str | None, typer.Option(help="A name to know it by.", metavar="NAME")] = None,
+    purpose: Annotated[
+        list[str] | None, typer.Option(help="Narrow an agent to this purpose. Repeatable.", metavar="NAME")
+    ] = None,
+    user: Annotated[str | None, typer.Option(help="Narrow an agent to this person.", metavar="ID")] = None,
+    lifetime: Annotated[timedelta | None, period_option('How long it lasts, if not "90 days".')] = None,
+) -> None:
+    """Issue a credential. Its token alone goes to stdout, and is shown only this once."""
+    with open_vault() as vault:
+        issued = vault.credentials.create(
+            tenant, role, label=label, purposes=purpose or None, user=user, lifetime=lifetime or timedelta(days=90)
+        )
+    output.report(issued, issued.token or "")
+    output.show(f"Credential {issued.id} ({role}) lasts until {issued.expires_at:%Y-%m-%d}.", stderr=True)
+
+
+@credentials.command("list")
+def list_credentials(tenant: Tenant) -> None:
+    """List a tenant's credentials. The vault does not keep their tokens."""
+    with open_vault() as vault:
+        found = vault.credentials.list(tenant)
+    columns = ("id", "role", "label", "purposes", "is_for_one_user", "issuer", "account", "expires_at", "is_revoked")
+    output.report({"credentials": found}, output.table(found, *columns))
+
+
+@credentials.command()
+def revoke(id: Annotated[str, typer.Argument(help="The credential's id.", metavar="ID")], tenant: Tenant) -> None:
+    """Revoke a credential, at once and in every process."""
+    with open_vault() as vault:
+        vault.credentials.revoke(tenant, id)
+    output.report({"id": id, "is_revoked": True}, f"Revoked credential {id}.")

@@ -22,9 +22,8 @@ from secure_memory.memory.additions import Addition
 from secure_memory.server import limits, openapi
 from secure_memory.server.admission import Admission
 from secure_memory.server.console import console_routes
-from secure_memory.server.middleware import Accounting, json_response
+from secure_memory.server.middleware import Accounting, Endpoint, Handler, json_response
 from secure_memory.server.probes import Probes
-from secure_memory.server.routing import Endpoint, Handler
 from secure_memory.server.served_vault import ServedVault, loggable
 from secure_memory.server.settings.serving import ServerSettings
 from secure_memory.vault import Vault

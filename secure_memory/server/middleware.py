@@ -4,9 +4,12 @@ import asyncio
 import math
 import os
 import time
+from collections.abc import Callable, Coroutine
+from typing import Any
 
-from starlette.requests import ClientDisconnect
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
+from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from structlog.contextvars import bound_contextvars
 
@@ -107,3 +110,20 @@ class Accounting:
                 duration_ms=round(seconds * 1000, 2),
                 **trouble,
             )
+
+
+Handler = Callable[[Request], Coroutine[Any, Any, Response]]
+
+
+class Endpoint(Route):
+    """A route that only routes. FastAPI's own would parse the body before authenticating, and echo it."""
+
+    def __init__(self, method: str, path: str, handler: Handler) -> None:
+        super().__init__(path, handler)
+        # Starlette would add HEAD to GET.
+        self.methods = {method}
+
+    async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # The log line names the route's template.
+        scope["route"] = self
+        await super().handle(scope, receive, send)

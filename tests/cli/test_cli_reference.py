@@ -8,7 +8,7 @@ from pathlib import Path
 from make_reference import CLI, pages
 from support import said
 
-from secure_memory.cli.app import build, walk
+from secure_memory.cli import build, walk
 
 
 def test_the_reference_pages_are_up_to_date():

@@ -21,9 +21,9 @@ from secure_memory.errors import (
     UnreadableFile,
     VerificationFailed,
 )
+from secure_memory.integrations.ocsf import to_ocsf
 from secure_memory.verify import merkle
 from secure_memory.verify.checkpoints import LogKey, Note, decode
-from secure_memory.verify.ocsf import to_ocsf
 from secure_memory.verify.witness import Submission, Witness
 
 

@@ -5,7 +5,7 @@ from enum import Enum
 
 from lasting.promises import ITSELF, giving
 
-from secure_memory.cli.app import walk
+from secure_memory.cli import walk
 
 _LIMITS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "minLength", "maxLength", "minItems")
 _LIMITS += ("maxItems", "pattern", "format")

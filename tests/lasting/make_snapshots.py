@@ -19,7 +19,7 @@ from lasting import describe_python, describe_wire, promises
 import secure_memory
 from secure_memory import Vault, client, errors, records, server
 from secure_memory._core.policy import Policy
-from secure_memory.cli.app import build
+from secure_memory.cli import build
 from secure_memory.integrations import langgraph
 from secure_memory.integrations.mcp import server_for
 

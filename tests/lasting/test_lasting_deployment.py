@@ -5,7 +5,7 @@ import shlex
 import tomllib
 from pathlib import Path
 
-from secure_memory.cli.app import build
+from secure_memory.cli import build
 from secure_memory.server import ServerSettings
 
 DOCS = Path(__file__).parents[2] / "docs"

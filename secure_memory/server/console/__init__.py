@@ -3,7 +3,7 @@
 from secure_memory.server.admission import Admission
 from secure_memory.server.console import auditing, cases, entrance, registers
 from secure_memory.server.console.reception import Reception
-from secure_memory.server.routing import Endpoint
+from secure_memory.server.middleware import Endpoint
 from secure_memory.server.served_vault import ServedVault
 
 

@@ -1,6 +1,8 @@
 """The data protection officer's cases, from receipt to proof."""
 
-from typing import Any, cast, get_args
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any, NamedTuple, cast, get_args
 
 from fastapi import Response
 
@@ -8,7 +10,8 @@ from secure_memory._base import clock
 from secure_memory._core.lifecycle.policies import policy_in_force
 from secure_memory.errors import Damaged, InvalidInput, NotFound
 from secure_memory.privacy.cases.model import BEFORE_APPROVAL, COPYING, OPEN, UNFINISHED, Case, CaseKind
-from secure_memory.server.console import timeline
+from secure_memory.privacy.export.holdings import Holding
+from secure_memory.records import Change, Entry, Judge, Relation
 from secure_memory.server.console.rendering import Slice
 from secure_memory.server.console.visit import Routes, Visit, download
 
@@ -103,7 +106,7 @@ def memory_page(visit: Visit, case_id: str) -> Response:
     number, layer = visit.form.number("store"), visit.form.text("layer")
     number = number if number < len(stores) else 0
     layer = layer if layer in ("archive", "links", "anchors", "summaries", "lookups") else "entries"
-    chains = timeline.chains(stores[number]) if stores else []
+    chains = _chains(stores[number]) if stores else []
     items = getattr(stores[number], layer) if stores and layer != "links" else chains
     return _page(
         visit,
@@ -114,7 +117,7 @@ def memory_page(visit: Visit, case_id: str) -> Response:
         layer=layer,
         listed=Slice.of(items[::-1], visit.form.number("page")),
         changes=sum(map(len, chains)),
-        outdated=timeline.outdated_messages(stores[number]) if stores else {},
+        outdated=_outdated_messages(stores[number]) if stores else {},
         messages={message.id: message for message in stores[number].archive} if stores else {},
     )
 
@@ -194,3 +197,53 @@ def _page(visit: Visit, template: str, case: Case, **context: Any) -> Response:
 def _days_left(case: Case) -> int:
     """A case may be answered until its due day ends."""
     return (case.due_at.date() - clock.now().date()).days
+
+
+_LONGEST_CHAIN = 50
+
+
+class Step(NamedTuple):
+    """One change in the timeline of a store."""
+
+    earlier: Entry
+    later: Entry
+    relation: Relation = "replaces"
+    judge: Judge = "key"
+    certainty: float = 1.0
+    status: str = "active"
+
+
+def _chains(store: Holding) -> list[list[Step]]:
+    """Each step goes on from the one before, and the latest chain is last. A link that marks nothing stands alone."""
+    found: list[list[Step]] = []
+    ending_in: dict[str, list[Step]] = {}
+    for step in sorted(_steps(store), key=lambda step: step.later.valid_from):
+        chain = ending_in.pop(step.earlier.id, []) if step.status == "active" else []
+        found += [chain] * (not chain)
+        chain.append(step)
+        if step.status == "active" and len(chain) < _LONGEST_CHAIN:
+            ending_in.setdefault(step.later.id, chain)
+    return sorted(found, key=lambda chain: chain[-1].later.valid_from)
+
+
+def _steps(store: Holding) -> Iterator[Step]:
+    entries = {entry.id: entry for entry in store.entries}
+    for link in store.links:
+        yield Step(entries[link.earlier], entries[link.later], link.relation, link.judge, link.certainty, link.status)
+    # A key needs no stored link, and a correction has one.
+    latest: dict[str, Entry] = {}
+    for entry in store.entries:
+        if entry.key:
+            if (earlier := latest.get(entry.key)) and earlier.status != "corrected":
+                yield Step(earlier, entry)
+            latest[entry.key] = entry
+
+
+def _outdated_messages(store: Holding) -> dict[str, list[Change]]:
+    """By message id. A source that both entries share says the new thing too, unless that is a correction."""
+    found = defaultdict(list)
+    for entry in store.entries:
+        for source in entry.message_ids:
+            if (change := entry.outdated_by) and (change.judge == "correction" or source not in change.message_ids):
+                found[source].append(change)
+    return dict(found)

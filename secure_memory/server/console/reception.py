@@ -11,7 +11,7 @@ from secure_memory.errors import Forbidden, InvalidInput, LimitExceeded, Unauthe
 from secure_memory.server.admission import Admission
 from secure_memory.server.console.rendering import logged, render
 from secure_memory.server.console.visit import COOKIE, Arrival, Form, Route, Visit, sessions_of
-from secure_memory.server.routing import Handler
+from secure_memory.server.middleware import Handler
 from secure_memory.server.served_vault import ServedVault
 
 _MOST_FORM_BYTES = 2**17

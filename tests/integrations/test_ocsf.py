@@ -3,11 +3,11 @@ from datetime import datetime
 from itertools import islice, repeat
 
 import pytest
-from made_logs import MadeLog
 from support import said
+from verify.made_logs import MadeLog
 
 from secure_memory.errors import UnknownPurpose, UnreadableFile
-from secure_memory.verify.ocsf import to_ocsf
+from secure_memory.integrations.ocsf import to_ocsf
 
 LINE = MadeLog(1).lines[0]
 
