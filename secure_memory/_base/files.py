@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from secure_memory.errors import AlreadyExists, Busy, DiskFull, StorageFailed, VaultError
+from secure_memory.errors import AlreadyExists, Busy, DiskFull, StorageFailed, UnreadableFile, VaultError
 
 StrPath = str | os.PathLike[str]
 
@@ -30,6 +30,14 @@ def named_os_errors() -> Iterator[None]:
         yield
     except OSError as error:
         raise name_os_error(error) from error
+
+
+def read_bytes(file: Path, what: str, most: int = -1) -> bytes:
+    try:
+        with file.open("rb") as opened:
+            return opened.read(most)
+    except OSError as error:
+        raise UnreadableFile(f"The {what} {file} cannot be read: {error.strerror}.") from None
 
 
 def sync(path: Path) -> None:

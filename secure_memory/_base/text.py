@@ -1,13 +1,51 @@
-"""Small helpers for text."""
+"""The one place where the bytes of a user's file become text, and small helpers for text."""
 
+import io
 import re
 import unicodedata
-from itertools import groupby
+from collections.abc import Iterable, Iterator
+from itertools import chain, groupby
+from pathlib import Path
 from typing import Literal
 
+import webencodings
+
+from secure_memory._base.files import read_bytes
+from secure_memory.errors import UnreadableFile
+
+_NOT_TEXT = "This is neither UTF-8, nor UTF-16 with a byte order mark. Save it as UTF-8."
 _MANY_OF = {"entry": "entries", "match": "matches", "person": "people", "summary": "summaries", "witness": "witnesses"}
 _JUDGES = {"words": "from the wording", "model": "by the local model", "language_model": "by the language model"}
 _CERTAIN = {"key": "certain: stored under the same key", "correction": "certain: a correction"}
+
+
+def decode(pieces: Iterable[bytes], name: str, *, to_lf: bool = False, may_be_cut: bool = False) -> Iterator[str]:
+    """Stream UTF-8, or the UTF-16 that a byte order mark announces. Raises UnreadableFile with `name` and the line.
+
+    With `may_be_cut`, part of a character at the very end becomes U+FFFD, with which no JSON ends.
+    """
+    decoder = webencodings.IncrementalDecoder("utf-8", "strict")
+    newlines, line = io.IncrementalNewlineDecoder(None, to_lf), 1
+    for data in chain(pieces, [None]):
+        try:
+            text = newlines.decode(decoder.decode(data or b"", data is None), data is None)
+        except UnicodeDecodeError as error:
+            if data is not None or not may_be_cut:
+                line += newlines.decode(error.object[: error.start].decode(error.encoding), True).count("\n")
+                raise UnreadableFile(f"{name}, line {line}: {_NOT_TEXT}") from None
+            text = newlines.decode("\ufffd", True)
+        # Wider encodings can pass for text that is full of NULs. Further down, a note that we wrote may hold one.
+        if line <= 2 and "\0" in text and line + text.count("\n", 0, text.index("\0")) <= 2:
+            raise UnreadableFile(f"{name}, line 1: {_NOT_TEXT}")
+        line += text.count("\n")
+        yield text
+
+
+def read_text(file: Path, what: str, *, most_bytes: int = 2**20, to_lf: bool = False) -> str:
+    """A small file or a pipe. No error repeats what it holds."""
+    if len(data := read_bytes(file, what, most_bytes + 1)) > most_bytes:
+        raise UnreadableFile(f"The {what} {file} is larger than {most_bytes:,} bytes.")
+    return "".join(decode([data], f"The {what} {file}", to_lf=to_lf))
 
 
 def counted(number: int, noun: str) -> str:

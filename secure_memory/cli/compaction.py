@@ -26,7 +26,7 @@ _MARKS: dict[str, output.Verdict] = {"verbatim": "ok", "paraphrased": "advice", 
 
 def _read_summary(path: Path) -> str:
     """Any text, or what `recover` or `context` printed with --json."""
-    text = saved.read_text(path, "summary", errors="strict")
+    text = saved.read_text(path, "summary")
     with suppress(ValueError, RecursionError):
         value = json.loads(text)
         if isinstance(value, dict):
@@ -121,7 +121,7 @@ def judge_summary(
 
     A changed number, name or negation is lost, and so is a decision without its evidence.
     """
-    anchors, summary = saved.read_text(before, "list of anchors", errors="strict"), _read_summary(after)
+    anchors, summary = saved.read_text(before, "list of anchors"), _read_summary(after)
     with saved.naming(before):
         found = judge(anchors, summary)
     passed = found.verbatim_percent >= min_verbatim

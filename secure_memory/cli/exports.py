@@ -7,11 +7,11 @@ from typing import Annotated
 import typer
 
 from secure_memory import Vault, new_recipient, open_sealed
+from secure_memory._base.files import read_bytes
 from secure_memory.cli import output, saved
 from secure_memory.cli.opening import open_vault
 from secure_memory.cli.options import OnlyPurpose, Tenant, User, group
 from secure_memory.crypto.recipients import Recipient
-from secure_memory.server.settings.reading import read_bytes
 
 commands = typer.Typer()
 recipients = group(commands, "recipient", "For whoever receives a sealed export. These need no vault.")

@@ -2,25 +2,22 @@
 
 import json
 import os
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from secure_memory._base import files
+from secure_memory._base import text as texts
 from secure_memory.errors import AlreadyExists, InvalidInput, Refused, UnreadableFile, VaultError
-from secure_memory.server.settings import reading
 from secure_memory.verify.checkpoints import Note, VerifierKey
 
 _MOST_BYTES = 16 * 2**20
 _RESERVED_BYTES = 2**16
-# Windows shells garble the dash before each signature, which no signature covers.
-_SIGNATURE_DASH = re.compile(r"^\S{1,3} (?=\S+ \S+$)", re.MULTILINE)
 
 
-def read_text(path: Path, what: str, *, errors: str = "replace") -> str:
-    return reading.read_text(path, what, errors=errors, most_bytes=_MOST_BYTES)
+def read_text(path: Path, what: str) -> str:
+    return texts.read_text(path, what, most_bytes=_MOST_BYTES)
 
 
 def read_key(path: Path) -> str:
@@ -32,9 +29,12 @@ def read_key(path: Path) -> str:
 
 
 def read_checkpoint(path: Path) -> str:
-    text = _SIGNATURE_DASH.sub("— ", _read_lines(path, "checkpoint"))
-    with naming(path, Refused):
+    text = _read_lines(path, "checkpoint")
+    try:
         Note.parse(text)
+    except Refused as error:
+        advice = "Save it as UTF-8. If a shell garbles the dash before each signature, save what --json prints."
+        raise UnreadableFile(f"{path}: {error} {advice}") from None
     return text
 
 

@@ -18,7 +18,7 @@ def editing(path: Path, *, is_json5: bool = False) -> Iterator[dict[str, Any]]:
     """Yield the settings, then save them whole if they changed. A file that is not understood stays as it is."""
     # A link, as into a repository of dot files, stays a link.
     target = Path(os.path.realpath(path))
-    text = saved.read_text(path, "settings file", errors="strict") if os.path.lexists(target) else ""
+    text = saved.read_text(path, "settings file") if os.path.lexists(target) else ""
     with saved.naming(path, UnreadableFile):
         settings, is_plain = _parse(text, is_json5)
         before = deepcopy(settings)

@@ -54,8 +54,10 @@ as on a terminal. Use `--json` for the exact text. Progress bars go to stderr, a
 | 3 | Could not run |
 | 130, 141 | Ended by Ctrl-C, or by a closed pipe |
 
-A TIME is written as `2026-12-25T14:30:00Z`; without a zone it is UTC. Key, checkpoint, receipt and report files may be
-UTF-8 or UTF-16, with any line endings. For a key or checkpoint, what the command printed with `--json` serves too. The
+A TIME is written as `2026-12-25T14:30:00Z`; without a zone it is UTC. A text file that you give a command may be
+UTF-8, with or without a byte order mark, or UTF-16 with one, in either byte order. Any other encoding is refused: save
+the file as UTF-8. Key, checkpoint, receipt and report files may have any line endings. For a key or checkpoint, what
+the command printed with `--json` serves too. Use that where a shell garbles the dash (—) before a signature. The
 files inside an audit export must stay byte for byte as written, and so must a sealed export. Exports, receipts and
 recipients' keys are written with mode 0600, and never over another file.
 """

@@ -31,7 +31,7 @@ SAVED_AS = {
     "no final newline": lambda text: text.rstrip().encode(),
     "pasted from a mail": lambda text: ("\n  " + text.replace("\n", " \n  ") + "\n\n").encode(),
     "UTF-16": lambda text: text.encode("utf-16"),
-    "PowerShell in code page 437": lambda text: text.encode().decode("cp437").replace("\n", "\r\n").encode("utf-16"),
+    "UTF-16, big-endian": lambda text: ("\ufeff" + text).encode("utf-16-be"),
 }
 
 
@@ -41,6 +41,15 @@ def test_files_verify_as_people_save_them_with_no_vault(cli, evidence, no_vault,
     for path in map(Path, ("key", "before", "receipt")):
         path.write_bytes(SAVED_AS[form](path.read_text(encoding="utf-8")))
     verify_both(cli)
+
+
+@pytest.mark.parametrize(
+    "garble", [lambda text: text.encode().decode("cp437").encode("utf-16"), lambda text: text.encode("cp1252")]
+)
+def test_a_garbled_checkpoint_is_refused_with_advice(cli, evidence, garble):
+    Path("before").write_bytes(garble(Path("before").read_text(encoding="utf-8")))
+    error = cli("audit verify export --key key --since before", exits=1).err
+    assert all(words in " ".join(error.split()) for words in ("unreadable_file", "before", "Save it as UTF-8"))
 
 
 def test_what_json_printed_serves_as_well(cli, evidence, vault):

@@ -101,12 +101,36 @@ def test_every_shape_gives_the_same_messages_with_their_own_lines(read, any_chun
     assert [each.message.source for each in found] == [Source("chat.txt", line) for line in starts]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
-@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize(
+    ("mark", "encoding"), [("", "utf-8"), ("\ufeff", "utf-8"), ("\ufeff", "utf-16-le"), ("\ufeff", "utf-16-be")]
+)
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_the_way_a_file_was_saved_changes_nothing(read, any_chunk_size, encoding, mark, newline):
     clean = lines(ASK, {"messages": [REPLY]}, ASK)
     assert read((mark + clean.replace("\n", newline)).encode(encoding)) == read(clean)
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be"])
+@pytest.mark.parametrize(("name", "text"), [("a.json", '{"role": "user", "content": "Grüße"}'), ("a.md", "Grüße\n")])
+def test_another_encoding_is_refused_with_advice(tmp_path, any_chunk_size, encoding, name, text):
+    (tmp_path / name).write_bytes(text.encode(encoding))
+    with pytest.raises(UnreadableFile, match=rf"^{name}, line 1: .* Save it as UTF-8"):
+        list(read_file(tmp_path / name))
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("text", ["Tea\n", "\nTea", "Чай\nКофе"])
+def test_utf_16_without_its_mark_is_not_taken_for_utf_8(tmp_path, any_chunk_size, encoding, text):
+    (tmp_path / "a.md").write_bytes(text.encode(encoding))
+    with pytest.raises(UnreadableFile, match="byte order mark"):
+        list(read_file(tmp_path / "a.md"))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_half_a_character_is_named_by_its_line(read, any_chunk_size, encoding):
+    text = "\ufeff" + lines(*[ASK] * 200).replace("\n", "\r\n") + '{"role": "\ud83d"}\n'
+    with pytest.raises(UnreadableFile, match=r"line 201: .* Save it as UTF-8"):
+        read(text.encode(encoding, "surrogatepass"))
 
 
 @pytest.mark.parametrize(

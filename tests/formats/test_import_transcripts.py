@@ -93,7 +93,7 @@ def test_a_transcript_without_messages_yet_is_no_error(memory, tmp_path):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le"])
 def test_a_last_line_cut_at_any_byte_is_left_for_next_time(tmp_path, encoding):
-    start = lines(claude_code("a", "one")).encode(encoding)
+    start = ("\ufeff" + lines(claude_code("a", "one"))).encode(encoding)
     last = lines(claude_code("b", "Grüße 😀", isMeta=True, n=-1.5e-7)).strip().encode(encoding)
     for length in range(1, len(last)):
         reading = Reading()

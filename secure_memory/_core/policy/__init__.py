@@ -1,15 +1,15 @@
 """Policy files: finding, reading and checking them."""
 
-import codecs
 import tomllib
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
+from secure_memory._base import text as texts
 from secure_memory._base.files import StrPath
 from secure_memory._core.policy.model import Policy
-from secure_memory.errors import InvalidPolicy
+from secure_memory.errors import InvalidPolicy, UnreadableFile
 
 __all__ = ["Policy", "parse", "read_text"]
 
@@ -23,16 +23,11 @@ def read_text(preset_or_path: StrPath) -> str:
     """The text of a policy that is fit to be applied. Raises InvalidPolicy."""
     presets = {path.stem: path for path in _PRESETS.glob("*.toml")}
     try:
-        with presets.get(str(preset_or_path), Path(preset_or_path)).open("rb") as file:
-            data = file.read(_MAX_BYTES + 1)
-        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except (OSError, ValueError, TypeError):
-        names = ", ".join(sorted(presets))
-        raise InvalidPolicy(f"The policy is neither a readable UTF-8 file nor a preset ({names}).") from None
-    if len(data) > _MAX_BYTES:
-        raise InvalidPolicy(f"The policy is larger than {_MAX_BYTES} bytes.")
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
+        file = presets.get(str(preset_or_path), Path(preset_or_path))
+        text = texts.read_text(file, "policy", most_bytes=_MAX_BYTES, to_lf=True)
+    except (UnreadableFile, ValueError, TypeError) as error:
+        cause = error if isinstance(error, UnreadableFile) else "The policy must be a path or a preset."
+        raise InvalidPolicy(f"{cause} The presets are {', '.join(sorted(presets))}.") from None
     parse(text, is_new=True)
     return text
 

@@ -17,9 +17,10 @@ from authlib.oidc.core import CodeIDToken
 from joserfc import jws
 
 from secure_memory._base import clock
+from secure_memory._base.text import read_text
 from secure_memory._core.access.external import ExternalCaller, Unmapped
 from secure_memory.crypto import sealing
-from secure_memory.errors import InvalidInput, IssuerUnavailable, Unauthenticated
+from secure_memory.errors import InvalidInput, IssuerUnavailable, Unauthenticated, UnreadableFile
 from secure_memory.server.identity import claims
 from secure_memory.server.identity.provider import LEEWAY_SECONDS, MALFORMED, OidcProvider
 from secure_memory.server.identity.settings import ConsoleSettings
@@ -121,10 +122,9 @@ def _read_secret(settings: ConsoleSettings) -> str | None:
     if settings.client_secret_file is None:
         return None
     try:
-        with settings.client_secret_file.open(encoding="utf-8-sig") as file:
-            secret = file.read(4096).strip()
-    except (OSError, ValueError):
-        secret = ""
+        secret = read_text(settings.client_secret_file, "`oidc.console.client_secret_file`").strip()
+    except UnreadableFile as error:
+        raise InvalidInput(str(error)) from None
     if not secret or not secret.isprintable():
-        raise InvalidInput("`oidc.console.client_secret_file` must be a readable file with the secret on one line.")
+        raise InvalidInput("`oidc.console.client_secret_file` must hold the secret on one line.")
     return secret

@@ -1,6 +1,5 @@
 """Reading the settings file, and the files that hold secrets. No error here repeats what they hold."""
 
-import json
 import re
 import tomllib
 from collections.abc import Callable
@@ -9,9 +8,8 @@ from typing import Any
 
 from pydantic import SecretStr
 
+from secure_memory._base.text import read_text
 from secure_memory.errors import InvalidInput, Sealed, UnreadableFile
-
-_MOST_BYTES = 2**20
 
 
 def read_toml(file: Path) -> dict[str, Any]:
@@ -44,21 +42,3 @@ def secret(given: SecretStr | str | None, file: Path | None, key: str, check: Ca
         return check(text)
     except ValueError as error:
         raise InvalidInput(f"The `{key}_file` {file} is not valid: {error}.") from None
-
-
-def read_bytes(file: Path, what: str, most: int = -1) -> bytes:
-    try:
-        with file.open("rb") as opened:
-            return opened.read(most)
-    except OSError as error:
-        raise UnreadableFile(f"The {what} {file} cannot be read: {error.strerror}.") from None
-
-
-def read_text(file: Path, what: str, *, errors: str = "strict", most_bytes: int = _MOST_BYTES) -> str:
-    """Read UTF-8, UTF-16 or UTF-32, with or without a byte order mark, from a file or a pipe."""
-    if len(data := read_bytes(file, what, most_bytes + 1)) > most_bytes:
-        raise UnreadableFile(f"The {what} {file} is too large to be one.")
-    try:
-        return data.decode(json.detect_encoding(data), errors)
-    except UnicodeDecodeError:
-        raise UnreadableFile(f"The {what} {file} is not UTF-8 or UTF-16 text.") from None
