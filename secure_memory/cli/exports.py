@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from secure_memory import new_recipient, open_sealed
+from secure_memory._base.files import read_bytes
 from secure_memory.cli import output, saved
 from secure_memory.cli.options import OnlyPurpose, Purpose, Tenant, User, group, open_memory, open_vault
 from secure_memory.crypto.recipients import Recipient
-from secure_memory.server.settings.reading import read_bytes
 
 if TYPE_CHECKING:
     from secure_memory import Vault
