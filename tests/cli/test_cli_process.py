@@ -120,7 +120,8 @@ def test_a_terminal_gets_a_progress_bar_while_stdout_stays_json(cli, vault):
 
 
 def test_only_the_servers_import_a_web_framework():
-    probe = "import sys, secure_memory.cli; print({'fastapi', 'uvicorn', 'httpx2'} & set(sys.modules))"
+    probe = "import sys, secure_memory.cli as c; list(c.walk(c.build()))\n"
+    probe += "print({'fastapi', 'uvicorn', 'httpx2'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", probe], text=True) == "set()\n"
 
 
