@@ -25,7 +25,7 @@ def decode(pieces: Iterable[bytes], name: str, *, to_lf: bool = False, may_be_cu
     With `may_be_cut`, part of a character at the very end becomes U+FFFD, with which no JSON ends.
     """
     decoder = webencodings.IncrementalDecoder("utf-8", "strict")
-    newlines, line, start = io.IncrementalNewlineDecoder(None, to_lf), 1, ""
+    newlines, line = io.IncrementalNewlineDecoder(None, to_lf), 1
     for data in chain(pieces, [None]):
         try:
             text = newlines.decode(decoder.decode(data or b"", data is None), data is None)
@@ -34,9 +34,9 @@ def decode(pieces: Iterable[bytes], name: str, *, to_lf: bool = False, may_be_cu
                 line += newlines.decode(error.object[: error.start].decode(error.encoding), True).count("\n")
                 raise UnreadableFile(f"{name}, line {line}: {_NOT_TEXT}") from None
             text = newlines.decode("\ufffd", True)
-        # Wider encodings can pass for text that is full of NULs.
-        if "\0" in (start := (start + text[:4])[:4]):
-            raise UnreadableFile(f"{name}, line 1: There are NUL bytes at the start. {_NOT_TEXT}")
+        # Wider encodings can pass for text that is full of NULs. Further down, a note that we wrote may hold one.
+        if line <= 2 and "\0" in text and line + text.count("\n", 0, text.index("\0")) <= 2:
+            raise UnreadableFile(f"{name}, line 1: There are NUL bytes near the start. {_NOT_TEXT}")
         line += text.count("\n")
         yield text
 

@@ -56,7 +56,7 @@ def ids(cli, vault, memory):
     cli(f"case search {case} Alice {ACME}")
     vault.cases.approve("acme", in_review(vault, f"restricted {ID}", "restriction"))
     vault.holds.place("acme", ID, reason=TEXT)
-    Path("summary.txt").write_text(TEXT, newline="")
+    Path("summary.txt").write_text(f"Summary:\n\n{TEXT}", newline="")
     Path("anchors.json").write_text(json.dumps([TEXT]))
     return {"case": case, "credential": credential.id}
 

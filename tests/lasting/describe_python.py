@@ -15,8 +15,8 @@ _PROTOCOLS = {"__enter__", "__exit__", "__aenter__", "__aexit__", "__iter__", "_
 _VARIADIC = {inspect.Parameter.VAR_POSITIONAL: "*", inspect.Parameter.VAR_KEYWORD: "**"}
 # Names that some annotations use, and import only for the type checker.
 _LATE_NAMES = {"MemoryCalls": MemoryCalls, "Sync": Sync}
-# A policy's public form is its file.
-_PRIVATE = "secure_memory._core.policy."
+# A policy's public form is its file, and the console's sessions are the server's alone.
+_PRIVATE = "secure_memory._core.policy.", "secure_memory._core.access.sessions"
 
 
 def describe(modules, samples=()):

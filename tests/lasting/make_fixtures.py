@@ -39,7 +39,7 @@ from support import unzipped
 
 from secure_memory import Vault, new_recipient, open_sealed
 from secure_memory._base import clock
-from secure_memory._core.control import journal
+from secure_memory._core.gate import node, opened
 from secure_memory.language import models
 from secure_memory.memory.derive import background
 
@@ -83,7 +83,7 @@ def _make_embedded(made, dump_token):
 
     # As after a power cut: the journal has the last writes, and the store files do not.
     copy_privately(made / "vault/stores", NEUTRAL / "behind")
-    with patch.object(journal, "trim"), open_in(made) as vault:
+    with patch.object(opened, "trim_journal"), open_in(made) as vault:
         history.write_last(vault)
         expected |= _hand_out(vault, made)
     for name, path in files_in(made).items():
@@ -120,7 +120,7 @@ def _make_cluster(made, dump_token, server):
         expected = _live(vault, home)
 
     # As after a node's death: the journal has the last writes, and the snapshots do not.
-    with patch.object(journal, "trim", return_value=False), open_in(home, **site) as vault:
+    with patch.object(node, "trim_journal", return_value=False), open_in(home, **site) as vault:
         history.write_last(vault)
         people = history.begin_a_store(vault)
         expected |= _hand_out(vault, home)

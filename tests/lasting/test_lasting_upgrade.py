@@ -49,9 +49,11 @@ def test_it_is_mined_again_and_loses_nothing(old):
 def test_an_upgrade_that_is_cut_off_after_every_step_comes_to_the_same(old, monkeypatch):
     commit = Steps.commit
 
-    def once(*arguments):
-        commit(*arguments)
-        raise Killed
+    def once(steps, action, operation):
+        result, has_changed = commit(steps, action, lambda work: (operation(work), work.has_changes))
+        if has_changed:
+            raise Killed
+        return result
 
     for steps in count():
         with old.open() as vault, monkeypatch.context() as patch:

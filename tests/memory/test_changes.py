@@ -414,15 +414,20 @@ def test_with_no_model_only_an_announced_change_is_linked(memory, earlier, later
 def test_a_doubt_puts_the_later_statement_first_until_it_is_settled_or_forgotten(memory, judge):
     judge.certainty = 0.4
     tell(memory, (1, GRAZ), (5, LINZ))
-    assert list(marks(memory, "Graz").items()) == [("m5", None), ("m1", None)]
-    assert list(marks(memory, "Graz", session="s1")) == ["m1"]
+    assert list(marks(memory, "Graz?").items()) == [("m5", None), ("m1", None)]
+    assert (
+        list(marks(memory, "Graz?", session="s1"))
+        == ["m1"]
+        == list(marks(memory, GRAZ))[:1]
+        == list(marks(memory, "Graz"))
+    )
     memory.unlink(memory.links()[0].id)
-    assert list(marks(memory, "Graz")) == ["m1"]
+    assert list(marks(memory, "Graz?")) == ["m1"]
 
     tell(memory, (7, WELS))
-    assert list(marks(memory, "Linz")) == ["m7", "m5"]
+    assert list(marks(memory, "Linz?")) == ["m7", "m5"]
     memory.forget(message_id="m7")
-    assert list(marks(memory, "Linz")) == ["m5"]
+    assert list(marks(memory, "Linz?")) == ["m5"]
 
 
 def test_with_no_model_a_reversed_decision_gives_way_to_its_reversal(memory):

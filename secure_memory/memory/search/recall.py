@@ -128,9 +128,9 @@ class Ranking:
     def _in_force_first(self, found: Iterator[tuple[int, Row]]) -> Iterator[tuple[int, Row]]:
         shown: set[int] = set()
         for place, row in found:
-            later = [*self._successors(row)]
-            if not later and len(shown) < _MOST_DOUBTED:
-                later = [*self._first_allowed(changes.doubted_by(self._work, row["id"]))]
+            later = [*self._successors(row)] or (
+                self._doubting(row) if len(shown) < _MOST_DOUBTED and not self._exact[place] else []
+            )
             for one in (*later, row):
                 if one["id"] not in shown and not (one is not row and _only_quotes(one, shown)):
                     shown.add(one["id"])
@@ -149,6 +149,15 @@ class Ranking:
             for successor in self._first_allowed([*json.loads(new["sources"])[-1:] * new["derived"], new["id"]]):
                 self._sought[successor["id"]] = terms.fold(new["text"][:_SHORTEST_EXCERPT])
                 yield successor
+
+    def _doubting(self, row: Row) -> list[Row]:
+        """What may have outdated a short hit. That matters for a question, and not where words are looked up."""
+        if not (self._query.is_personal or "?" in self.text) or not (
+            later := changes.doubted_by(self._work, row["id"])
+        ):
+            return []
+        text = searchable(row)
+        return [] if len(text) > _ONE_THOUGHT or self.text in text else [*self._first_allowed(later)]
 
     def _first_allowed(self, items: list[int]) -> Iterator[Row]:
         if items:
