@@ -21,7 +21,6 @@ from secure_memory._core.lifecycle.policies import Policies
 from secure_memory._core.lifecycle.rotation import Keys
 from secure_memory._core.proof.audit import Audit
 from secure_memory._core.proof.receipts import Receipts
-from secure_memory._core.store.file import wipe_freed_memory
 from secure_memory.language import models
 from secure_memory.memory.derive.background import Background
 from secure_memory.memory.memory import Memory
@@ -66,7 +65,7 @@ class Vault:
         wipe_memory: bool = False,
     ) -> Self:
         """Create a vault and its keyring, each in an empty directory or database. The arguments are those of `open`."""
-        _apply_settings(max_open_stores, wipe_memory)
+        opening.apply_settings(max_open_stores, wipe_memory)
         at = opening.site(path, keyring, database)
         return cls._over(opening.create(at, Custody(passphrase, hsm), max_open_stores))
 
@@ -88,7 +87,7 @@ class Vault:
         `passphrase` or `hsm` opens a keyring that is under one. Each open store costs three file descriptors.
         `wipe_memory` has SQLCipher wipe all memory that it frees, for the whole process, at a cost in speed.
         """
-        _apply_settings(max_open_stores, wipe_memory)
+        opening.apply_settings(max_open_stores, wipe_memory)
         at = opening.site(path, keyring, database)
         return cls._over(opening.open_existing(at, Custody(passphrase, hsm), max_open_stores))
 
@@ -255,9 +254,3 @@ class Vault:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def _apply_settings(max_open_stores: int, wipe_memory: bool) -> None:
-    inputs.check_count(max_open_stores, "max_open_stores")
-    if wipe_memory:
-        wipe_freed_memory()

@@ -76,7 +76,7 @@ def test_a_passphrase_file_gives_the_same_passphrase(cli, monkeypatch, encoding)
 
 def test_wiping_memory_reaches_sqlcipher(cli, vault, monkeypatch):
     calls = []
-    monkeypatch.setattr("secure_memory.vault.wipe_freed_memory", lambda: calls.append("wipe"))
+    monkeypatch.setattr("secure_memory._core.lifecycle.opening.wipe_freed_memory", lambda: calls.append("wipe"))
     cli("tenants")
     monkeypatch.setenv("SECURE_MEMORY_WIPE_MEMORY", "1")
     cli("tenants")

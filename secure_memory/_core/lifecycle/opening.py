@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from secure_memory._base import clock, files
-from secure_memory._base.inputs import check_path, is_postgres_url
+from secure_memory._base.inputs import check_count, check_path, is_postgres_url
 from secure_memory._core.control import recovery
 from secure_memory._core.control.database import Sql
 from secure_memory._core.control.log import Log, parse_event
@@ -21,6 +21,7 @@ from secure_memory._core.keys.ledger import Ledger
 from secure_memory._core.keys.providers import Custody
 from secure_memory._core.keys.storage import KeyringDirectory, KeyringStorage
 from secure_memory._core.lifecycle.snapshot import clear_abandoned_scratch
+from secure_memory._core.store.file import wipe_freed_memory
 from secure_memory.crypto import mlkem
 from secure_memory.errors import AlreadyExists, ControlDamaged, InvalidInput
 
@@ -61,6 +62,12 @@ def cluster_keyring(keyring: object, database: object) -> KeyringStorage:
     from secure_memory._core.keys.postgres import KeyringDatabase
 
     return KeyringDatabase(str(keyring))
+
+
+def apply_settings(max_open_stores: int, wipe_memory: bool) -> None:
+    check_count(max_open_stores, "max_open_stores")
+    if wipe_memory:
+        wipe_freed_memory()
 
 
 @contextmanager
