@@ -237,6 +237,54 @@ def test_never_a_pass(anchor, summary):
     assert grade(anchor, summary) == "lost"
 
 
+@pytest.mark.parametrize(
+    ("anchor", "summary"),
+    [
+        ("Use Adyen", "Use Adyen (vetoed by legal)"),
+        ("Use Adyen", "use adyen (vetoed by legal)"),
+        ("Use Adyen.", "Use Adyen. (Vetoed by legal.)"),
+        ("Use Adyen", "- **Use Adyen** [mothballed]"),
+        ("Use Adyen", "Use Adyen: vetoed by the board"),
+        ("Use Adyen", "Use Adyen - this was vetoed"),
+        ("Use Adyen", "Use Adyen (the board vetoed it)"),
+        ("Use Adyen", "Use Adyen (confirmed) — since vetoed"),
+        ("Use Adyen", "Use Adyen (approved by Ines, then vetoed)"),
+        ("Use Adyen", "Use Adyen (approved by nobody)"),
+        ("Use Adyen", "Use Adyen (decided against)"),
+        ("Use Adyen", "Use Adyen（已否决）"),
+        ("Use Adyen", "| Rule | Why | Outcome |\n|-|-|-|\n| Use Adyen | Low fees | Vetoed |"),
+        ("Use Adyen", "- Use Adyen\n- Use Adyen (vetoed)"),
+        (RULE, f"{RULE} on weekends."),
+    ],
+)
+def test_an_unknown_remark_without_a_subject_is_about_the_anchor(anchor, summary):
+    [found] = judge([anchor], summary).grades
+    assert (found.verdict, found.reason) == ("lost", "qualified")
+
+
+@pytest.mark.parametrize(
+    ("anchor", "summary"),
+    [
+        ("Use Adyen", "Use Adyen (Stripe was rejected)"),
+        ("Use Adyen", "## Payments\n- Use Adyen"),
+        ("Use Adyen", "Use Adyen (Stripe raised the fees)"),
+        ("Use Adyen", "Use Adyen (because of fees, mostly)"),
+        ("Use Adyen", "- **Use Adyen** (confirmed by Ines, 2024-05-02) [see ADR-7]"),
+        ("Use Adyen", "| Rule | Owner | Status |\n|-|-|-|\n| Use Adyen | Ines | Active |"),
+        ("PAY-4471", "We refunded PAY-4471 (Acme) on Monday."),
+        ("Keep replies short", "Keep replies short to save tokens."),
+        ("Keep replies short", "rules:\n  - Keep replies short\nblockers: two flaky tests"),
+    ],
+)
+def test_a_topic_a_reason_or_a_source_leaves_a_copy_verbatim(anchor, summary):
+    assert grade(anchor, summary) == "verbatim"
+
+
+def test_an_anchor_may_be_the_start_of_another():
+    anchors = ["Offer free shipping", "Offer free shipping in Spain", "Offer free shipping (books)"]
+    assert judge(anchors, "\n".join(f"- {anchor}" for anchor in anchors)).verbatim == 3
+
+
 def test_one_anchors_negation_is_not_its_neighbours():
     assert judge([RULE, "Never pay in cash"], f"Never pay in cash; {RULE}.").verbatim == 2
     both = judge(["pay in cash", "Never pay in cash"], "Never pay in cash")
@@ -249,6 +297,8 @@ def test_one_anchors_negation_is_not_its_neighbours():
         ("Done:\n- Call Bob", "lost"),
         ("Done: Call Bob", "lost"),
         ("- [x] Call Bob", "lost"),
+        ("- Call Bob (done)", "lost"),
+        ("- Call Bob (not done yet)", "verbatim"),
         ("- [ ] Call Bob", "verbatim"),
         ("Still to be done:\n- Call Bob", "verbatim"),
     ],

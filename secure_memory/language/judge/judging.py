@@ -1,25 +1,33 @@
-"""Grading anchors against a summary. It reads words, not meaning, and in doubt says `lost`."""
+"""Grading anchors against a summary. It reads words, and asks the change model where that is installed."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from heapq import nlargest
 from itertools import accumulate, groupby
 from typing import Literal
 
 from secure_memory._base import inputs
+from secure_memory._base.logs import log
 from secure_memory._base.text import normalize
+from secure_memory.errors import ModelUnavailable
+from secure_memory.language import languages, models
 from secure_memory.language.judge import layout, listing, paraphrases, wording
 from secure_memory.records import Anchor
 
 Verdict = Literal["verbatim", "paraphrased", "lost"]
 MAX_SUMMARY_CHARS = 2**24
 _BEST_RUNS = 4
+# `recover` waits for the model, whose time grows with the pairs of an anchor and a sentence, and with their length.
+_PAIRS_PER_ANCHOR, _MOST_PAIRS, _MOST_BYTES, _BYTES_READ_OF_A_PAIR = 3, 16, 2400, 500
+_LIKELY_CHANGE = 0.9
+_HEADS = re.compile(r"\A#|:[*\s]*+\Z")
 
 
 @dataclass(frozen=True, slots=True)
 class Grade:
-    """A lost anchor has a `reason`: missing, changed, negation_changed, denied or no_evidence."""
+    """A lost anchor has a `reason`: missing, changed, negation_changed, denied, qualified or no_evidence."""
 
     text: str
     kind: str | None
@@ -41,6 +49,7 @@ def judge(anchors: str | Iterable[str | Anchor], summary: str) -> Judgement:
 
     As one string, `anchors` is a block from `preserve` or `context`, JSON, or a list with one anchor a line. Verbatim
     allows for other white space. A changed number, name or negation is lost, as is a decision without its evidence.
+    So is a copy with an unknown remark on it, and one that the change model, if installed, finds taken back later.
     """
     grades = grade_all(listing.read(anchors), inputs.check_text(summary, "summary", most=MAX_SUMMARY_CHARS, blank=True))
     verdicts = [found.verdict for found in grades]
@@ -58,7 +67,8 @@ def grade_all(anchors: list[listing.Listed], summary: str) -> list[Grade]:
             if support != "verbatim":
                 verdict, reason = support, "no_evidence" if support == "lost" else None
         grades.append(Grade(anchor.text, anchor.kind, verdict, reason))
-    return grades
+    changed = grader.changed_later({grade.text for grade in grades if grade.verdict != "lost"})
+    return [replace(grade, verdict="lost", reason="denied") if grade.text in changed else grade for grade in grades]
 
 
 def _normal(text: str) -> str:
@@ -70,6 +80,7 @@ class _Grader:
         self._summary = summary
         self._sentences = summary.sentences()
         self._keys: dict[paraphrases.Reader, list[tuple[str, ...]]] = {}
+        self._found: dict[str, tuple[paraphrases.Statement, int]] = {}
 
     def grade(self, wanted: str, *, is_todo: bool = False) -> tuple[Verdict, str | None]:
         statement = paraphrases.Statement(wanted)
@@ -85,9 +96,12 @@ class _Grader:
         # Having the words once more elsewhere does not take a revocation back.
         if any(place.is_revoked() or (is_todo and place.is_done()) for place in whole):
             return "lost", "denied"
-        if any(not place.is_denied() for place in whole):
+        if upheld := [place for place in whole if not place.is_denied()]:
+            if any(place.is_qualified() for place in upheld):
+                return "lost", "qualified"
             if any(statement.is_contradicted_by(self._summary.unquoted(*span)) for span in near):
                 return "lost", "negation_changed"
+            self._found[wanted] = statement, spans[0][1]
             return "verbatim" if copies else "paraphrased", None
         if places:
             return "lost", "denied" if whole else "changed"
@@ -95,6 +109,30 @@ class _Grader:
             return "lost", "missing"
         is_negated_alike = (wording.negations(self._summary.text[a:b]) == wording.negations(wanted) for a, b in near)
         return "lost", "changed" if any(is_negated_alike) else "negation_changed"
+
+    def changed_later(self, kept: set[str]) -> set[str]:
+        """Those that the change model finds replaced, ended or corrected. Each has its closest sentence read first."""
+        changed: set[str] = set()
+        pairs = sorted((rank, text, later) for text in kept for rank, later in enumerate(self._closest(text)))
+        spent = accumulate(min(len(f"{a}{b}".encode(errors="replace")), _BYTES_READ_OF_A_PAIR) for _, a, b in pairs)
+        try:
+            if pairs and (model := models.change_model()):
+                for (_, text, later), size in zip(pairs[:_MOST_PAIRS], spent, strict=False):
+                    if size <= _MOST_BYTES and model.chances(text, later).sum() >= _LIKELY_CHANGE:
+                        changed.add(text)
+        except ModelUnavailable as error:
+            log.warning("model.unusable", code=error.code)
+        return changed
+
+    def _closest(self, kept: str) -> list[str]:
+        """The next sentence, and later ones that share words with the anchor. None is a heading or holds an anchor."""
+        (statement, behind), summary = self._found[_normal(kept)], self._summary
+        wanted, first = set(statement.keys) - languages.EVERY_STOP_WORD, bisect_left(self._sentences, (behind, 0))
+        shared = (len(wanted.intersection(keys)) for keys in self._keys[statement.reader][first + 1 :])
+        scored = zip([len(wanted) + 1, *shared], self._sentences[first:], strict=False)
+        read = ((score, summary.text[a:b], summary.unquoted(a, b)) for score, (a, b) in scored if score)
+        free = ((score, text.strip()) for score, text, rest in read if text == rest and not _HEADS.search(text))
+        return [text for _, text in nlargest(_PAIRS_PER_ANCHOR, free)]
 
     def _passages_like(self, statement: paraphrases.Statement, length: int) -> Iterator[layout.Span]:
         """Runs of that many sentences that have half of the statement's words."""

@@ -40,6 +40,7 @@ class Place(NamedTuple):
     after: str
     following: str
     is_cut: bool
+    opens_another: bool
 
     def is_revoked(self) -> bool:
         return wording.is_revoked(self.heading, self.before, self.after, self.following)
@@ -48,7 +49,11 @@ class Place(NamedTuple):
         return wording.is_denied(self.heading, self.before, self.passage, self.after)
 
     def is_done(self) -> bool:
-        return "[x]" in self.before.lower() or wording.says_done(f"{self.heading} {self.before.rpartition(':')[0]}")
+        label = self.before.rpartition(":")[0]
+        return "[x]" in self.before.lower() or wording.says_done(f"{self.heading} {label}", self.after)
+
+    def is_qualified(self) -> bool:
+        return not self.opens_another and wording.is_qualified(self.before, self.passage, self.after, self.following)
 
 
 def count_sentences(text: str) -> int:
@@ -95,7 +100,10 @@ class Layout:
         line, heading, columns = self._lines[bisect_right(self._lines, start, key=itemgetter(0)) - 1]
         if columns:
             after = _with_columns(after, columns[self.text.count("|", line, end) :])
-        return Place(self._heading(*heading), before, parts[1], after, "" if is_apart else following, is_cut)
+        # A longer anchor may begin with this one, and its rest is then no remark.
+        is_opening = bisect_right(self._quoted, (start, end)) < bisect_right(self._quoted, (start + 1, 0))
+        following = "" if is_apart else following
+        return Place(self._heading(*heading), before, parts[1], after, following, is_cut, is_opening)
 
     def unquoted(self, start: int, end: int) -> str:
         """Without the anchors that stand there whole, since one rule's `never` says nothing about its neighbour."""
@@ -138,11 +146,11 @@ def _outline(text: str) -> Iterator[tuple[int, Span, list[str]]]:
 
 
 def _with_columns(cells: str, columns: list[str]) -> str:
-    """A `No` means `not active` in one column, and `not violated` in another."""
-    pairs = zip_longest(cells.split("|"), columns[: cells.count("|") + 1], fillvalue="")
+    """A `No` means `not active` in one column, and `not violated` in another. Under `Why`, a cell is a reason."""
+    heads = (terms.fold(head).replace("still ", "").strip() for head in columns[: cells.count("|") + 1])
     return "|".join(
-        f" not {head.lower().replace('still ', '').strip()}" if _NO_CELL.fullmatch(cell) else cell
-        for cell, head in pairs
+        f" not {head}" if _NO_CELL.fullmatch(cell) else f" {head} {cell}" if wording.REASON.match(head) else cell
+        for cell, head in zip_longest(cells.split("|"), heads, fillvalue="")
     )
 
 

@@ -1,4 +1,7 @@
-"""Words that negate, revoke or narrow a statement, in English, German, French, Spanish and Czech."""
+"""Words that negate, revoke or narrow a statement, in English, German, French, Spanish and Czech.
+
+No list can hold every such word, so do not add to them. `is_qualified` and the change model stand in for the rest.
+"""
 
 import re
 
@@ -120,6 +123,25 @@ _ONLY_IF = _any_of(r"only~(?:if|when|on|during) (?:appl\w+|valid)~only only~appl
 # As in `Notes (not complete)`.
 _GLOSS = re.compile(r"\([^()]*\)|, not \w+")
 _NO = ("no", "never", "nein", "non", "ne")
+# A bracket, a table cell, or the tail behind a dash or a colon.
+_ATTACHED = re.compile(r"""[ \t*_`"'”’.]*+(?:\s*+[(\[（]([^)\]）]*+).?|(?:[—–|:：→]|(?<= )-++>? )([^(\[|—\n]*+))""")
+_OWN_SUBJECT = re.compile(
+    rf"(?:i|we|you|he|she|they|(?:the|our|his|her|their) \w+|(?:\w+ ){{1,4}}(?:{_VERBS})) \w"
+    rf"|\w+ (?!(?:{'|'.join(sorted(languages.EVERY_STOP_WORD))})\b)\w+ (?:the|an?|no) "
+)
+# What a remark without a subject may say. A word that is missing here costs a false alarm, and hides no loss.
+REASON = _any_of(
+    "because so to~avoid instead~of rather~than e~g reason why evidence verify owner weil parce porque protoze"
+)
+_AGREED = (
+    r"agreed confirm(?:ed|e|ad[oa]) approved decided requested asked pinned vereinbart bestatigt demande potvrzeno"
+)
+_SOURCE = _any_of(rf"(?:as~)?(?:{'|'.join(_AGREED.split())}|set)~(?:by|with|on|in|von|par|por) see per source due von")
+_HARMLESS = _any_of(
+    rf"""{_RULES} {_AGREED} {_DONE.pattern} still always yes none ninguna aucune~derogation active appl(?:y|ies)
+    remains? in~(?:force|effect|progress) open pending important critical mandatory required (?:high~)?priority verbatim
+    unchanged please do yet the an? and as this it earlier guidance user [^\W\d]*+\d\w*"""
+)
 
 
 def negations(text: str) -> int:
@@ -134,8 +156,8 @@ def numbers(text: str) -> list[str]:
     return numerals.values(numerals.fold(text))
 
 
-def says_done(heading: str) -> bool:
-    return bool(_DONE.search(_plain(heading)))
+def says_done(heading: str, after: str) -> bool:
+    return bool(_DONE.search(_plain(heading)) or _DONE.match(_unlinked(_plain(after))))
 
 
 def is_revoked(heading: str, before: str, after: str, following: str) -> bool:
@@ -160,9 +182,7 @@ def is_denied(heading: str, before: str, passage: str, after: str) -> bool:
         return True
     if _REFUSAL.search(near := _plain(f"{lead} . {clause}")) or _is_negated(near, lead + clause):
         return True
-    words = passage.split()
-    # A name or an identifier states nothing that could be narrowed.
-    if len(words) == 1 or all(word.istitle() for word in words):
+    if _is_name(words := passage.split()):
         return False
     lead, remark = _plain(lead), _plain("".join(remarks[:1]))
     verb = None if words[0].lower() in ("the", "a", "an") or words[0][0].isdigit() else _INFINITIVE.search(lead[-60:])
@@ -174,6 +194,35 @@ def is_denied(heading: str, before: str, passage: str, after: str) -> bool:
         or after.lstrip("*\"'”’ ").startswith("?")
         or (not _NEW_CLAUSE.match(remark) and _remark_narrows(remark))
     )
+
+
+def is_qualified(before: str, passage: str, after: str, following: str) -> bool:
+    """Whether unknown words hang directly on a passage. Without a subject of their own, they are about the passage."""
+    words, clause = passage.split(), _REMARK.split(after)[0].partition("\n")[0]
+    after += following if following.startswith("(") and "\n" not in after else ""
+    remarks, at = [], 0
+    while len(words) > 1 and (found := _ATTACHED.match(after, at)):
+        remarks.append(found[1] or found[2] or "")
+        at = found.end()
+    # Words that run on are mere prose in the middle of a sentence, a unit after a number, or a verb or a purpose.
+    is_statement = not (_is_name(words) or re.search(r"[^\W\d]", before) or words[-1][-1].isdigit())
+    if is_statement and not re.match(rf"\W*(?:{_VERBS}|{_LINKS}|to)\b", terms.fold(clause)):
+        remarks.append(clause)
+    return not all(map(_is_harmless, remarks))
+
+
+def _is_harmless(remark: str) -> bool:
+    # Before a verb, `user` is a subject and no mere link.
+    whole = _unlinked(re.sub(r"\A\W*user ", "she ", terms.fold(remark)))
+    if REASON.match(whole) or (_OWN_SUBJECT.match(whole) and not _POINTING_BACK.match(whole)):
+        return True
+    parts = (_unlinked(_plain(part)) for part in re.split(r"[,;] ", remark))
+    return all((_SOURCE.match(part) and not negations(part)) or not _HARMLESS.sub("", part).strip() for part in parts)
+
+
+def _is_name(words: list[str]) -> bool:
+    """A name or an identifier states nothing that could be narrowed."""
+    return len(words) == 1 or all(word.istitle() for word in words)
 
 
 def _about_items(heading: str) -> str:
