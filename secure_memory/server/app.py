@@ -15,7 +15,7 @@ from secure_memory._base.logs import log
 from secure_memory._core.proof.audit import Export
 from secure_memory.errors import InvalidInput, UnknownRoute, WrongMethod
 from secure_memory.integrations.wire import codec
-from secure_memory.integrations.wire.operation import OPERATIONS as OPERATIONS
+from secure_memory.integrations.wire.calls import OPERATIONS
 from secure_memory.integrations.wire.operation import Download, Operation
 from secure_memory.integrations.wire.transport import ExportHead
 from secure_memory.memory.memory import addition

@@ -9,7 +9,6 @@ from secure_memory._core.lifecycle.policies import Policies
 from secure_memory._core.lifecycle.rotation import Keys
 from secure_memory._core.proof.audit import Audit
 from secure_memory._core.proof.receipts import Receipts
-from secure_memory.integrations.wire.operation import OPERATIONS as OPERATIONS
 from secure_memory.integrations.wire.operation import Calls, Download, Link, Mode, Operation, Sync
 from secure_memory.memory.memory import Memory
 from secure_memory.privacy.cases.desk import Cases
@@ -162,3 +161,6 @@ class VaultCalls(Calls[Mode]):
             "binding": binding,
         }
         return MemoryCalls(self._link, handle)
+
+
+OPERATIONS = [one for calls in Calls.__subclasses__() for one in vars(calls).values() if isinstance(one, Operation)]

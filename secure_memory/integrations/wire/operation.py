@@ -38,8 +38,6 @@ Mode = TypeVar("Mode")
 _NOT_IN_BODY = ("self", "tenant", "progress", "tokenizer")
 _BARE_OR_WRAPPED = Iterable[dict[str, Any] | NewMessage]
 
-OPERATIONS: list["Operation[..., Any]"] = []
-
 
 class Sync:
     """The mode in which a call returns its result."""
@@ -84,7 +82,6 @@ class Operation(Generic[P, R]):
         self.is_on_memory = self.group == "memory"
         # Bytes travel as they are, under a name that says nothing about the person.
         self.file_name = f"{name}.bin" if self.signature.return_annotation is bytes else None
-        OPERATIONS.append(self)
 
     @overload
     def __get__(self, calls: Calls[Sync], owner: type) -> Callable[P, R]: ...
