@@ -1,31 +1,43 @@
 """Sharing a context's room among its quoted sections."""
 
 import heapq
+import json
 from collections.abc import Iterable, Iterator
 from operator import attrgetter
 
 from secure_memory._base import clock
 from secure_memory._core.store.work import Work
-from secure_memory.memory.context import answering, outdated
+from secure_memory.language.reading import label
+from secure_memory.language.statements import says_several_things
+from secure_memory.memory import entries
+from secure_memory.memory.changes import Changes
+from secure_memory.memory.context import quoting
 from secure_memory.memory.context.earlier import Earlier
-from secure_memory.memory.context.quoting import Line
+from secure_memory.memory.context.quoting import Line, quoted
 from secure_memory.memory.context.remembered import Remembered
-from secure_memory.memory.context.summaries import ABOUT, EARLIER, IN_FORCE
+from secure_memory.memory.context.summaries import ABOUT, EARLIER, IN_FORCE, WRITTEN
 from secure_memory.memory.context.turns import Latest, Turns, cost_of
+from secure_memory.memory.rows import body_of, said_at
+from secure_memory.memory.search.excerpt import excerpt
 from secure_memory.memory.search.recall import Ranking
 
 CORE_CHARS = 3500
-SECTIONS = (outdated.CORE, ABOUT, "Remembered", IN_FORCE, answering.SECTION, EARLIER)
+CORE, ANSWERS = "Core", "For this question"
+SECTIONS = (CORE, ABOUT, "Remembered", IN_FORCE, ANSWERS, EARLIER)
 _WORTH = attrgetter("worth")
 _SHARE_OF_LATEST, _SHARE_WORTH_REFILLING, _MISSES_UNTIL_FULL = 0.25, 0.1, 20
 # Of the room that is left when each has its turn. Their other lines then compete with everything else.
 _SHARE_OF_ANSWERS, _SHARES_OF_OPENINGS = 0.8, {ABOUT: 0.15, IN_FORCE: 0.35}
 _DAY_HEADING = len("### 2000-01-01\n")
+_USE_RECALL = "[use recall for what is in force]"
+_MOST_LINES, _SHORTEST_EXCERPT = 200, 250
+# An assistant's answers are long, and each would take the room of several of the person's statements.
+_LONGEST, _LONGEST_OF_MACHINES = 900, 500
 
 
 def choose(work: Work, turns: Turns, session: str, room: int, ranking: Ranking | None) -> tuple[list[Line], Latest]:
     remembered, earlier, page = Remembered.of(work), Earlier.of(work), _Page(work, room)
-    page.fill((line._replace(section=outdated.CORE, order=(line.items[0],)) for line in remembered.core), CORE_CHARS)
+    page.fill((line._replace(section=CORE, order=(line.items[0],)) for line in remembered.core), CORE_CHARS)
     core = {line.items[-1] for line in page.lines}
     others = [line for line in remembered.core + remembered.others if line.items[-1] not in core and line not in page]
     others.sort(key=_WORTH, reverse=True)
@@ -40,7 +52,7 @@ def choose(work: Work, turns: Turns, session: str, room: int, ranking: Ranking |
 
     if ranking:
         shown = {turn.item for turn in latest.turns if turn.is_whole} | page.items
-        page.fill(answering.lines(ranking, page.room, shown), int(page.room * _SHARE_OF_ANSWERS), most_misses=3)
+        page.fill(_answers(ranking, page.room, shown), int(page.room * _SHARE_OF_ANSWERS), most_misses=3)
     # What someone asked to have remembered counts for more than what was only said.
     kept_back = min(page.room // 2, sum(len(line.text) + 1 for line in others))
     for section, share in _SHARES_OF_OPENINGS.items():
@@ -74,7 +86,7 @@ class _Page:
 
     def fill(self, ranked: Iterable[Line], most_chars: int, most_misses: int = _MISSES_UNTIL_FULL) -> None:
         stop = max(0, self.room - most_chars)
-        for line in outdated.marked(self._work, ranked):
+        for line in _marked(self._work, ranked):
             if line in self:
                 continue
             headings: dict[tuple[str, int | None], int] = {(line.section, None): len(line.section) + 4}
@@ -85,7 +97,7 @@ class _Page:
                 self.lines.append(line)
                 self._headings.update(headings)
                 self._texts.add(line.text.partition(": ")[2])
-                self._answers |= {line.items[-1]: line.text} if line.section == answering.SECTION else {}
+                self._answers |= {line.items[-1]: line.text} if line.section == ANSWERS else {}
             elif not (most_misses := most_misses - 1):
                 break
 
@@ -106,3 +118,47 @@ def _unsummarised(work: Work, turns: Turns, session: str, earlier: Earlier, star
     for score, _, item, at in heapq.merge(own, others, reverse=True):
         if (turn := turns.get(work, item, 512)) and turn.own_line:
             yield Line(score, turn.own_line, [item], EARLIER, (at, item, 0), at // clock.DAY_MICROS)
+
+
+def _marked(work: Work, lines: Iterable[Line]) -> Iterator[Line]:
+    """Nothing outdated is shown without what is in force. Where a section says what holds, that takes its place."""
+    changes = Changes.of(work)
+    for line in lines:
+        label, _, words = line.text.partition(": ")
+        found = changes.in_words(work, line.items[-1], words, is_reworded=label == f"> {WRITTEN}")
+        if not found:
+            yield line
+            continue
+        if line.section in (ABOUT, IN_FORCE):
+            for new in (old.in_force for old in found):
+                at, items = said_at(new), [new["id"], *json.loads(new["sources"])[-1:] * new["derived"]]
+                text = quoted(new["fields"].get("by", "remembered"), new["text"])
+                yield Line(line.worth, text, items, line.section, (at, items[-1], 0), at // clock.DAY_MICROS)
+            if not says_several_things(words):
+                continue
+        # The core is in every context, so no message may get its own words in there.
+        notes = dict.fromkeys(
+            quoting.in_force(old) for old in found if line.section != CORE or not old.in_force["derived"]
+        )
+        items = [*(old.in_force["id"] for old in found), *line.items]
+        yield line._replace(text=" ".join([f"{label}, outdated: {words}", *(notes or [_USE_RECALL])]), items=items)
+
+
+def _answers(ranking: Ranking, room: int, shown: set[int]) -> Iterator[Line]:
+    """The lines that answer the query, best first, without the items that are `shown`."""
+    seen = {" ".join(ranking.text.split())}
+    now, most = clock.to_micros(clock.now()), max(_SHORTEST_EXCERPT, room // 3)
+    for number, (row, is_machines) in zip(range(_MOST_LINES), ranking.rows_for_a_context(), strict=False):
+        if row["id"] in shown:
+            continue
+        if "raw" in row:
+            reading, origin, text = ranking.words_of(row, min(most, _LONGEST_OF_MACHINES if is_machines else _LONGEST))
+            whose, at = label(origin, reading.speaker), clock.from_micros(row["at"], row["utc_offset"])
+            if origin in ("host", "thinking"):
+                continue
+        else:
+            text = excerpt(body_of(row)["text"], ranking.features.needles, min(most, _LONGEST))
+            whose, at = entries.label(row, now), clock.from_micros(row["valid_from"])
+        if text and (plain := " ".join(text.split())) not in seen:
+            seen.add(plain)
+            yield Line(-number, quoted(f"{at.date()} {whose}", plain), [row["id"]], ANSWERS, (number,))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from secure_memory._core.store.work import Work
 from secure_memory.memory import progress
 from secure_memory.memory.changes import Changes
-from secure_memory.memory.context import outdated
+from secure_memory.memory.context import quoting
 from secure_memory.memory.context.turn import Turn, prepare
 from secure_memory.memory.rows import shown_raw
 from secure_memory.memory.search.index import IS_USERS
@@ -97,7 +97,7 @@ class Turns:
         turn = self._unmarked(work, item, most_chars)
         if not (turn and (found := self._changes.in_words(work, item, turn.line))):
             return turn
-        notices = tuple(map(outdated.notice, found))
+        notices = tuple(map(quoting.notice, found))
         return replace(
             turn,
             line="\n".join([turn.line.replace(": ", ", outdated: ", 1), *notices]),

@@ -68,7 +68,7 @@ class _Candidates:
     def __init__(
         self, index: Index, query: Query, hidden: NDArray[np.bool_], similarity: Scores | None, floor: float
     ) -> None:
-        self.index, self.query, self._hidden, self._similarity, self._floor = index, query, hidden, similarity, floor
+        self.index, self.query, self._similarity, self._floor = index, query, similarity, floor
         self.words, self.nearness = Words(index, query, hidden), _nearness_in_time(index, query)
         is_found = (self.words.own > 0) & (not self.words.is_accidental)
         if similarity is not None:

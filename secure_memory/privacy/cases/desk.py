@@ -13,7 +13,7 @@ from secure_memory._core.gate.gate import Gate
 from secure_memory.errors import ApprovalRequired, IllegalState, InvalidInput, NotFound
 from secure_memory.memory import entries
 from secure_memory.privacy import holds
-from secure_memory.privacy.cases import execution, mentions, model, planning
+from secure_memory.privacy.cases import execution, mentions, model
 from secure_memory.privacy.cases.model import BEFORE_APPROVAL, COPYING, Case, CaseKind, CaseState, Mention, Plan
 from secure_memory.privacy.export import holdings, package
 from secure_memory.privacy.passages import Terms, check_terms
@@ -107,7 +107,7 @@ class Cases:
     def plan(self, tenant: str, case_id: str) -> Plan:
         """A dry run: what an erasure would erase and retain today."""
         case = self._load(tenant, case_id, "case.plan")
-        planned = [planning.plan_store(self._gate, row) for row in planning.stores_in_scope(self._gate, case)]
+        planned = [execution.plan_store(self._gate, row) for row in execution.stores_in_scope(self._gate, case)]
         approvers = self._control.decided.tenants[case.row.tenant].policy.approvals.erasure
         is_erasure = case.fields["kind"] == "erasure"
         to_redact = model.describe(case).mentions.get("confirmed", 0) * is_erasure
@@ -169,7 +169,7 @@ class Cases:
         """Plan to supersede an entry with this text, once the rectification is approved."""
         inputs.check_id(entry_id, "entry id")
         text, case = check_note(text, "text"), self._load(tenant, case_id, "case.read", "in_review")
-        rows = planning.stores_in_scope(self._gate, case)
+        rows = execution.stores_in_scope(self._gate, case)
         holding = [row for row in rows if self._gate.inspect(row.id, lambda work: entries.is_current(work, entry_id))]
 
         def plan(_: Transaction, case: Dossier) -> None:
