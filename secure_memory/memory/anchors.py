@@ -88,7 +88,9 @@ def _outline(work: Work, anchor_id: str) -> Row:
 
 def _with_the_same_text(work: Work, prepared: Row) -> Row | None:
     text, among = as_anchor(prepared).text, "FROM anchors WHERE session IS :session AND kind = :kind ORDER BY id DESC"
-    is_same = work.compare(lambda: [as_anchor(row).text == text for row in work.stream(f"SELECT * {among}", prepared)])
+    is_same = work.without_seeing(
+        lambda: [as_anchor(row).text == text for row in work.stream(f"SELECT * {among}", prepared)]
+    )
     return next(compress(work.select(f"SELECT id, anchor_id, kind, status {among}", prepared), is_same), None)
 
 

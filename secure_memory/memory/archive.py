@@ -85,7 +85,7 @@ def add(work: Work, batch: list[Prepared], *, keep_conflicts: bool = False) -> A
     for prepared in (_under_policy(work, prepared) for prepared in batch):
         row, session = dict(prepared.row), prepared.row["session"]
         row["stored_at"] = clock.to_micros(work.now)
-        while (repeats := work.compare(partial(is_repeat, row))) is False:
+        while (repeats := work.without_seeing(partial(is_repeat, row))) is False:
             if not keep_conflicts:
                 raise MessageConflict
             row["message_id"] = id_beside(prepared.row["message_id"], row["message_id"], session, raw_of(row))
@@ -189,8 +189,9 @@ def _under_policy(work: Work, prepared: Prepared) -> Prepared:
 
 
 def rate_the_rest(work: Work) -> None:
-    with work.unshown():
-        save_ratings(work, [rated(row) for row in work.stream("SELECT * FROM messages WHERE importance IS NULL")])
+    """Until then they count as special, and so may be in quarantine."""
+    unrated = partial(work.stream, "SELECT * FROM messages WHERE importance IS NULL")
+    work.without_seeing(lambda: save_ratings(work, [*map(rated, unrated())]))
 
 
 def rated(row: Row) -> Prepared:

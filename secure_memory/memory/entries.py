@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from functools import partial
 from typing import Any, get_args
 
 from secure_memory._base import clock, inputs
@@ -33,6 +34,8 @@ SELECT * FROM (
 """
 _OUTLINES_WITH_END = _WITH_END.replace("FROM entries", "FROM entry_outlines")
 _NOT_ENDED = "NOT has_ended AND (ends IS NULL OR ends > :now)"
+
+_IS_CURRENT = f"WHERE entry_id = :wanted AND {_NOT_ENDED}"
 VALID = f"""CASE WHEN :moment IS NULL THEN (has_begun OR valid_from <= :now) AND {_NOT_ENDED}
     ELSE valid_from <= :moment AND status <> 'retired' AND (ends IS NULL OR ends > :moment) END"""
 TIMES = ("valid_from", "valid_until", "expires_at")
@@ -152,7 +155,7 @@ def move_back(work: Work, item: int, now: int) -> None:
         work.update("entries", item, **moved(row, now))
         index.replace(work, [item], [index.row_for_entry(row | moved(row, now), body_of(row))])
 
-    work.compare(redate)
+    work.without_seeing(redate)
 
 
 def insert_changed(work: Work, row: Row, body: dict[str, Any]) -> None:
@@ -230,10 +233,9 @@ def everything(work: Work) -> list[Entry]:
     return released(work, rows)
 
 
-def current(work: Reader, entry_id: str) -> Row:
-    """The outline of an entry that has not been superseded, quarantined or not."""
-    query = f"{_OUTLINES_WITH_END} WHERE entry_id = :wanted AND {_NOT_ENDED}"
-    for row in work.select(query, {"wanted": entry_id, "now": clock.to_micros(clock.now())}):
+def current(work: Work, entry_id: str) -> Row:
+    """An entry that has not been superseded."""
+    for row in work.select(f"{_WITH_END} {_IS_CURRENT}", {"wanted": entry_id, "now": clock.to_micros(clock.now())}):
         return row
     raise NotFound("No current entry has this id.")
 
@@ -245,31 +247,18 @@ def visible_by_id(work: Work, entry_id: str) -> Row:
 
 
 def is_current(work: Reader, entry_id: str) -> bool:
-    try:
-        return bool(current(work, entry_id))
-    except NotFound:
-        return False
+    query = f"{_OUTLINES_WITH_END} {_IS_CURRENT}"
+    return bool(work.select(query, {"wanted": entry_id, "now": clock.to_micros(clock.now())}))
 
 
 def correct(work: Work, entry_id: str, text: str) -> Entry:
     """Supersede an entry by one that differs in its text alone. The old one's mark keeps it out of summaries."""
-    row, now, whole = current(work, entry_id), clock.to_micros(work.now), "SELECT * FROM entries WHERE id = :id"
-    is_planned, notes = not row["has_begun"] and row["valid_from"] > now, dict[str, Any]()
-    # The notes of an entry in quarantine must not come out with its correction.
-    for old in map(body_of, [] if row["special"] and work.rules.hides_special else work.select(whole, row)):
-        notes = {name: old.get(name) for name in ("metadata", "rationale", "by")}
-        # What a derived entry gives as evidence is the statement that is now found wrong.
-        notes["evidence"] = None if row["derived"] else old.get("evidence")
-        notes["entities"] = [name for name in old["entities"] if name not in old["text"]]
-
-    def look() -> tuple[bool, list[int]]:
-        """Whether it was about live state, and the summaries that have its sentence from elsewhere too."""
-        [old] = map(body_of, work.select(whole, row))
-        quoted = inputs.encode_object({"": old["text"]}, "entry").partition(b":")[2].strip(b' "}')
-        repeats = work.values("SELECT id FROM summaries WHERE instr(body, ?)", (quoted,))
-        return old["live_state"], [item for (item,) in repeats]
-
-    is_live_state, repeats = work.compare(look)
+    row, now = current(work, entry_id), clock.to_micros(work.now)
+    old, is_planned = body_of(row), not row["has_begun"] and row["valid_from"] > now
+    notes: dict[str, Any] = {name: old.get(name) for name in ("metadata", "rationale", "by")}
+    # What a derived entry gives as evidence is the statement that is now found wrong.
+    notes["evidence"] = None if row["derived"] else old.get("evidence")
+    notes["entities"] = [name for name in old["entities"] if name not in old["text"]]
     prepared = prepare(
         text,
         kind=row["kind"],
@@ -279,13 +268,18 @@ def correct(work: Work, entry_id: str, text: str) -> Entry:
         message_ids=archive.ids_of(work, row["sources"]),
         importance=row["importance"] if row["score"] == rating.SCORE_OF_LABEL[row["importance"]] else None,
         core=row["tier"] == "core",
-        live_state=is_live_state,
+        live_state=old["live_state"],
         corrects=entry_id,
-        **notes,
+        # An officer may correct an entry in quarantine, whose notes must not come out with the correction.
+        **({} if row["special"] and work.rules.hides_special else notes),
     )
     prepared.row.update(moved(prepared.row, now), expires_at=row["expires_at"])
     start = prepared.row["valid_from"]
     work.update("entries", row["id"], valid_from=min(row["valid_from"], start), valid_until=start, status="corrected")
+    # The same sentence may have been said elsewhere too.
+    quoted = inputs.encode_object({"": old["text"]}, "entry").partition(b":")[2].strip(b' "}')
+    having = partial(work.values, "SELECT id FROM summaries WHERE instr(body, ?)", (quoted,))
+    repeats = work.without_seeing(lambda: [item for (item,) in having()])
     work.delete({"summaries": sorted({*repeats, *work.with_derived(json.loads(row["sources"]))["summaries"]})})
     return remember(work, prepared)
 

@@ -117,7 +117,7 @@ def _store_entries(batch: list[notes.Incoming], renamed: dict[str, str], work: W
     counts: _Counts = Counter()
     for incoming in batch:
         is_stored = _unless_refused(
-            partial(work.compare, partial(notes.store, work, incoming, renamed, counts)), counts
+            partial(work.without_seeing, partial(notes.store, work, incoming, renamed, counts)), counts
         )
         if is_stored is not None:
             counts["entries" if is_stored else "skipped"] += 1

@@ -35,7 +35,7 @@ def shown_raw(work: Work, message: Row) -> dict[str, Any]:
     if len(message["raw"]) > _LONGEST_ANSWER_BYTES or not (value := named_secrets.bare_value(text_of(raw))):
         return raw
     before = partial(work.select, "SELECT * FROM messages WHERE session = :session AND place = :place - 1", message)
-    if work.compare(lambda: any(named_secrets.is_asked_for(text_of(raw_of(row))) for row in before())):
+    if work.without_seeing(lambda: any(named_secrets.is_asked_for(text_of(raw_of(row))) for row in before())):
         return dict(masking.map_strings(raw, lambda _, text: text.replace(value, masking.MASK)))
     return raw
 

@@ -1,9 +1,10 @@
 """Gathering the single messages that arrive during one commit, to store them in one thread with the next."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Hashable, Sequence
+from collections.abc import Callable, Coroutine, Hashable
 from contextvars import Context
 from functools import partial
+from itertools import zip_longest
 
 from secure_memory._base.logs import log
 from secure_memory._core.gate.gate import Call
@@ -46,17 +47,19 @@ class Batches:
         del self._waiting[lane]
 
     async def _answer(self, lane: Hashable, batch: list[_Request]) -> None:
-        loop = asyncio.get_running_loop()
+        loop, outcomes = asyncio.get_running_loop(), list[Addition | Exception]()
 
-        def tell(outcomes: Sequence[Addition | Exception]) -> None:
-            for (_, answer), outcome in zip(batch, outcomes, strict=True):
+        def tell(failure: Exception | None = None) -> None:
+            """A request that failed by itself keeps its own error, and never gets another caller's."""
+            for (_, answer), own in zip_longest(batch, outcomes):
+                outcome = own if isinstance(own, Exception) else failure or own
                 if not answer.done():
                     answer.set_exception(outcome) if isinstance(outcome, Exception) else answer.set_result(outcome)
 
         def store() -> None:
-            outcomes = [_prepared(prepare) for prepare, _ in batch]
+            outcomes.extend([_prepared(prepare) for prepare, _ in batch])
             # The loop then answers while this thread writes the files, which needs no interpreter.
-            answer = partial(loop.call_soon_threadsafe, tell, outcomes)
+            answer = partial(loop.call_soon_threadsafe, tell)
             calls = [outcome for outcome in outcomes if isinstance(outcome, Call)]
             calls[0].handle.gate.serve(calls, answer) if calls else answer()
 
@@ -66,7 +69,7 @@ class Batches:
             if all(answer.done() for _, answer in batch):
                 # The journal has the writes, and no request is left to report this.
                 log.error("batch.unfinished", **loggable(error))
-            tell([error] * len(batch))
+            tell(error)
 
     def _start(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
         # Without the request id of whoever came first.

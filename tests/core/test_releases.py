@@ -44,9 +44,9 @@ CALLS = {
     "import_files": lambda m, ids: imported(m, ids.folder),
     "messages": lambda m, _: (m.messages("s1"), m.messages("s1", after="hidden", limit=2)),
     "sessions": lambda m, _: m.sessions(),
-    "remember": lambda m, _: m.remember("Earlier.", key="doctor", valid_from=LONG_AGO, message_ids=["hidden"]),
-    "correct": lambda m, ids: (m.correct(ids.entry, "Nothing."), m.correct(ids.hidden, "Nothing.")),
-    "confirm": lambda m, ids: (m.confirm(ids.entry), m.confirm(ids.hidden)),
+    "remember": lambda m, _: m.remember("Earlier.", key="bank", valid_from=LONG_AGO, message_ids=["hidden"]),
+    "correct": lambda m, ids: (m.correct(ids.entry, "Nothing."), outcome(m.correct, ids.hidden, "Nothing.")),
+    "confirm": lambda m, ids: (m.confirm(ids.entry), outcome(m.confirm, ids.hidden)),
     "entries": lambda m, _: (m.entries(as_of=LONG_AGO), m.entries(history=True)),
     "links": lambda m, _: m.links(),
     "unlink": lambda m, ids: m.unlink(ids.link),
@@ -61,7 +61,7 @@ CALLS = {
     "pin": lambda m, _: m.pin("s1", "Answer briefly."),
     "finish": lambda m, ids: m.finish(ids.anchor),
     "anchors": lambda m, _: m.anchors("s1", history=True),
-    "context": lambda m, _: (m.context("s1", max_chars=900), m.context("s9", query=QUERY, max_tokens=2000)),
+    "context": lambda m, _: (m.context("s1", max_chars=1800), m.context("s9", query=QUERY, max_tokens=2000)),
     "preserve": lambda m, _: m.preserve("s1", [said("Hello.")]),
     "recover": lambda m, _: m.recover("s1", "A summary."),
     "forget": lambda m, _: m.forget(message_id="hidden"),
@@ -80,9 +80,12 @@ def ids(memory, tmp_path):
     memory.add("s1", said("I want the refund on my Zocardix card."))
     memory.add("s1", said("I was diagnosed with diabetes at the Quclinix clinic."), id="hidden")
     memory.add("s1", said("The Zokettlix kettle is on its way.", "assistant"))
+    memory.add("s1", said("My desk is in Utrecht."), id="desk")
+    memory.remember("The desk is in Utrecht, beside Zodeskix.", key="desk", message_ids=["desk"])
+    memory.remember("The desk is in Leiden.", key="desk")
     anchor = memory.pin("s1", "Answer briefly.", evidence="Asked at Zopinix.")
     entry = memory.remember("Acme's card is from Zobankix.", key="bank", rationale="Said at Zowhyix.", core=True)
-    hidden = memory.remember("Acme's Qudoctorix treats her diabetes.", key="doctor", rationale="Quwhyix.", core=True)
+    hidden = memory.remember("Acme's Qudoctorix treats her diabetes.", key="Qukeyix", rationale="Quwhyix.", core=True)
     doubted = [memory.remember(f"The Acme kettle is from {name}.") for name in ("Zoshopix", "Zostorix")]
     moves.judge(memory, {tuple(one.text for one in doubted): ("replaces", 0.4)})
     assert "Qudoctorix" in str([memory.context("s1", query=QUERY), memory.context("s9"), memory.recall(QUERY)])
@@ -115,7 +118,7 @@ def test_the_walk_has_every_call():
 @pytest.mark.parametrize("name", CALLS)
 def test_what_a_call_shows_is_counted_and_is_neither_in_quarantine_nor_restricted(vault, memory, ids, name):
     use_policy(vault, purpose_policy('special_categories = "quarantine"'))
-    call = CALLS[name] if name != "confirm" else lambda m, ids: (m.confirm(ids.entry), outcome(m.confirm, ids.hidden))
+    call = CALLS[name]
     shown, counted = shown_and_counted(vault, memory, lambda: outcome(call, memory, ids))
     assert shown <= counted and bool(shown) == (name not in WITHOUT_CONTENT)
     assert not [word for word in shown if word.startswith("Qu")]
@@ -160,9 +163,10 @@ def test_a_query_that_thinks_of_neither_is_filtered_and_counted(vault, memory, i
     [
         lambda store: store.values("SELECT raw FROM messages"),
         lambda store: store.values("SELECT * FROM entries"),
-        lambda store: store.select("SELECT * FROM main.messages"),
+        lambda store: store.values("SELECT x FROM (SELECT RAW AS x FROM messages)"),
+        lambda store: store.select("SELECT * FROM MAIN.messages"),
         lambda store: store.select("DELETE FROM messages"),
-        lambda store: store.compare(lambda: store.select("SELECT * FROM messages")),
+        lambda store: store.without_seeing(lambda: store.select("SELECT * FROM messages")),
     ],
 )
 def test_a_reader_refuses_the_ways_around_it(memory, operation):
@@ -176,7 +180,7 @@ def test_an_inspection_gets_no_content_and_a_caller_who_may_only_store_releases_
     assert vault._gate.inspect(memory.binding, lambda store: store.counts()["archive"]) == 1
     with pytest.raises(TypeError):
         vault._gate.inspect(
-            memory.binding, lambda store: store.compare(lambda: len(store.select("SELECT * FROM messages")))
+            memory.binding, lambda store: store.without_seeing(lambda: len(store.select("SELECT * FROM messages")))
         )
     vault.cases.approve("acme", in_review(vault, "alice", "restriction"))
     with pytest.raises(errors.Forbidden):
@@ -192,3 +196,21 @@ def test_a_first_write_runs_once_and_takes_one_commit(vault, memory, monkeypatch
     assert vault._gate.inspect(memory.binding, lambda store: store.values("SELECT item FROM progress").fetchall()) == [
         (7,)
     ]
+
+
+def test_messages_that_were_unrated_when_the_policy_tightened_are_still_found_and_linked(vault):
+    searched, linked = people = [vault.memory("acme", name) for name in ("alice", "bob")]
+    for memory in people:
+        memory.add_many("s1", [said("Fine.")] * 410 + [said("I live in Graz."), said("I now live in Linz.")])
+        memory.remember("Has a cat.")
+    use_policy(vault, purpose_policy('special_categories = "quarantine"'))
+    assert "Graz" in searched.recall("Graz", importance="low")[0].text
+    linked.flush()
+    assert [link.status for link in linked.links()] == ["active"]
+
+
+def test_no_tenants_work_reaches_another_tenants_store(vault, memory):
+    memory.add("s1", said("Hello."))
+    vault.create_tenant("other")
+    with pytest.raises(errors.Forbidden):
+        vault._gate.work_on(Request(LOCAL, "other", "export"), memory.binding, work.Work.counts)

@@ -1,5 +1,6 @@
 """Single messages that share a commit meet the same gate as any other."""
 
+import asyncio
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -11,6 +12,8 @@ from secure_memory._base import crashpoints
 from secure_memory._core.gate.opened import OpenedStore
 from secure_memory.memory.memory import addition
 from secure_memory.server import limits
+from secure_memory.server.batches import Batches
+from secure_memory.server.sharing import Workers
 
 
 def serve(calls, answer=lambda: None):
@@ -131,3 +134,13 @@ def test_a_credential_that_is_refused_again_and_again_cannot_fill_the_log(vault,
     vault.credentials.revoke("acme", credential.id)
     assert {call(url, "memory/sessions", credential.token, {"user": "alice"}).status for _ in range(30)} == {401}
     assert [event["outcome"] for event in verified_events(vault)].count("unauthenticated") == 10
+
+
+def test_a_request_that_fails_by_itself_never_gets_another_callers_error(people):
+    async def both():
+        batches = Batches(Workers("request", 1, 10, 30))
+        messages = [said("other text"), "no message"]
+        waiting = [batches.add("lane", lambda m=m: addition(people[0], "s1", m, id="first")) for m in messages]
+        return await asyncio.gather(*waiting, return_exceptions=True)
+
+    assert [*map(type, asyncio.run(both()))] == [errors.MessageConflict, errors.InvalidInput]

@@ -1,10 +1,11 @@
 """The gate: the only way from the rest of the program to a person's store. It has three entrances.
 
-    serve      A caller's operation, through a handle. It is always checked and logged, and sees no quarantined item.
+    serve      A caller's operation, through a handle. It is always checked and logged, and shows nothing in quarantine.
     work_on    The work of an officer, the schedule or the background on a store. It is checked and logged too.
     inspect    A look at counts, times and ids. It gets no content, keeps no change, and is not logged.
 
-Open stores, their keys, locks and retries stay behind it.
+Open stores, their keys, locks and retries stay behind it. Its other methods open no store for the caller: they find
+stores in the catalog, and read what the log says about one.
 """
 
 import time
@@ -22,7 +23,7 @@ from secure_memory._core.control.dossiers import Dossiers, has_expired
 from secure_memory._core.control.log import Log
 from secure_memory._core.control.plane import ControlPlane, Transaction
 from secure_memory._core.gate.opened import Change, OpenedStore, Stale
-from secure_memory._core.gate.passage import Decide, Passage, Task, left_undone, pass_all
+from secure_memory._core.gate.passage import Decide, Passage, Task, left_undone_on_trouble, pass_all
 from secure_memory._core.gate.stores import Stores, lock_name, retrying
 from secure_memory._core.keys.decisions import Tenant
 from secure_memory._core.store import file
@@ -35,6 +36,7 @@ from secure_memory.errors import (
     ControlDamaged,
     Damaged,
     Erased,
+    Forbidden,
     MustRetain,
     Refused,
     StorageFailed,
@@ -113,7 +115,7 @@ class Gate(Stores):
                 retrying(lambda: self._attempt(calls, answer))
         finally:
             for call in calls:
-                self.on_call(call.handle.tenant, call.handle.store_id)
+                self.on_call(call.handle.tenant, call.handle.store_id if call.is_done else None)
 
     def work_on(
         self, request: Request, store_id: str, operation: Callable[[Work], T], decide: Decide[T] | None = None
@@ -121,6 +123,8 @@ class Gate(Stores):
         """The entrance for the vault's own work. Return None if the store has been erased."""
 
         def perform(opened: OpenedStore) -> T:
+            if opened.row.tenant != self.control.decided.tenant_ids.get(request.tenant):
+                raise Forbidden("The store belongs to another tenant.")
             if request.caller is BACKGROUND:
                 # Its looks reach no commit, where this is otherwise checked.
                 permissions.check_use(self.control.decided, opened.row.subject, opened.row.purpose, request.action)
@@ -203,15 +207,15 @@ class Gate(Stores):
         is_alone, by_store = len(calls) == 1, dict[str, tuple[StoreRow, list[Call[Any]]]]()
         # Step 2: find each store, lock it and open it.
         for call in calls:
-            with left_undone(unless=is_alone):
+            with left_undone_on_trouble(is_alone=is_alone):
                 if row := self._store_for(call):
                     by_store.setdefault(row.id, (row, []))[1].append(call)
                 elif is_alone:
-                    self._serve_nobody(call)
+                    self._serve_without_store(call)
         with ExitStack() as held:
             passages = []
             for row, its_calls in by_store.values():
-                with left_undone(unless=is_alone), ExitStack() as stack:
+                with left_undone_on_trouble(is_alone=is_alone), ExitStack() as stack:
                     if self._take_turn(stack, row, may_wait=len(its_calls) == len(calls)):
                         opened = stack.enter_context(self.opened(row.id))
                         if any(call.handle.user != opened.secrets.user for call in its_calls):
@@ -253,7 +257,7 @@ class Gate(Stores):
             return known
         return handle.choose(self.stores_of(tenant, handle.user))
 
-    def _serve_nobody(self, call: Call[Any]) -> None:
+    def _serve_without_store(self, call: Call[Any]) -> None:
         """Run the operation on an empty store in memory. If it stores something, that is a new store's first record."""
         control, handle = self.control, call.handle
         conditions = control.conditions(control.precheck(call.request).id, handle.purpose)
@@ -263,7 +267,7 @@ class Gate(Stores):
             if work.has_changes:
                 self._create_store(call, work)
             else:
-                control.transact(call.request, lambda transaction: _if_nobody(transaction, handle).log())
+                control.transact(call.request, lambda transaction: _still_without_store(transaction, handle).log())
         call.result, call.is_done = result, True
 
     def _create_store(self, call: Call[Any], work: Work) -> None:
@@ -274,7 +278,7 @@ class Gate(Stores):
         crashpoints.reach("store created")
 
         def register(transaction: Transaction) -> StoreRow:
-            if rules is not _if_nobody(transaction, handle).tenant.rules_for(handle.purpose):
+            if rules is not _still_without_store(transaction, handle).tenant.rules_for(handle.purpose):
                 raise Stale
             for tombstone in Dossiers(transaction, "tombstone").of_user(handle.user):
                 if tombstone.fields["purpose"] in (None, handle.purpose) and not has_expired(control, tombstone):
@@ -304,7 +308,7 @@ class Gate(Stores):
         file.create(self.control.folder, name, key)
 
 
-def _if_nobody(transaction: Transaction, handle: Handle) -> Transaction:
+def _still_without_store(transaction: Transaction, handle: Handle) -> Transaction:
     """Raise Stale if the person has got a store meanwhile. A restriction holds also for someone without one."""
     control = transaction.control
     rows = control.catalog.everything_of(transaction.sql, transaction.tenant.id, handle.user)

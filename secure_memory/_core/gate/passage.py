@@ -1,4 +1,7 @@
-"""The one path from an operation to the disk. The steps are numbered as in docs/architecture.md, "The gate"."""
+"""The path from an operation on a store to the disk. The steps are numbered as in docs/architecture.md, "The gate".
+
+Only someone who has no store yet takes another: see `Gate._serve_without_store`.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -59,8 +62,8 @@ class Passage:
     def is_idle(self) -> bool:
         return not any(change.sealed or change.work.has_released for _, change, _ in self._run)
 
-    def admit(self, sql: Sql) -> None:
-        """Step 4: check, log and journal. All checks come before the first write, so a refusal needs no rollback."""
+    def check_and_record(self, sql: Sql) -> None:
+        """Step 4. All checks come before the first write, so a refusal needs no rollback."""
         control, row = self._control, self._opened.row
         admitted = [Transaction(control, sql, task.request, control.admit(task.request)) for task, *_ in self._run]
         events = self._opened.check(admitted[0], self._run[0][1])
@@ -102,8 +105,8 @@ def pass_all(
 
     def admit(sql: Sql) -> Iterator[Passage]:
         for passage in passages:
-            with left_undone(unless=is_alone, errors=(Refused, Stale)):
-                passage.admit(sql)
+            with left_undone_on_trouble(is_alone=is_alone, errors=(Refused, Stale)):
+                passage.check_and_record(sql)
                 yield passage
 
     admitted = control.commit(lambda sql: [*admit(sql)]) if passages else []
@@ -115,11 +118,13 @@ def pass_all(
 
 
 @contextmanager
-def left_undone(*, unless: bool, errors: tuple[type[Exception], ...] = (VaultError, Stale)) -> Iterator[None]:
+def left_undone_on_trouble(
+    *, is_alone: bool, errors: tuple[type[Exception], ...] = (VaultError, Stale)
+) -> Iterator[None]:
     """Among several calls, one that meets any trouble is left undone, and its caller sends it again alone."""
     try:
         yield
     except errors as error:
         # Without the database, each of the others would wait as long for the same.
-        if unless or isinstance(error, DatabaseUnavailable):
+        if is_alone or isinstance(error, DatabaseUnavailable):
             raise

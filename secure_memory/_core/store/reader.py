@@ -2,7 +2,8 @@
 
 A query cannot forget either. The tables that it names are views without the quarantined rows, and a row that comes with
 its content (the column `raw` or `body`) is noted for the log as released. There are two exceptions, each asked for by
-name: `unshown`, for a search that reads more than it shows, and `compare`, which answers only in numbers.
+name: `unshown`, for a search that reads more than it shows, and `without_seeing`, which answers only in numbers.
+What each operation may read is decided by `permissions.clearance_for`.
 """
 
 import json
@@ -28,7 +29,8 @@ T = TypeVar("T")
 AMONG = "IN (SELECT value FROM json_each(?))"
 # Of an entry, given a JSON list of messages. It is written as its index is.
 DERIVED_FROM = f"derived AND json_extract(sources, '$[#-1]') {AMONG}"
-_CONTENT, _AROUND_THE_VIEWS = re.compile(r"\b(?:raw|body)\b"), re.compile(r"\bmain\b")
+_CONTENT, _AROUND_THE_VIEWS = re.compile(r"(?i)\b(?:raw|body)\b"), re.compile(r"(?i)\bmain\b")
+_SELECTED = re.compile(r"(?is)\bSELECT\b(.*?)\bFROM\b")
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,8 +101,8 @@ class Reader:
         finally:
             self._content = before
 
-    def compare(self, look: Callable[[], T]) -> T:
-        """Look at everything, quarantined or not, for an answer that holds no text: is this a repeat?"""
+    def without_seeing(self, look: Callable[[], T]) -> T:
+        """Work on everything, quarantined or not, for an answer that holds no text, such as "this is a repeat"."""
         before, self._hides = self._hides, False
         try:
             with self.unshown():
@@ -108,7 +110,7 @@ class Reader:
         finally:
             self._hides = before
         if not _is_numbers(answer):
-            raise TypeError("A comparison answers only in numbers.")
+            raise TypeError("Work that sees everything answers only in numbers.")
         return answer
 
     @contextmanager
@@ -154,8 +156,10 @@ class Reader:
         return {item for (item,) in self._connection.execute(query, (json.dumps(list(among)),))} if among else set()
 
     def _open_cursor(self, query: str, parameters: Parameters) -> tuple[Any, list[str], bool]:
-        cursor = self._connection.execute(_through_views(query, self._hides), parameters)
-        return cursor, *_columns(cursor.description)
+        statement, asks_for_content = _through_views(query, self._hides)
+        cursor = self._connection.execute(statement, parameters)
+        names, gives_content = _columns(cursor.description)
+        return cursor, names, asks_for_content or gives_content
 
     def _counted(self, row: Row) -> Row:
         self.release([row["id"]])
@@ -169,12 +173,14 @@ def without_quarantined_sentences(summary: bytes) -> bytes:
 
 
 @lru_cache(1024)
-def _through_views(query: str, hides: bool) -> str:
+def _through_views(query: str, hides: bool) -> tuple[str, bool]:
+    """Also returns whether it asks for content, under whatever name."""
     if not query.lstrip().startswith("SELECT") or _AROUND_THE_VIEWS.search(query):
         raise TypeError("A reader takes only a SELECT on the views.")
     views = schema.OUTLINES | schema.WITHOUT_QUARANTINED if hides else schema.OUTLINES
     named = [f"{name} AS NOT MATERIALIZED ({view})" for name, view in views.items() if name in query.lower()]
-    return f"WITH {', '.join(named)} {query}" if named else query
+    asks_for_content = any(map(_CONTENT.search, _SELECTED.findall(query)))
+    return f"WITH {', '.join(named)} {query}" if named else query, asks_for_content
 
 
 @lru_cache(1024)

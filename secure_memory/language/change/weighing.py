@@ -47,9 +47,9 @@ def evidence(pair: Pair, by_cues: float) -> dict[str, float]:
         "shared words": len(old & new) / max(1, len(old)),
         "new words": len(new - old) / max(1, len(new)),
         "crowding": pair.crowding,
-        "behind": pair.behind,
+        # What is taken back is known by its place, not by its words.
+        "behind": 0 if pair.refers_back else pair.behind,
         "at once": pair.is_at_once,
-        "refers back": pair.refers_back,
         "earlier lasts": pair.lasting[0],
         "earlier reads as lasting": log_odds(use_of(earlier).lasting),
         "later lasts": pair.lasting[1],
@@ -59,8 +59,6 @@ def evidence(pair: Pair, by_cues: float) -> dict[str, float]:
         "announced": words.announces_a_change(later),
         "swaps a value": words.swaps_a_value(earlier, later),
         "gives a new value": words.gives_a_new_value(earlier, later),
-        # People pile up standing instructions.
-        "both rules": use_of(earlier).kind == use_of(later).kind == "rule",
     }
 
 

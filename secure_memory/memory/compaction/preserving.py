@@ -51,7 +51,7 @@ def for_the_summariser(anchors: list[Anchor]) -> str:
 
 def archive_new(work: Work, session: str, batch: list[archive.Prepared], has_id: list[bool]) -> int:
     """A message with an id is known by it; the others by their content and their place. Returns how many were new."""
-    new = work.compare(lambda: _new_in(work, session, batch))
+    new = work.without_seeing(lambda: _new_in(work, session, batch))
     chosen = [
         prepared
         if has_id[place]

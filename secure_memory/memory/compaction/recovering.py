@@ -45,7 +45,7 @@ def as_message(summary: str) -> dict[str, Any]:
 def archive_once(work: Work, session: str, prepared: archive.Prepared) -> None:
     """The same summary with nothing said in between is a repeated call."""
     query = "SELECT raw FROM messages WHERE session = ? ORDER BY place DESC LIMIT 1"
-    if work.compare(lambda: work.select(query, (session,)) != [{"raw": prepared.row["raw"]}]):
+    if work.without_seeing(lambda: work.select(query, (session,)) != [{"raw": prepared.row["raw"]}]):
         archive.add(work, [prepared])
 
 

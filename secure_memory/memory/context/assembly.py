@@ -78,7 +78,7 @@ def build(work: Work, session: str, max_chars: int, ranking: Ranking | None) -> 
     if room > _RESERVED:
         with work.unshown():
             lines, latest = choose(work, turns, session, room - _RESERVED, ranking)
-    shown = {item for turn in latest.turns for item in (turn.item, *turn.successors)}
+    shown = {item for turn in latest.turns for item in (turn.item, *turn.quoted)}
     shown |= {item for line in lines for item in line.items}
     work.release(shown)
     left_out = {"anchors": 0, "messages": total - len(latest.turns), "entries": known.count - len(known.items & shown)}

@@ -28,7 +28,7 @@ class Turn:
     """`cost` is the larger of its sizes as a line and as a message. `longest` is the longest text before any cut.
 
     `own_line` has the author's own words alone, if there are any. `notices` say what in it is out of date, and
-    `successors` are the entries that they quote.
+    `quoted` are the entries that they quote.
     """
 
     item: int
@@ -43,7 +43,7 @@ class Turn:
     calls: frozenset[str]
     answers: frozenset[str]
     notices: tuple[str, ...] = ()
-    successors: tuple[int, ...] = ()
+    quoted: tuple[int, ...] = ()
 
     @property
     def is_tools(self) -> bool:

@@ -103,7 +103,7 @@ class Turns:
             line="\n".join([turn.line.replace(": ", ", outdated: ", 1), *notices]),
             cost=turn.cost + len(", outdated") + sum(len(notice) + 1 for notice in notices),
             notices=notices,
-            successors=tuple(old.in_force["id"] for old in found),
+            quoted=tuple(row["id"] for old in found for row in (old.entry, old.in_force)),
         )
 
     def _unmarked(self, work: Work, item: int, most_chars: int) -> Turn | None:

@@ -10,6 +10,7 @@ from pydantic import BaseModel
 from secure_memory._core.policy.model import LanguageModel
 from secure_memory.language.change import weighing, words
 from secure_memory.language.change.weighing import Pair
+from secure_memory.language.importance.lasting import use_of
 from secure_memory.language.models import ChangeModel
 from secure_memory.memory.derive import chat
 from secure_memory.records import Judge as JudgeName
@@ -26,7 +27,7 @@ _MOST_CERTAIN, _MOST_PAIRS_A_PROMPT = 0.99, 12
 # A mark must be more likely right than wrong. A doubt only puts the later statement first, which costs far less.
 _SURE, _WORTH_A_LOOK, _DOUBTFUL = 0.5, 0.35, 0.15
 # The model takes fifty times as long as the words, which can rule out most pairs.
-WORTH_ASKING = 0.02
+WORTH_ASKING = 0.01
 
 
 class Verdict(NamedTuple):
@@ -54,6 +55,12 @@ def _verdict(pair: Pair, relations: NDArray[np.float32], chance: float, judge: J
     return Verdict(relation, round(min(chance, _MOST_CERTAIN), 2), chance >= _SURE, judge, is_worth_a_look)
 
 
+def _unless_implied(verdict: Verdict | None, evidence: dict[str, float]) -> Verdict | None:
+    """A change that is only implied stays a doubt."""
+    is_stated = evidence["announced"] or evidence["swaps a value"] or evidence["gives a new value"]
+    return verdict and verdict._replace(is_sure=verdict.is_sure and bool(is_stated))
+
+
 def _by_form(pair: Pair, judge: JudgeName) -> Verdict | None:
     """Two forms that need no model: "scrap that" after a decision, and "28, not 82"."""
     if words.corrects_a_value(pair.earlier, pair.later):
@@ -78,10 +85,8 @@ class ByWords:
         if words.say_the_same(pair.earlier, pair.statement):
             return None
         relations, evidence, chance = by_cues(pair)
-        verdict = _verdict(pair, relations, chance, "words")
-        # Words alone cannot tell a second allergy from a new address, so they never mark what is only implied.
-        is_stated = evidence["announced"] or evidence["swaps a value"] or evidence["gives a new value"]
-        return verdict and verdict._replace(is_sure=verdict.is_sure and bool(is_stated))
+        # Words alone cannot tell a second allergy from a new address.
+        return _unless_implied(_verdict(pair, relations, chance, "words"), evidence)
 
 
 class ByModel:
@@ -98,7 +103,10 @@ class ByModel:
         if chance >= WORTH_ASKING:
             relations = self._model.chances(pair.earlier, pair.later)
             chance = weighing.chance(evidence | {"model": weighing.log_odds(float(relations.sum()))}, "model")
-        return _verdict(pair, relations, chance, "model")
+        verdict = _verdict(pair, relations, chance, "model")
+        # People pile up standing instructions, and losing one is costly.
+        is_piled = use_of(pair.earlier).kind == use_of(pair.statement).kind == "rule"
+        return _unless_implied(verdict, evidence) if is_piled else verdict
 
 
 class _Answer(BaseModel):

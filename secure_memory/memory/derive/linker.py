@@ -85,7 +85,9 @@ def _link_with(judge: judges.Judge, steps: Steps, embedder: models.Embedder | No
 
 def _next_step(work: Work, task: str) -> _Step | None:
     done = progress.linked(work, task)
-    [[unmined]] = work.values("SELECT coalesce(min(id), ?) FROM messages WHERE id > ?", (2**62, progress.mined(work)))
+    [[unmined]] = work.values(
+        "SELECT coalesce(min(id), ?) FROM message_outlines WHERE id > ?", (2**62, progress.mined(work))
+    )
     query = f"""SELECT id FROM search LEFT JOIN entries USING (id) WHERE id > ? AND id < ?
         AND ({IS_USERS} OR NOT derived) ORDER BY id LIMIT {_ITEMS_A_STEP}"""
     if not (items := [item for (item,) in work.values(query, (done, unmined))]):

@@ -25,6 +25,7 @@ class Steps:
         self.has_language_model_failed = False
 
     def peek(self, look: Callable[[Work], T]) -> T:
+        """For a step that changes nothing, and so leaves no event."""
         if not self._may_go_on():
             raise Erased
         return self.commit("entry.derive", look)

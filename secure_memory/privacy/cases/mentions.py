@@ -57,7 +57,7 @@ class Search:
         def search(work: Work) -> tuple[int, list[tuple[str, int]]]:
             find = partial(_matches, work, self._terms)
             return work.position, [
-                (layer, item) for layer in _TEXT_COLUMNS for item in work.compare(partial(find, layer))
+                (layer, item) for layer in _TEXT_COLUMNS for item in work.without_seeing(partial(find, layer))
             ]
 
         row = self._gate.store_row(store_id)
@@ -144,7 +144,7 @@ def redact(
         permissions.check_deletion(transaction.control.decided, store)
         _move_mentions(transaction, other_cases, store_id, copies)
 
-    gate.work_on(request, store_id, lambda work: work.compare(partial(replace_items, work)), admit)
+    gate.work_on(request, store_id, lambda work: work.without_seeing(partial(replace_items, work)), admit)
     forget = partial(forgetting.decide_to_forget, rekey=True, kept=kept, unmined=copies.values())
     gate.work_on(request, store_id, lambda _: old, forget)
 
