@@ -44,7 +44,7 @@ def judge(monkeypatch):
 
     model = SimpleNamespace(chances=chances, pairs=[], certainty=0.95)
     monkeypatch.setattr(models, "change_model", lambda: model)
-    monkeypatch.setattr(judges, "WORTH_ASKING", 0)
+    monkeypatch.setattr(judges, "is_worth_asking", lambda *_: True)
     weights = weighing.shipped_weights() | {"model": {"model": 1}}
     monkeypatch.setattr(weighing, "shipped_weights", lambda: weights)
     monkeypatch.setattr(judges.ByModel, "least_closeness", -0.9)

@@ -10,7 +10,6 @@ from math import exp, log
 from typing import Literal, NamedTuple
 
 from secure_memory.language.change import words
-from secure_memory.language.importance.lasting import use_of
 
 # What the weights were fitted with: topics alone, an embedding model too, or the change model as well.
 Means = Literal["topics", "meaning", "model"]
@@ -51,9 +50,7 @@ def evidence(pair: Pair, by_cues: float) -> dict[str, float]:
         "behind": 0 if pair.refers_back else pair.behind,
         "at once": pair.is_at_once,
         "earlier lasts": pair.lasting[0],
-        "earlier reads as lasting": log_odds(use_of(earlier).lasting),
         "later lasts": pair.lasting[1],
-        "later reads as lasting": log_odds(use_of(later).lasting),
         "earlier length": log(len(earlier) / 60),
         "later length": log(len(pair.later) / 60),
         "announced": words.announces_a_change(later),

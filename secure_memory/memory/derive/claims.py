@@ -91,7 +91,8 @@ def of_message(said: Said, entries: list[Row]) -> list[Claim]:
         if use.lasting >= least and count > 1 and len(text) <= _LONGEST and not any(text in known for known in texts):
             texts.append(text)
             found.append(claim(row["id"], text, round(use.lasting, 2), use.kind))
-    return found[:_MOST_OF_A_MESSAGE]
+    # Square brackets hold what a host says of an attachment.
+    return [one for one in found if one.text[0] + one.text[-1] != "[]"][:_MOST_OF_A_MESSAGE]
 
 
 def rows_for(found: list[Claim], embedder: Embedder | None) -> list[Row]:

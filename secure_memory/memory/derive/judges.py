@@ -25,9 +25,8 @@ Reply with JSON alone:
 # Only a key or a correction is certain.
 _MOST_CERTAIN, _MOST_PAIRS_A_PROMPT = 0.99, 12
 # A mark must be more likely right than wrong. A doubt only puts the later statement first, which costs far less.
-_SURE, _WORTH_A_LOOK, _DOUBTFUL = 0.5, 0.35, 0.15
-# The model takes fifty times as long as the words, which can rule out most pairs.
-WORTH_ASKING = 0.01
+_SURE, _WORTH_A_LOOK, DOUBTFUL = 0.5, 0.35, 0.15
+_LEAST_CHANCE_A_CHARACTER = 0.0001
 
 
 class Verdict(NamedTuple):
@@ -49,7 +48,7 @@ class Judge(Protocol):
 
 def _verdict(pair: Pair, relations: NDArray[np.float32], chance: float, judge: JudgeName) -> Verdict | None:
     is_worth_a_look = chance >= _WORTH_A_LOOK or words.differ_in_a_value_alone(pair.earlier, pair.later)
-    if chance < _DOUBTFUL and not is_worth_a_look:
+    if chance < DOUBTFUL and not is_worth_a_look:
         return None
     relation = get_args(Relation)[int(relations.argmax())]
     return Verdict(relation, round(min(chance, _MOST_CERTAIN), 2), chance >= _SURE, judge, is_worth_a_look)
@@ -73,6 +72,11 @@ def by_cues(pair: Pair) -> tuple[NDArray[np.float32], dict[str, float], float]:
     relations = words.chances(pair.earlier, pair.statement)
     evidence = weighing.evidence(pair, float(relations.sum()))
     return relations, evidence, weighing.chance(evidence, "meaning" if pair.by_meaning else "topics")
+
+
+def is_worth_asking(pair: Pair, chance_by_cues: float) -> bool:
+    """The model takes far longer than the words, and its time grows with the length of the pair."""
+    return chance_by_cues >= _LEAST_CHANCE_A_CHARACTER * (len(pair.earlier) + len(pair.later))
 
 
 class ByWords:
@@ -100,7 +104,7 @@ class ByModel:
 
     def _verdict(self, pair: Pair) -> Verdict | None:
         relations, evidence, chance = by_cues(pair)
-        if chance >= WORTH_ASKING:
+        if is_worth_asking(pair, chance):
             relations = self._model.chances(pair.earlier, pair.later)
             chance = weighing.chance(evidence | {"model": weighing.log_odds(float(relations.sum()))}, "model")
         verdict = _verdict(pair, relations, chance, "model")

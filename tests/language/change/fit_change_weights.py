@@ -124,7 +124,7 @@ def fit_all(by_topics, by_meaning):
         asked = [
             (found | {"model": weighing.log_odds(float(model.chances(pair.earlier, pair.later).sum()))}, *rest)
             for (pair, *_), (found, *rest) in zip(by_meaning, examples, strict=True)
-            if weighing.chance(found, "meaning") >= judges.WORTH_ASKING
+            if judges.is_worth_asking(pair, weighing.chance(found, "meaning"))
         ]
     return weights | {"model": fit(asked)}
 
