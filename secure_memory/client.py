@@ -5,7 +5,7 @@ import re
 import ssl
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
@@ -27,10 +27,9 @@ from secure_memory.errors import (
     VaultError,
     error_classes,
 )
-from secure_memory.integrations.wire import codec
+from secure_memory.integrations.wire import SAFE_TO_REPEAT, ExportHead, Failure, codec, is_loopback
 from secure_memory.integrations.wire.calls import MemoryCalls, VaultCalls
 from secure_memory.integrations.wire.operation import Async, Calls, Download, Link, Mode, Operation, Sync
-from secure_memory.integrations.wire.transport import SAFE_TO_REPEAT, ExportHead, Failure, is_loopback
 
 __all__ = ["AsyncClient", "AsyncRemoteMemory", "Client", "RemoteMemory"]
 
@@ -78,7 +77,7 @@ class Client(_Connection[Sync]):
 
     def _connect(self, settings: dict[str, Any]) -> Link:
         self._http = httpx2.Client(**settings)
-        return _SyncLink(self._http, self._retry_seconds)
+        return partial(_call, self._http, self._retry_seconds)
 
     def close(self) -> None:
         self._http.close()
@@ -95,7 +94,7 @@ class AsyncClient(_Connection[Async]):
 
     def _connect(self, settings: dict[str, Any]) -> Link:
         self._http = httpx2.AsyncClient(**settings)
-        return _AsyncLink(self._http, self._retry_seconds)
+        return partial(_call_async, self._http, self._retry_seconds)
 
     async def close(self) -> None:
         await self._http.aclose()
@@ -107,47 +106,38 @@ class AsyncClient(_Connection[Async]):
         await self.close()
 
 
-class _SyncLink:
-    def __init__(self, http: httpx2.Client, retry_seconds: float) -> None:
-        self._http, self._retry_seconds = http, retry_seconds
+def _call(http: httpx2.Client, retry_seconds: float, /, *args: Any, **kwargs: Any) -> Any:
+    exchange = _Exchange(http, retry_seconds, *args, **kwargs)
+    while True:
+        with _named_errors(), http.stream("POST", exchange.path, content=exchange.body) as response:
+            if exchange.is_download(response):
+                return exchange.save(response.iter_bytes())
+            response.read()
+        if (pause := exchange.pause_after(response)) is None:
+            return exchange.result(response)
+        time.sleep(pause)
 
-    def call(self, operation: Operation[..., Any], calls: Calls[Any], /, *args: Any, **kwargs: Any) -> Any:
-        exchange = _Exchange(self._http, operation, calls, args, kwargs, self._retry_seconds)
-        while True:
-            with _named_errors(), self._http.stream("POST", exchange.path, content=exchange.body) as response:
+
+async def _call_async(http: httpx2.AsyncClient, retry_seconds: float, /, *args: Any, **kwargs: Any) -> Any:
+    exchange = _Exchange(http, retry_seconds, *args, **kwargs)
+    while True:
+        with _named_errors():
+            async with http.stream("POST", exchange.path, content=exchange.body) as response:
                 if exchange.is_download(response):
-                    return exchange.save(response.iter_bytes())
-                response.read()
-            if (pause := exchange.pause_after(response)) is None:
-                return exchange.result(response)
-            time.sleep(pause)
+                    return await anyio.to_thread.run_sync(exchange.save, _for_a_thread(response.aiter_bytes()))
+                await response.aread()
+        if (pause := exchange.pause_after(response)) is None:
+            return exchange.result(response)
+        await anyio.sleep(pause)
 
 
-class _AsyncLink:
-    def __init__(self, http: httpx2.AsyncClient, retry_seconds: float) -> None:
-        self._http, self._retry_seconds = http, retry_seconds
+def _for_a_thread(chunks: AsyncIterator[bytes]) -> Iterator[bytes]:
+    """The files are written in a thread, which fetches each chunk from the event loop."""
 
-    async def call(self, operation: Operation[..., Any], calls: Calls[Any], /, *args: Any, **kwargs: Any) -> Any:
-        exchange = _Exchange(self._http, operation, calls, args, kwargs, self._retry_seconds)
-        while True:
-            with _named_errors():
-                async with self._http.stream("POST", exchange.path, content=exchange.body) as response:
-                    if exchange.is_download(response):
-                        return await self._save(exchange, response)
-                    await response.aread()
-            if (pause := exchange.pause_after(response)) is None:
-                return exchange.result(response)
-            await anyio.sleep(pause)
+    async def next_chunk() -> bytes | None:
+        return await anext(chunks, None)
 
-    async def _save(self, exchange: "_Exchange", response: httpx2.Response) -> int:
-        chunks = response.aiter_bytes()
-
-        async def next_chunk() -> bytes | None:
-            return await anext(chunks, None)
-
-        # The files are written in a thread, which fetches each chunk from the event loop.
-        pulled = iter(partial(anyio.from_thread.run, next_chunk), None)
-        return await anyio.to_thread.run_sync(exchange.save, pulled)
+    return iter(partial(anyio.from_thread.run, next_chunk), None)
 
 
 class _Exchange:
@@ -156,11 +146,12 @@ class _Exchange:
     def __init__(
         self,
         http: httpx2.Client | httpx2.AsyncClient,
+        retry_seconds: float,
         operation: Operation[..., Any],
         calls: Calls[Any],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        retry_seconds: float,
+        /,
+        *args: Any,
+        **kwargs: Any,
     ) -> None:
         if http.is_closed:
             raise VaultClosed("The client has been closed.")

@@ -15,8 +15,8 @@ from secure_memory.cli import opening, output, saved
 from secure_memory.cli.audit import described_drill
 from secure_memory.cli.options import open_vault
 from secure_memory.errors import Forbidden, InvalidInput
-from secure_memory.server.settings import Settings, Sources, secret
-from secure_memory.server.settings.model import check_url
+from secure_memory.server.settings import Sources, secret
+from secure_memory.server.settings.model import Settings, check_url
 from secure_memory.verify.drill_report import DrillReport
 
 commands = typer.Typer()

@@ -127,12 +127,11 @@ def read_conversation(path: Path, questions_path: Path) -> Conversation:
 def _read_questions(path: Path) -> Iterator[tuple[int, str, str | None, list[str]]]:
     with blobs.open_file(path, path.name) as (blob, _):
         cursor = JsonCursor(TextFile(blob, lambda _: None))
-        for _document in cursor.documents():
-            for _item in cursor.items() if cursor.peek() == "[" else [None]:
-                record = cursor.value()
-                with located(path.name, cursor.record_line):
-                    fields = _fields(record)
-                yield cursor.record_line, *fields
+        for _is_line in cursor.records():
+            record = cursor.value()
+            with located(path.name, cursor.record_line):
+                fields = _fields(record)
+            yield cursor.record_line, *fields
 
 
 def _fields(record: object) -> tuple[str, str | None, list[str]]:

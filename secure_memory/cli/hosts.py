@@ -4,22 +4,22 @@ import json
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 from typer.core import TyperCommand
 
-from secure_memory._base import inputs
-from secure_memory.cli import opening, output, saved, settings_file
+from secure_memory._base import files, inputs
+from secure_memory.cli import opening, output, saved
 from secure_memory.cli.options import Purpose, Tenant, User, common, group, open_memory, open_vault
-from secure_memory.errors import Busy, InvalidInput, Refused, Unauthenticated, VaultError
-from secure_memory.integrations import openclaw
-
-if TYPE_CHECKING:
-    from secure_memory.integrations.wire.calls import AnyMemory
+from secure_memory.errors import Busy, InvalidInput, Refused, Unauthenticated, UnreadableFile, VaultError
+from secure_memory.integrations import claude_code, openclaw
+from secure_memory.integrations.wire import codec
+from secure_memory.integrations.wire.calls import OPERATIONS, AnyMemory
 
 Url = Annotated[str | None, typer.Option("--url", help="Use this server, not a vault's directory.", metavar="URL")]
 TokenFile = Annotated[
@@ -32,9 +32,9 @@ OWN_COMMAND = [sys.executable, "-P", "-m", "secure_memory"]
 
 
 @contextmanager
-def connect(
+def _connect(
     tenant: str, user: str, purpose: str | None, url: str | None, token_file: Path | None, tls_ca: Path | None
-) -> Iterator["AnyMemory"]:
+) -> Iterator[AnyMemory]:
     if url is None:
         if token_file or tls_ca:
             raise InvalidInput("--token-file and --tls-ca need --url.")
@@ -59,17 +59,17 @@ def _token(file: Path | None) -> str:
     return token
 
 
-def try_out(
+def _try_out(
     tenant: str, user: str, purpose: str | None, url: str | None, token_file: Path | None, tls_ca: Path | None
 ) -> None:
     """A mistake is easier to see now than in a host's log."""
     if url and not token_file:
         raise InvalidInput("Give --token-file with --url, since the host will not have this shell's environment.")
-    with connect(tenant, user, purpose, url, token_file, tls_ca) as memory:
+    with _connect(tenant, user, purpose, url, token_file, tls_ca) as memory:
         memory.embedding_status()
 
 
-def absolute(path: Path | None) -> str | None:
+def _absolute(path: Path | None) -> str | None:
     return None if path is None else str(path.absolute())
 
 
@@ -96,7 +96,7 @@ def mcp(
     # The SDK is optional, and takes longer to import than most commands take to run.
     from secure_memory.integrations.mcp import serve_stdio
 
-    with connect(tenant, user, purpose, url, token_file, tls_ca) as memory:
+    with _connect(tenant, user, purpose, url, token_file, tls_ca) as memory:
         serve_stdio(memory)
 
 
@@ -154,13 +154,11 @@ def hook(
     timeout_seconds: Annotated[int, typer.Option(help="Give up after this long.", metavar="N", min=1, max=3600)] = 45,
 ) -> None:
     """Handle the event on stdin. Claude Code runs this. It never exits 2, which would block the user."""
-    from secure_memory.integrations import claude_code
-
     with _ending_within(timeout_seconds):
         event = claude_code.read_event(sys.stdin.buffer.read())
         if event["hook_event_name"] not in claude_code.SECONDS:
             return
-        with connect(tenant, user, purpose, url, token_file, tls_ca) as memory:
+        with _connect(tenant, user, purpose, url, token_file, tls_ca) as memory:
             if event["hook_event_name"] == "SessionStart":
                 output.print_json(claude_code.restore(memory, event))
             elif event["hook_event_name"] == "UserPromptSubmit":
@@ -180,11 +178,9 @@ def settings(
     merge: Annotated[Path | None, typer.Option(help="Merge them into this settings file.", metavar="FILE")] = None,
 ) -> None:
     """Print the settings that turn the hooks on, or merge them into a file."""
-    from secure_memory.integrations import claude_code
-
-    try_out(tenant, user, purpose, url, token_file, tls_ca)
+    _try_out(tenant, user, purpose, url, token_file, tls_ca)
     given = {"tenant": tenant, "user": user, "purpose": purpose, "url": url}
-    given |= {"token-file": absolute(token_file), "tls-ca": absolute(tls_ca)}
+    given |= {"token-file": _absolute(token_file), "tls-ca": _absolute(tls_ca)}
     options = [f"--{name}={value}" for name, value in given.items() if value is not None]
     command = [*OWN_COMMAND, "claude-code", "hook", *options, *([] if url else opening.as_flags())]
     if merge is None:
@@ -192,7 +188,7 @@ def settings(
         claude_code.merge(printed, command)
         output.print_json(printed)
         return
-    with settings_file.editing(merge.expanduser()) as content:
+    with _editing(merge.expanduser()) as content:
         claude_code.merge(content, command)
     output.report({"settings": merge}, f"The hooks are in {merge}. They apply from Claude Code's next start.")
 
@@ -220,14 +216,14 @@ def install(
             raise InvalidInput("Write --session as agent:main:telegram:direct:4711=alice.")
         sessions[key] = inputs.check_id(person, "user id")
     for person in dict.fromkeys([user, *sessions.values()]):
-        try_out(tenant, person, purpose, url, token_file, tls_ca)
+        _try_out(tenant, person, purpose, url, token_file, tls_ca)
     connection: dict[str, Any] = {"tenant": tenant, "user": user, "purpose": purpose, "url": url}
-    connection |= {"tokenFile": absolute(token_file), "tlsCa": absolute(tls_ca)}
+    connection |= {"tokenFile": _absolute(token_file), "tlsCa": _absolute(tls_ca)}
     connection["command"] = None if url else [*OWN_COMMAND, "openclaw", "call", *opening.as_flags()]
     usual = Path(os.environ.get("OPENCLAW_STATE_DIR") or "~/.openclaw", "openclaw.json")
     path = Path(config or os.environ.get("OPENCLAW_CONFIG_PATH") or usual).expanduser().absolute()
     directory = path.with_name("secure-memory-plugin")
-    with settings_file.editing(path, is_json5=True) as content:
+    with _editing(path, is_json5=True) as content:
         notices = openclaw.merge(content, directory, connection, sessions)
         openclaw.copy_plugin(directory)
     done = f"The plugin is selected in {path}. Restart OpenClaw's gateway."
@@ -240,9 +236,6 @@ def call(
     tenant: Tenant,
 ) -> None:
     """Answer one request of the HTTP API from stdin, in one line. The plugin runs this for an embedded vault."""
-    from secure_memory.integrations.wire import codec
-    from secure_memory.integrations.wire.calls import OPERATIONS
-
     by_route = {operation.route: operation for operation in OPERATIONS}
     body = sys.stdin.buffer.read()
     try:
@@ -256,3 +249,58 @@ def call(
     except VaultError as error:
         output.write_json_lines([codec.dumps({"code": error.code})])
         raise
+
+
+@contextmanager
+def _editing(path: Path, *, is_json5: bool = False) -> Iterator[dict[str, Any]]:
+    """Yield a host's settings, then save them whole if they changed. A file that is not understood stays as it is."""
+    # A link, as into a repository of dot files, stays a link.
+    target = Path(os.path.realpath(path))
+    text = saved.read_text(path, "settings file") if os.path.lexists(target) else ""
+    with saved.naming(path, UnreadableFile):
+        settings, is_plain = _parse_settings(text, is_json5)
+        before = deepcopy(settings)
+        yield settings
+    if settings == before:
+        return
+    target.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if not is_plain:
+        copy = target.with_name(f"{target.name}.before-secure-memory")
+        with saved.new_file(copy) as file:
+            file.write(target.read_bytes())
+        output.show(f"The settings are now plain JSON. Their earlier text, with any comments, is {copy}.", stderr=True)
+    with files.replacing(target) as file:
+        # Half a character becomes the escape that it was.
+        file.write(json.dumps(settings, indent=2, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
+        if target.exists():
+            earlier = target.stat()
+            os.fchown(file.fileno(), *((earlier.st_uid, earlier.st_gid) if os.geteuid() == 0 else (-1, -1)))
+            os.fchmod(file.fileno(), earlier.st_mode & 0o777)
+
+
+def _parse_settings(text: str, is_json5: bool) -> tuple[dict[str, Any], bool]:
+    """Also returns whether the text is plain JSON."""
+    try:
+        try:
+            settings, is_plain = json.loads(text if text.strip() else "{}", object_pairs_hook=_unique), True
+        except json.JSONDecodeError:
+            if not is_json5:
+                raise
+            import json5
+
+            settings, is_plain = json5.loads(text, object_pairs_hook=_unique), False
+        json.dumps(settings, allow_nan=False)
+    except json.JSONDecodeError as error:
+        raise UnreadableFile(f"Line {error.lineno} is not valid JSON: {error.msg}.") from None
+    except (ValueError, RecursionError) as error:
+        raise UnreadableFile(f"This cannot be kept as JSON: {str(error).replace('<string>:', 'line ')}.") from None
+    if not isinstance(settings, dict):
+        raise UnreadableFile("The settings must be a JSON object.")
+    return settings, is_plain
+
+
+def _unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    listed = list(pairs)
+    if len(members := dict(listed)) < len(listed):
+        raise ValueError("an object has the same key twice, and one would be lost")
+    return members

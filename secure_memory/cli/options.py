@@ -20,7 +20,8 @@ from secure_memory.errors import InvalidInput
 
 if TYPE_CHECKING:
     from secure_memory import Memory, Vault
-    from secure_memory.server.settings import Settings, Sources
+    from secure_memory.server.settings import Sources
+    from secure_memory.server.settings.model import Settings
 
 _SETTINGS = "SECURE_MEMORY_SETTINGS"
 
@@ -55,7 +56,7 @@ class Common:
         return {"vault": self.vault, "keyring": self.keyring}
 
     def load(self) -> "Settings":
-        from secure_memory.server.settings import Settings
+        from secure_memory.server.settings.model import Settings
 
         return self.sources.load(Settings, self.flags)
 

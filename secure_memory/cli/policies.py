@@ -3,14 +3,13 @@
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from hashlib import sha256
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from secure_memory._base import files
-from secure_memory._core.policy import parse, prose, read_text
+from secure_memory._core.policy import parse, prose, read
 from secure_memory.cli import output
 from secure_memory.cli.options import POLICY_HELP, Tenant, Yes, group, open_vault
 from secure_memory.errors import InvalidInput
@@ -31,14 +30,14 @@ def show(
     preset: Annotated[str, typer.Argument(help="starter, gdpr, eu-bank, hipaa or ccpa.", metavar="PRESET")],
 ) -> None:
     """Print a preset with its comments, to save and adapt. Needs no vault."""
-    text, digest = _read(preset)
+    text, digest = read(preset)
     output.report_exactly({"text": text, "sha256": digest}, text)
 
 
 @policies.command()
 def check(policy: Annotated[str, typer.Argument(help=POLICY_HELP, metavar="FILE")]) -> None:
     """Check a policy. A mistake gives exit 1 and names its line. Needs no vault."""
-    text, digest = _read(policy)
+    text, digest = read(policy)
     rules = parse(text)
     found = {"policy": rules.name, "production": rules.production, "purposes": list(rules.purposes), "sha256": digest}
     output.report({"valid": True} | found, output.marked("ok", "The policy is valid."), output.fields(found))
@@ -48,7 +47,7 @@ def check(policy: Annotated[str, typer.Argument(help=POLICY_HELP, metavar="FILE"
 def explain(policy: MaybeSource = None, tenant: MaybeTenant = None) -> None:
     """Print a policy as prose for sign-off, with the hash that audit events name."""
     if tenant is None or policy is not None:
-        text, digest = _read(_alone(policy, tenant))
+        text, digest = read(_alone(policy, tenant))
         _report_prose(f"{prose.explain(parse(text))}\nSHA-256: {digest}\n")
         return
     with open_vault() as vault:
@@ -59,15 +58,10 @@ def explain(policy: MaybeSource = None, tenant: MaybeTenant = None) -> None:
 def record(policy: MaybeSource = None, tenant: MaybeTenant = None) -> None:
     """Print the record of processing activities (GDPR Art. 30) that follows from a policy."""
     if tenant is None or policy is not None:
-        _report_prose(prose.record_of_processing(parse(_read(_alone(policy, tenant))[0])))
+        _report_prose(prose.record_of_processing(parse(read(_alone(policy, tenant))[0])))
         return
     with open_vault() as vault:
         _report_prose(vault.policies.record_of_processing(tenant))
-
-
-def _read(policy: str) -> tuple[str, str]:
-    text = read_text(policy)
-    return text, sha256(text.encode()).hexdigest()
 
 
 def _alone(policy: str | None, tenant: str | None) -> str:
@@ -94,7 +88,7 @@ def set_policy(policy: Source, tenant: Tenant, yes: Yes = False) -> None:
 
     If the new policy would delete anything, this asks first. The deleting is done by the next run of retention.
     """
-    text, digest = _read(policy)
+    text, digest = read(policy)
     with open_vault() as vault, _copy_of(text) as copy:
         with output.progress("Counting") as progress:
             change = vault.policies.diff(tenant, copy, progress=progress)

@@ -108,10 +108,7 @@ def _unnamed(outline: Record, opening: Record, file_name: str, line: int) -> str
 
 
 def _held_nodes(cursor: JsonCursor, file_name: str) -> Iterator[dict[str, _Node]]:
-    for key in cursor.members():
-        if key != "mapping":
-            cursor.value()
-            continue
+    for _ in cursor.under(["mapping"]):
         nodes: dict[str, _Node] = {}
         start = cursor.offset
         for name in cursor.members():

@@ -79,12 +79,7 @@ def read_conversation(outline: Record, cursor: JsonCursor, namer: Namer, reading
 
 def listed(cursor: JsonCursor, keys: Collection[str]) -> Iterator[tuple[str, Any]]:
     """Consume an object, and yield the items of the lists under these keys."""
-    for key in cursor.members():
-        if key in keys:
-            for _ in cursor.items():
-                yield key, cursor.value()
-        else:
-            cursor.value()
+    return ((key, cursor.value()) for key in cursor.under(keys) for _ in cursor.items())
 
 
 def count_fields(outline: Record, used: Collection[str], reading: Reading) -> None:

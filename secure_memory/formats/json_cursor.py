@@ -28,7 +28,7 @@ _ADVICE = {
 
 
 class JsonCursor:
-    """`documents`, `items` and `members` stop before each value, which the caller must then consume."""
+    """`records`, `items` and `members` stop before each value, which the caller must then consume."""
 
     def __init__(self, file: TextFile) -> None:
         self.bytes_read = 0
@@ -79,10 +79,12 @@ class JsonCursor:
                 return self._window[self._index : self._index + 1]
             self._slide()
 
-    def documents(self) -> Iterator[None]:
-        while self.peek():
+    def records(self) -> Iterator[bool]:
+        """Each value of the file, or its items if it is an array. Yields whether the record stands outside one."""
+        while opening := self.peek():
             self.record_line = self._current_line()
-            yield
+            for _ in self.items() if opening == "[" else [None]:
+                yield opening != "["
 
     def items(self) -> Iterator[None]:
         outer_line = self.record_line
@@ -98,6 +100,14 @@ class JsonCursor:
             key = self.value()
             self._expect(":")
             yield key
+
+    def under(self, keys: Collection[str]) -> Iterator[str]:
+        """As `members`, but the values under other keys are passed over."""
+        for key in self.members():
+            if key in keys:
+                yield key
+            else:
+                self.value()
 
     def value(self) -> Any:
         self.peek()

@@ -38,14 +38,6 @@ def read_json(file: TextFile, namer: Namer, reading: Reading, *, is_optional: bo
     return reader.is_known
 
 
-def _records(cursor: JsonCursor) -> Iterator[bool]:
-    """Stop before each record, and say whether it stands outside an array."""
-    for _ in cursor.documents():
-        is_array = cursor.peek() == "["
-        for _ in cursor.items() if is_array else [None]:
-            yield not is_array
-
-
 class _Reader:
     def __init__(self, file: TextFile, namer: Namer, reading: Reading) -> None:
         self.is_known = False
@@ -60,7 +52,7 @@ class _Reader:
         self._inner: _Reader | None = None
 
     def read(self) -> Iterator[Item]:
-        yield from self._read(_records(self._leader), _WRAPPER)
+        yield from self._read(self._leader.records(), _WRAPPER)
 
     def _read(self, records: Iterable[bool | None], wrapper: str | None) -> Iterator[Item]:
         leader = self._leader
@@ -128,7 +120,7 @@ class _Reader:
         """The file up to its first fault, which the leader raises once it has read what comes before."""
         cursor = JsonCursor(self._file)
         with suppress(UnreadableFile, LimitExceeded):
-            for _ in _records(cursor):
+            for _ in cursor.records():
                 offset, record = cursor.offset, cursor.outline(_HOLDERS, _WRAPPER)
                 if isinstance(record, dict):
                     yield offset, record, None
@@ -137,10 +129,7 @@ class _Reader:
         chat.count_fields(outline, [_WRAPPER], self._reading)
         inner = self._inner = self._inner or _Reader(self._file, self._namer, self._reading)
         inner._leader.skip_to(offset)
-        for key in inner._leader.members():
-            if key != _WRAPPER:
-                inner._leader.value()
-                continue
+        for _ in inner._leader.under([_WRAPPER]):
             yield from inner._read(inner._leader.items(), None)
             self.is_known |= inner.is_known
             if inner.unknown_line:

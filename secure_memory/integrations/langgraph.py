@@ -1,6 +1,7 @@
 """A LangGraph store whose items lie in the memory of the person whom their namespace names."""
 
 import asyncio
+import operator
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from datetime import timedelta
@@ -13,7 +14,6 @@ from secure_memory.client import Client
 from secure_memory.errors import ExtraMissing, InvalidInput
 from secure_memory.integrations import langgraph_entries as entries
 from secure_memory.integrations.langgraph_entries import Stored
-from secure_memory.integrations.langgraph_matching import WILDCARD, Test, fields_test, fits
 from secure_memory.integrations.wire.calls import AnyMemory
 from secure_memory.language import masking
 from secure_memory.records import Entry
@@ -29,8 +29,13 @@ __all__ = ["VaultStore"]
 Namespace = tuple[str, ...]
 # A checked operation: whose memory it is for, and what to do there.
 Step = tuple[str, Callable[[AnyMemory], base.Result]]
+Test = Callable[[Any], bool]
 
 _LONGEST_TTL_MINUTES = 100 * 365 * 24 * 60
+
+_WILDCARD = "*"
+_EQUALITIES = {"$eq": operator.eq, "$ne": operator.ne}
+_ORDERS = {"$gt": operator.gt, "$gte": operator.ge, "$lt": operator.lt, "$lte": operator.le}
 
 
 class VaultStore(base.BaseStore):
@@ -93,14 +98,14 @@ class VaultStore(base.BaseStore):
         offset = inputs.check_count(op.offset, "offset", least=0)
         page = slice(offset, offset + inputs.check_count(op.limit, "limit", least=0))
         if isinstance(op, base.SearchOp):
-            return self._user_of(op.namespace_prefix), partial(_search, op, fields_test(op.filter or {}), page)
+            return self._user_of(op.namespace_prefix), partial(_search, op, _fields_test(op.filter or {}), page)
         return self._user_of_listing(op), partial(_list_namespaces, op, page)
 
     def _user_of(self, namespace: Namespace) -> str:
         user = None
         with suppress(IndexError):
             user = self._user(tuple(namespace)) if callable(self._user) else namespace[self._user]
-        if user is None or user == WILDCARD:
+        if user is None or user == _WILDCARD:
             raise InvalidInput(
                 "The namespace or prefix names no user under the store's `user` rule. "
                 "The vault cannot list people, so each operation must name one."
@@ -113,7 +118,7 @@ class VaultStore(base.BaseStore):
             inputs.check_choice(end, "match_type", ("prefix", "suffix"))
         prefix = max((path for end, path in conditions if end == "prefix"), key=len, default=())
         # A function might take a wildcard for part of a user id, and the answer would wrongly be empty.
-        return self._user_of(tuple(takewhile(WILDCARD.__ne__, prefix)) if callable(self._user) else prefix)
+        return self._user_of(tuple(takewhile(_WILDCARD.__ne__, prefix)) if callable(self._user) else prefix)
 
     def _writer(self, op: base.PutOp, key: str) -> Callable[[AnyMemory], None]:
         if op.value is None:
@@ -180,5 +185,52 @@ def _scores(memory: AnyMemory, query: str, wanted: list[Entry]) -> dict[str, flo
 
 def _list_namespaces(op: base.ListNamespacesOp, page: slice, memory: AnyMemory) -> list[Namespace]:
     namespaces = {item.namespace for item in entries.read(memory)}
-    fitting = [found for found in namespaces if all(fits(found, *wanted) for wanted in op.match_conditions or ())]
+    fitting = [found for found in namespaces if all(_fits(found, *wanted) for wanted in op.match_conditions or ())]
     return sorted({found[: op.max_depth] for found in fitting})[page]
+
+
+def _fields_test(wanted: dict[str, Any]) -> Test:
+    """What a filter means. LangGraph's own functions for this are private.
+
+    It is built before anything is read, so that a mistake in a filter shows even where there is no item.
+    """
+    tests = {name: _value_test(value) for name, value in wanted.items()}
+    return lambda value: isinstance(value, dict) and all(test(value.get(name)) for name, test in tests.items())
+
+
+def _value_test(wanted: Any) -> Test:
+    if isinstance(wanted, dict):
+        if not any(str(name).startswith("$") for name in wanted):
+            return _fields_test(wanted)
+        tests = [_operator_test(*pair) for pair in wanted.items()]
+        return lambda value: all(test(value) for test in tests)
+    if isinstance(wanted, list | tuple):
+        tests = [_value_test(item) for item in wanted]
+        return lambda value: (
+            isinstance(value, list) and len(value) == len(tests) and all(map(operator.call, tests, value))
+        )
+    return lambda value: value == wanted
+
+
+def _operator_test(name: str, operand: Any) -> Test:
+    if name in _EQUALITIES:
+        return lambda value: _EQUALITIES[name](value, operand)
+    if name not in _ORDERS:
+        raise InvalidInput(f"A filter's operators are: {', '.join(_EQUALITIES | _ORDERS)}.")
+    if (bound := _number(operand)) is None:
+        raise InvalidInput(f"A filter's {name} needs a number.")
+    return lambda value: (number := _number(value)) is not None and _ORDERS[name](number, bound)
+
+
+def _number(value: Any) -> float | None:
+    with suppress(TypeError, ValueError, OverflowError):
+        return float(value)
+    return None
+
+
+def _fits(namespace: tuple[str, ...], end: str, pattern: tuple[str, ...]) -> bool:
+    """Whether a namespace has a pattern as its `prefix` or `suffix`."""
+    labels = namespace[: len(pattern)] if end == "prefix" else namespace[max(0, len(namespace) - len(pattern)) :]
+    return len(labels) == len(pattern) and all(
+        wanted in (_WILDCARD, label) for wanted, label in zip(pattern, labels, strict=True)
+    )

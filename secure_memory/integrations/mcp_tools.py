@@ -11,8 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from secure_memory.errors import InvalidInput, NotFound
 from secure_memory.integrations.provider.window import in_force, shortened, whose
 from secure_memory.integrations.wire.calls import AnyMemory
-from secure_memory.language.reading import CLOSING, OPENING
-from secure_memory.memory.context.quoting import PREFACE, one_line
+from secure_memory.memory.context.quoting import as_block, one_line
 from secure_memory.records import Anchor, AnchorKind, Change, Entry, EntryKind, Hit
 
 _LINES_A_PAGE, _LISTED_CHARS = 100, 150
@@ -45,7 +44,7 @@ class RecallMemory(Tool):
 
     def run(self, memory: AnyMemory) -> str:
         hits = memory.recall(self.query, limit=self.limit, max_chars=self.max_chars)
-        return _block([_hit_line(hit) for hit in hits]) if hits else "Nothing in memory matches."
+        return as_block([_hit_line(hit) for hit in hits]) if hits else "Nothing in memory matches."
 
 
 class StoreMemory(Tool):
@@ -93,7 +92,7 @@ class ListMemory(Tool):
         lines = [*map(_anchor_line, memory.anchors(self.session)), *map(_entry_line, reversed(memory.entries()))]
         end = self.offset + _LINES_A_PAGE
         note = [f"{len(lines) - end} more follow from offset {end}."] * (len(lines) > end)
-        return _block(lines[self.offset : end] + note) if lines[self.offset :] else "There is nothing to list."
+        return as_block(lines[self.offset : end] + note) if lines[self.offset :] else "There is nothing to list."
 
 
 class PinAnchor(Tool):
@@ -174,10 +173,6 @@ def parse(name: str, arguments: dict[str, Any]) -> Tool:
     if (field := next(iter(fault["loc"]), None)) in tool.model_fields:
         raise InvalidInput(f"`{field}` is not valid: {fault['msg']}.")
     raise InvalidInput(f"This tool takes no other arguments than: {', '.join(tool.model_fields)}.")
-
-
-def _block(lines: list[str]) -> str:
-    return "\n".join([OPENING, PREFACE, *lines, CLOSING])
 
 
 def _exact(name: str) -> str:

@@ -14,10 +14,9 @@ from starlette.types import Receive, Scope, Send
 from secure_memory._base.logs import log
 from secure_memory._core.proof.audit import Export
 from secure_memory.errors import InvalidInput, UnknownRoute, WrongMethod
-from secure_memory.integrations.wire import codec
+from secure_memory.integrations.wire import ExportHead, codec
 from secure_memory.integrations.wire.calls import OPERATIONS
 from secure_memory.integrations.wire.operation import Download, Operation
-from secure_memory.integrations.wire.transport import ExportHead
 from secure_memory.memory.memory import addition
 from secure_memory.server import limits, openapi
 from secure_memory.server.admission import Admission

@@ -5,7 +5,7 @@ import time
 
 from secure_memory._base import clock
 from secure_memory.errors import QuotaExceeded, RateLimited, Refused
-from secure_memory.server.settings import Allowance
+from secure_memory.server.settings.model import Allowance
 from secure_memory.vault import Vault
 
 SETTLE_SECONDS = 2.0

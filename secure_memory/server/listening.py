@@ -17,7 +17,7 @@ from secure_memory._base import inputs
 from secure_memory._base.files import StrPath
 from secure_memory._base.logs import log
 from secure_memory.errors import InvalidInput, Unavailable, VaultError
-from secure_memory.integrations.wire.transport import is_loopback
+from secure_memory.integrations.wire import is_loopback
 from secure_memory.server.admission import Admission
 from secure_memory.server.app import app_for
 from secure_memory.server.connections import TICKS_A_SECOND, BoundedServer, affordable, watched

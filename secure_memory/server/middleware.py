@@ -15,8 +15,7 @@ from structlog.contextvars import bound_contextvars
 
 from secure_memory._base.logs import log
 from secure_memory.errors import Busy, InvalidInput, Unavailable, VaultError, WrongMethod
-from secure_memory.integrations.wire import codec
-from secure_memory.integrations.wire.transport import SAFE_TO_REPEAT, Failure
+from secure_memory.integrations.wire import SAFE_TO_REPEAT, Failure, codec
 from secure_memory.server.metrics import Metrics
 from secure_memory.server.served_vault import loggable
 

@@ -13,9 +13,9 @@ from fastapi.security import HTTPBearer
 from pydantic import TypeAdapter
 
 from secure_memory._base import inputs
+from secure_memory.integrations.wire import ExportHead, Failure
 from secure_memory.integrations.wire.calls import OPERATIONS
 from secure_memory.integrations.wire.operation import Download, Operation
-from secure_memory.integrations.wire.transport import ExportHead, Failure
 from secure_memory.server.probes import Health, Probes
 
 PATH = "/v1/openapi.json"

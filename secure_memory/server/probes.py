@@ -12,8 +12,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from secure_memory._base.logs import log
 from secure_memory.errors import InvalidInput, Sealed, Unauthenticated, Unavailable
-from secure_memory.integrations.wire import codec
-from secure_memory.integrations.wire.transport import Failure
+from secure_memory.integrations.wire import Failure, codec
 from secure_memory.server.admission import Admission
 from secure_memory.server.middleware import STOPPING_HINT, json_response
 from secure_memory.server.served_vault import ServedVault, loggable

@@ -15,9 +15,7 @@ from secure_memory.errors import InvalidInput, VaultError
 from secure_memory.server.app import NO_TELEMETRY
 from secure_memory.server.connections import BoundedServer, watched
 from secure_memory.server.listening import UVICORN_OPTIONS, listen, log_as_json
-from secure_memory.verify.witness import MAX_BODY_BYTES, Reply, Witness, witness_key
-
-__all__ = ["serve_witness", "witness_app", "witness_key"]
+from secure_memory.verify.witness import MAX_BODY_BYTES, Reply, Witness
 
 _BODY_SECONDS, _MOST_CONNECTIONS = 10, 128
 

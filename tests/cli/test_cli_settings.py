@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 from secure_memory import Vault, errors
-from secure_memory.server.settings import Settings, Sources, sources
+from secure_memory.server.settings import Sources, sources
+from secure_memory.server.settings.model import Settings
 
 SECRET = "zorvathine"
 MANUAL = (Path(__file__).parents[2] / "docs" / "operation.md").read_text()

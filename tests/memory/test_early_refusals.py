@@ -12,7 +12,7 @@ from secure_memory._base import inputs
 from secure_memory.cli import main
 from secure_memory.client import Client
 from secure_memory.errors import LimitExceeded
-from secure_memory.formats import front_matter, read_file
+from secure_memory.formats import markdown, read_file
 from secure_memory.formats.blobs import zstd
 from secure_memory.formats.json_cursor import JsonCursor
 from secure_memory.formats.naming import Namer
@@ -122,6 +122,6 @@ def test_a_list_in_a_message_is_not_walked_like_a_conversations(tmp_path, allow)
 @pytest.mark.parametrize("form", ["a: [{}0]", "a:\n{}- 0"])
 def test_front_matter_of_too_many_values_is_not_parsed(tmp_path, allow, form):
     values = form.format(("0," if "[" in form else "- 0\n") * (inputs.MAX_VALUES + 1))
-    allow(0, front_matter.yaml, "parse")
+    allow(0, markdown.yaml, "parse")
     with pytest.raises(LimitExceeded, match="front matter"):
         next(read_file(write(tmp_path / "a.md", f"---\n{values}\n---\nA note")))

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from secure_memory.errors import Busy
-from secure_memory.server.settings import Settings
+from secure_memory.server.settings.model import Settings
 from secure_memory.server.sharing import Shared, Workers
 
 

@@ -13,9 +13,9 @@ from made_logs import MadeLog, listening
 from secure_memory._base import files
 from secure_memory.errors import DiskFull, InvalidInput, Unavailable, UnreadableFile
 from secure_memory.server import witness as server
-from secure_memory.server.witness import serve_witness, witness_app, witness_key
+from secure_memory.server.witness import serve_witness, witness_app
 from secure_memory.verify.checkpoints import LogKey, VerifierKey
-from secure_memory.verify.witness import MAX_BODY_BYTES, Submission, Witness
+from secure_memory.verify.witness import MAX_BODY_BYTES, Submission, Witness, witness_key
 
 NAME = "witness.example/w1"
 LOG, OTHER_LOG = MadeLog(20), MadeLog(3, name="log.example/other")

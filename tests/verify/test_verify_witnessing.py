@@ -15,9 +15,9 @@ from secure_memory import Vault, verify_export
 from secure_memory._core.proof import witnessing
 from secure_memory._core.proof.checkpointing import sign_checkpoint
 from secure_memory.errors import VerificationFailed
-from secure_memory.server.witness import witness_app, witness_key
+from secure_memory.server.witness import witness_app
 from secure_memory.verify.checkpoints import COSIGNATURE, LogKey, Note, Signer, VerifierKey
-from secure_memory.verify.witness import MAX_BODY_BYTES, Submission, Witness
+from secure_memory.verify.witness import MAX_BODY_BYTES, Submission, Witness, witness_key
 
 NAME = "witness.example"
 SIGNER = Signer("mock.example", COSIGNATURE, bytes(32))

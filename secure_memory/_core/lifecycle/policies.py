@@ -2,7 +2,6 @@
 
 import difflib
 from dataclasses import dataclass
-from hashlib import sha256
 
 from secure_memory._base.files import StrPath
 from secure_memory._core import policy as policies
@@ -22,12 +21,6 @@ class PolicyChange:
     changes: list[str]
     would_delete: dict[str, int]
     already_due: dict[str, int]
-
-
-def read(preset_or_path: StrPath) -> tuple[str, str]:
-    """A checked policy's text and hash."""
-    text = policies.read_text(preset_or_path)
-    return text, sha256(text.encode()).hexdigest()
 
 
 class Policies:
@@ -61,6 +54,6 @@ class Policies:
 
     def set(self, tenant: str, policy: StrPath) -> None:
         """Apply a preset or a file. It takes the holder of the keyring, since a policy says who must approve."""
-        text, digest = read(policy)
+        text, digest = policies.read(policy)
         details, document = {"policy": digest}, {"name": tenant, "policy": text}
         self._control.run(self._caller, tenant, "policy.change", lambda t: t.decide("policy.change", details, document))

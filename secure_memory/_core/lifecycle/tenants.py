@@ -3,6 +3,7 @@
 from secure_memory._base import crashpoints
 from secure_memory._base.files import StrPath
 from secure_memory._base.inputs import check_name
+from secure_memory._core import policy as policies
 from secure_memory._core.access.permissions import LOCAL, Request
 from secure_memory._core.control.catalog import listed
 from secure_memory._core.control.database import Sql
@@ -12,7 +13,6 @@ from secure_memory._core.gate.gate import Gate
 from secure_memory._core.gate.opened import Stale
 from secure_memory._core.gate.stores import retrying
 from secure_memory._core.keys.decisions import Decision
-from secure_memory._core.lifecycle import policies
 from secure_memory._core.proof.receipts import issuer, receipt_facts
 from secure_memory.crypto.sealing import new_id
 from secure_memory.errors import AlreadyExists, MustRetain, OnHold

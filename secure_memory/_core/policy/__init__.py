@@ -1,6 +1,7 @@
 """Policy files: finding, reading and checking them."""
 
 import tomllib
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from secure_memory._base.files import StrPath
 from secure_memory._core.policy.model import Policy
 from secure_memory.errors import InvalidPolicy, UnreadableFile
 
-__all__ = ["Policy", "parse", "read_text"]
+__all__ = ["Policy", "parse", "read", "read_text"]
 
 # The wheel carries the presets inside the package; a checkout has them at its top.
 _PACKAGED = Path(__file__).parent / "presets"
@@ -30,6 +31,12 @@ def read_text(preset_or_path: StrPath) -> str:
         raise InvalidPolicy(f"{cause} The presets are {', '.join(sorted(presets))}.") from None
     parse(text, is_new=True)
     return text
+
+
+def read(preset_or_path: StrPath) -> tuple[str, str]:
+    """A checked policy's text and hash."""
+    text = read_text(preset_or_path)
+    return text, sha256(text.encode()).hexdigest()
 
 
 def parse(text: str, *, is_new: bool = False) -> Policy:

@@ -7,19 +7,7 @@ from datetime import timedelta
 from functools import cached_property, partial, reduce
 from operator import or_
 from types import UnionType
-from typing import (
-    Any,
-    ClassVar,
-    Concatenate,
-    Generic,
-    ParamSpec,
-    Protocol,
-    TypeVar,
-    Union,
-    get_args,
-    get_origin,
-    overload,
-)
+from typing import Any, ClassVar, Concatenate, Generic, ParamSpec, TypeVar, Union, get_args, get_origin, overload
 
 from pydantic import ConfigDict, ValidationError
 
@@ -33,6 +21,8 @@ from secure_memory.vault import Vault
 P = ParamSpec("P")
 R = TypeVar("R")
 Mode = TypeVar("Mode")
+# A client's way to its server. It takes an operation, the object that it was called on, and the method's arguments.
+Link = Callable[Concatenate["Operation[..., Any]", "Calls[Any]", ...], Any]
 
 # The tenant travels in the path, and a callback cannot travel.
 _NOT_IN_BODY = ("self", "tenant", "progress", "tokenizer")
@@ -45,12 +35,6 @@ class Sync:
 
 class Async:
     """The mode in which a call is awaited."""
-
-
-class Link(Protocol):
-    """A client's way to its server."""
-
-    def call(self, operation: "Operation[..., Any]", calls: "Calls[Any]", /, *args: Any, **kwargs: Any) -> Any: ...
 
 
 class Calls(Generic[Mode]):
@@ -88,7 +72,7 @@ class Operation(Generic[P, R]):
     @overload
     def __get__(self, calls: Calls[Async], owner: type) -> Callable[P, Coroutine[Any, Any, R]]: ...
     def __get__(self, calls: Calls[Any] | None, owner: type) -> object:
-        return self if calls is None else partial(calls._link.call, self, calls)
+        return self if calls is None else partial(calls._link, self, calls)
 
     @cached_property
     def parameters(self) -> dict[str, inspect.Parameter]:

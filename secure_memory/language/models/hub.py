@@ -101,12 +101,8 @@ def fetch(offer: Offer, folder: Path, progress: Progress | None) -> Path:
         with client:
             for remote, size, sha256 in offer.files:
                 path = folder / Path(remote).name
-                with (
-                    client.stream(
-                        "GET", f"{endpoint}/{offer.repository}/resolve/{offer.revision}/{remote}"
-                    ) as response,
-                    path.open("wb") as file,
-                ):
+                url = f"{endpoint}/{offer.repository}/resolve/{offer.revision}/{remote}"
+                with client.stream("GET", url) as response, path.open("wb") as file:
                     if not response.is_success:
                         raise ModelUnavailable(f"The model hub answered {response.status_code} for {remote}.")
                     for chunk in response.iter_bytes():

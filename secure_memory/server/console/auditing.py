@@ -12,8 +12,7 @@ from fastapi import Response
 
 from secure_memory._base import clock
 from secure_memory.errors import ControlDamaged, VerificationFailed
-from secure_memory.server.console.rendering import ROWS_A_PAGE, render
-from secure_memory.server.console.visit import Form, Routes, Visit, download
+from secure_memory.server.console.visit import ROWS_A_PAGE, Form, Routes, Visit, download, render
 from secure_memory.verify.checkpoints import Note
 from secure_memory.verify.verifier import verify_export
 

@@ -11,8 +11,7 @@ from secure_memory.errors import Damaged, InvalidInput, NotFound
 from secure_memory.privacy.cases.model import BEFORE_APPROVAL, COPYING, OPEN, UNFINISHED, Case, CaseKind
 from secure_memory.privacy.export.holdings import Holding
 from secure_memory.records import Change, Entry, Judge, Relation
-from secure_memory.server.console.rendering import Slice
-from secure_memory.server.console.visit import Routes, Visit, download
+from secure_memory.server.console.visit import Routes, Slice, Visit, download
 
 routes = Routes()
 

@@ -9,8 +9,7 @@ from fastapi import Response
 from fastapi.responses import JSONResponse, RedirectResponse
 
 from secure_memory.errors import NotFound, Unauthenticated, VaultError
-from secure_memory.server.console.rendering import logged, render
-from secure_memory.server.console.visit import COOKIE, Arrival, Routes, Visit, go_to
+from secure_memory.server.console.visit import COOKIE, Arrival, Routes, Visit, go_to, logged, render
 from secure_memory.vault import Vault
 
 if TYPE_CHECKING:

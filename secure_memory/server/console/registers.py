@@ -10,8 +10,7 @@ from fastapi import Response
 
 from secure_memory.errors import InvalidInput
 from secure_memory.privacy.breach import BreachScope
-from secure_memory.server.console.rendering import Slice, render
-from secure_memory.server.console.visit import Routes, Visit, download
+from secure_memory.server.console.visit import Routes, Slice, Visit, download, render
 
 routes = Routes()
 

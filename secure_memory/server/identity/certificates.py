@@ -9,7 +9,7 @@ from typing import Any
 
 from secure_memory._core.access.external import ExternalCaller
 from secure_memory.errors import InvalidInput, Unauthenticated
-from secure_memory.server.identity.settings import ClientCertificateSettings
+from secure_memory.server.settings.serving import ClientCertificateSettings
 
 STATE = "client_certificate"
 
@@ -34,12 +34,6 @@ def state_of(transport: asyncio.BaseTransport) -> dict[str, Certificate]:
     return {STATE: Certificate.of(peer)} if (peer := transport.get_extra_info("peercert")) else {}
 
 
-def uvicorn_options(settings: ClientCertificateSettings) -> dict[str, Any]:
-    trusting(settings.ca_file, "client_certificates")
-    demand = ssl.CERT_REQUIRED if settings.required else ssl.CERT_OPTIONAL
-    return {"ssl_ca_certs": str(settings.ca_file), "ssl_cert_reqs": demand}
-
-
 def trusting(ca_file: Path | None, table: str) -> ssl.SSLContext:
     try:
         return ssl.create_default_context(cafile=ca_file)
@@ -47,7 +41,7 @@ def trusting(ca_file: Path | None, table: str) -> ssl.SSLContext:
         raise InvalidInput(f"`{table}.ca_file` must be a readable PEM file of certificates.") from None
 
 
-def vouch(settings: ClientCertificateSettings, certificate: Certificate) -> ExternalCaller:
+def caller_of(settings: ClientCertificateSettings, certificate: Certificate) -> ExternalCaller:
     callers = [caller for caller in settings.callers if caller.name in certificate.names]
     if len(callers) != 1:
         found = "several callers" if callers else "no caller"

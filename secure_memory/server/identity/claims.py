@@ -12,7 +12,7 @@ from secure_memory._base import clock, inputs
 from secure_memory._core.access.external import STAFF, ExternalCaller, StaffMember, Unmapped
 from secure_memory.errors import Forbidden, InvalidInput, LimitExceeded, Unauthenticated
 from secure_memory.server.identity.provider import LEEWAY_SECONDS, MALFORMED, OidcProvider
-from secure_memory.server.identity.settings import Grant, OidcSettings
+from secure_memory.server.settings.serving import Grant, OidcSettings
 
 Claims = dict[str, Any]
 
@@ -29,7 +29,7 @@ SEVERAL_SUBJECTS = (
 )
 
 
-def vouch_for_access_token(provider: OidcProvider, unverified_token: str) -> ExternalCaller | Unmapped:
+def caller_of_access_token(provider: OidcProvider, unverified_token: str) -> ExternalCaller | Unmapped:
     settings = provider.settings
     # 1. The issuer signed it.
     token = provider.verify(unverified_token)
@@ -48,7 +48,7 @@ def vouch_for_access_token(provider: OidcProvider, unverified_token: str) -> Ext
     except (*MALFORMED, OSError):
         raise Unauthenticated("The token's issuer, audience or times are not what this server accepts.") from None
     # 4. The settings give it one role in one tenant.
-    return vouch(provider, token.claims, settings.role_claim, settings.roles.values(), issued_at, expires_at)
+    return caller_of(provider, token.claims, settings.role_claim, settings.roles.values(), issued_at, expires_at)
 
 
 def _validate(settings: OidcSettings, claims: Claims, now: float) -> None:
@@ -62,7 +62,7 @@ def _validate(settings: OidcSettings, claims: Claims, now: float) -> None:
     ).validate(claims)
 
 
-def vouch(
+def caller_of(
     provider: OidcProvider,
     claims: Claims,
     role_claim: str,

@@ -17,7 +17,7 @@ from secure_memory._base import clock
 from secure_memory._base.logs import log
 from secure_memory.errors import IssuerUnavailable, Unauthenticated
 from secure_memory.server.identity.certificates import trusting
-from secure_memory.server.identity.settings import OidcSettings, origin_of
+from secure_memory.server.settings.serving import OidcSettings, origin_of
 
 LEEWAY_SECONDS = 60
 # Keys are fetched again once they are no longer fresh, and serve through an outage until they are too old.

@@ -23,7 +23,7 @@ from secure_memory.crypto import sealing
 from secure_memory.errors import InvalidInput, IssuerUnavailable, Unauthenticated, UnreadableFile
 from secure_memory.server.identity import claims
 from secure_memory.server.identity.provider import LEEWAY_SECONDS, MALFORMED, OidcProvider
-from secure_memory.server.identity.settings import ConsoleSettings
+from secure_memory.server.settings.serving import ConsoleSettings
 
 _RETURN_PATH = "/console/sign-in/return"
 
@@ -75,7 +75,7 @@ class SignIn:
             raise Unauthenticated("The identity provider's ID token does not belong to this sign-in.") from None
         ends_at = now + timedelta(minutes=self._settings.session_minutes)
         role_claim = self._settings.role_claim or oidc.role_claim
-        external = claims.vouch(self._provider, checked, role_claim, ("dpo", "auditor"), now, ends_at)
+        external = claims.caller_of(self._provider, checked, role_claim, ("dpo", "auditor"), now, ends_at)
         # 4. The API would take them for the same person.
         beside = _unverified_claims(tokens.get("access_token"))
         by_api = claims.person_in(oidc, beside) if beside.get("iss") == oidc.issuer else None

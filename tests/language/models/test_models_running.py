@@ -10,7 +10,7 @@ from language.models.model_support import RERANKER, WORDS, tiny_model, use_minil
 from secure_memory import Vault
 from secure_memory.errors import ModelUnavailable
 from secure_memory.language import models
-from secure_memory.language.models import calibration, shelf
+from secure_memory.language.models import installing, shelf
 
 TEXTS = ["We adopted a puppy last spring.", "The invoice is overdue.", "ok", "", "東京 " * 300]
 
@@ -40,9 +40,9 @@ def test_the_floor_is_measured_wherever_a_model_s_cosines_lie(minilm):
         """Each cosine c becomes 0.75 + c / 4."""
         return np.hstack([minilm.embed(texts) / 2, np.full((len(texts), 1), 0.75**0.5)])
 
-    assert calibration.measure(minilm.embed) == pytest.approx({"floor": 0.3, "baseline": 0.05}, abs=0.02)
-    assert calibration.measure(crowded) == pytest.approx({"floor": 0.825, "baseline": 0.76}, abs=0.01)
-    assert calibration.measure(lambda texts, is_query=False: np.full((len(texts), 4), 0.5)) == {}
+    assert installing.calibrate(minilm.embed) == pytest.approx({"floor": 0.3, "baseline": 0.05}, abs=0.02)
+    assert installing.calibrate(crowded) == pytest.approx({"floor": 0.825, "baseline": 0.76}, abs=0.01)
+    assert installing.calibrate(lambda texts, is_query=False: np.full((len(texts), 4), 0.5)) == {}
 
 
 def test_an_english_question_finds_a_german_message(monkeypatch, tmp_path):

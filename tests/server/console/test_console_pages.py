@@ -17,8 +17,8 @@ from secure_memory._base import clock
 from secure_memory.errors import NotFound
 from secure_memory.privacy.cases.model import CaseKind
 from secure_memory.server.console import auditing
-from secure_memory.server.witness import witness_app, witness_key
-from secure_memory.verify.witness import Witness
+from secure_memory.server.witness import witness_app
+from secure_memory.verify.witness import Witness, witness_key
 
 STEPS = """request_identity confirm_identity extend refuse withdraw search withhold correct approve resume export
     release""".split()

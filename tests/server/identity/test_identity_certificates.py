@@ -13,7 +13,7 @@ from support import TWO_PURPOSES, use_policy, verified_events
 from secure_memory import errors
 from secure_memory._base import clock
 from secure_memory.client import Client
-from secure_memory.server.identity import ClientCertificateSettings
+from secure_memory.server.settings.serving import ClientCertificateSettings
 
 BOT = x509.UniformResourceIdentifier("spiffe://bank.example/support-bot")
 CALLERS = [

@@ -18,9 +18,10 @@ from server.identity.identity_support import AUDIENCE, HERE, ROLES, Authority, n
 
 from secure_memory import errors
 from secure_memory._base import clock
-from secure_memory.server.identity import ClientCertificateSettings, Identities, OidcSettings, settings
+from secure_memory.server.identity import Identities
 from secure_memory.server.identity.provider import OidcProvider
-from secure_memory.server.settings.serving import ServerSettings
+from secure_memory.server.settings import serving as settings
+from secure_memory.server.settings.serving import ClientCertificateSettings, OidcSettings, ServerSettings
 
 DISCOVERY = "/.well-known/openid-configuration"
 USUAL = {"issuer": "https://login.example", "audience": AUDIENCE, "tenant": "acme", "roles": ROLES}

@@ -14,7 +14,8 @@ from secure_memory._base import clock
 from secure_memory._core.access.external import ExternalCaller
 from secure_memory._core.access.sessions import Sessions
 from secure_memory.client import Client
-from secure_memory.server.identity import ClientCertificateSettings, provider, sign_in
+from secure_memory.server.identity import provider, sign_in
+from secure_memory.server.settings.serving import ClientCertificateSettings
 
 # The claims of a person's ID token, and of their access token.
 SHAPES = {

@@ -16,8 +16,8 @@ from secure_memory._base import clock
 from secure_memory._core.access.sessions import Sessions
 from secure_memory.client import AsyncClient, Client
 from secure_memory.crypto import sealing
-from secure_memory.server.identity import Identities, OidcSettings
-from secure_memory.server.identity.identities import Bearer
+from secure_memory.server.identity import Bearer, Identities
+from secure_memory.server.settings.serving import OidcSettings
 
 
 @pytest.fixture
