@@ -4,6 +4,7 @@ import io
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
+from datetime import datetime
 from itertools import chain, groupby
 from pathlib import Path
 from typing import Literal
@@ -50,6 +51,11 @@ def read_text(file: Path, what: str, *, most_bytes: int = 2**20, to_lf: bool = F
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun if number == 1 else _MANY_OF.get(noun, noun + 's')}"
+
+
+def in_force_since(moment: datetime) -> str:
+    """Agents' windows recognise a note of change by these words."""
+    return f"in force since {moment.date()}"
 
 
 def judged(judge: str, certainty: float) -> str:

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from secure_memory import Anchor, Change, Entry, Link
 from secure_memory._base.inputs import MAX_TEXT_CHARS
-from secure_memory._base.text import judged
+from secure_memory._base.text import in_force_since, judged
 from secure_memory.cli import output
 from secure_memory.cli.options import Purpose, Tenant, User, open_memory, period_option, text_option, time_option
 from secure_memory.records import AnchorKind, EntryKind, Importance
@@ -167,7 +167,7 @@ def with_change(heading: list[object], text: str, change: Change | None) -> Text
     if not change:
         return output.quoted(heading, text)
     link = change.link_id and f"link {change.link_id}"
-    why = [f"  in force since {change.since.date()}", change.relation, judged(change.judge, change.certainty), link]
+    why = [f"  {in_force_since(change.since)}", change.relation, judged(change.judge, change.certainty), link]
     return Text("\n").join([output.quoted([*heading, "outdated"], text), output.quoted(why, change.text)])
 
 

@@ -1,14 +1,13 @@
-"""Running the HTTP API, checking its settings, and the local models. FastAPI is imported only where it is used."""
+"""Running the HTTP API, checking its settings, and the local models. Each command imports its own slow libraries."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from secure_memory.cli import opening, output
+from secure_memory.cli import output
 from secure_memory.cli.options import HOST, PORT, common, group
 from secure_memory.errors import ExtraMissing, InvalidInput, ModelUnavailable
-from secure_memory.language import models
 
 commands = typer.Typer()
 
@@ -33,6 +32,7 @@ def serve(
     Each request brings its own credential, so SECURE_MEMORY_TOKEN plays no part here.
     """
     from secure_memory import server
+    from secure_memory.cli import opening
 
     given = {"port": port, "host": host, "tls_cert": tls_cert, "tls_key": tls_key, "processes": processes}
     flags = {f"server.{name}": value for name, value in given.items()}
@@ -47,6 +47,7 @@ def settings() -> None:
 
     It reads the files that they name, as `serve` would, but opens no vault and no connection.
     """
+    from secure_memory.cli import opening
     from secure_memory.server import ServerSettings
     from secure_memory.server.listening import configuration
     from secure_memory.server.served_vault import ServedVault
@@ -88,6 +89,8 @@ def install(
     A folder holds an ONNX graph or a BERT model's safetensors; its own pooling, prompts and maximum length are used.
     The change model is recognised in its publisher's folder, and in a copy of an installed one.
     """
+    from secure_memory.language import models
+
     try:
         models.runtime.libraries()
     except ModelUnavailable as error:
@@ -103,6 +106,8 @@ def install(
 @model.command("list")
 def list_models() -> None:
     """List the installed models, and check that each can be loaded."""
+    from secure_memory.language import models
+
     found = []
     for each in models.installed():
         try:
@@ -121,6 +126,8 @@ def remove(
     change: Annotated[bool, typer.Option("--change", help="The change model, not the embedding model.")] = False,
 ) -> None:
     """Remove a model. Without the embedding model recall goes on by keywords, and links that were made stay."""
+    from secure_memory.language import models
+
     if reranker and change:
         raise InvalidInput("Give --reranker or --change, not both.")
     models.remove(reranker=reranker, change=change)

@@ -1,29 +1,37 @@
 """The application: a route for each call in `wire.calls`, the probes, and the OpenAPI document."""
 
 import asyncio
+import inspect
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager
+from functools import cache
+from importlib.metadata import version
 from itertools import islice
-from typing import Any, NoReturn
+from typing import Annotated, Any, NoReturn
 
-from fastapi import FastAPI, Request, Response
+from fastapi import Depends, FastAPI, Path, Request, Response
+from fastapi.openapi.utils import get_openapi
 from fastapi.responses import StreamingResponse
+from fastapi.routing import APIRoute
+from fastapi.security import HTTPBearer
+from pydantic import TypeAdapter
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
+from secure_memory._base import inputs
 from secure_memory._base.logs import log
 from secure_memory._core.proof.audit import Export
 from secure_memory.errors import InvalidInput, UnknownRoute, WrongMethod
-from secure_memory.integrations.wire import ExportHead, codec
+from secure_memory.integrations.wire import ExportHead, Failure, codec
 from secure_memory.integrations.wire.calls import OPERATIONS
 from secure_memory.integrations.wire.operation import Download, Operation
 from secure_memory.memory.memory import addition
-from secure_memory.server import limits, openapi
+from secure_memory.server import limits
 from secure_memory.server.admission import Admission
 from secure_memory.server.batches import Addition
 from secure_memory.server.console import console_routes
 from secure_memory.server.middleware import Accounting, Endpoint, Handler, json_response
-from secure_memory.server.probes import Probes
+from secure_memory.server.probes import Health, Probes
 from secure_memory.server.served_vault import ServedVault, loggable
 from secure_memory.server.settings.serving import ServerSettings
 from secure_memory.vault import Vault
@@ -32,6 +40,10 @@ from secure_memory.vault import Vault
 NO_TELEMETRY: Any = {"tracing": False, "metrics": False, "logs": False, "auto_configure": False}
 _LINES_A_CHUNK = 1000
 _STORING = {f"memory/{name}" for name in "add add_many remember correct pin preserve recover".split()}
+_OPENAPI_PATH = "/v1/openapi.json"
+
+_FAILURES: Any = {status: {"model": Failure, "description": "A named error."} for status in ("4XX", "5XX")}
+_GUARDED: dict[str, Any] = {"dependencies": [Depends(HTTPBearer(scheme_name="credential"))], "responses": _FAILURES}
 
 
 def create_app(open_vault: Callable[[], Vault], settings: ServerSettings | None = None) -> FastAPI:
@@ -62,13 +74,13 @@ def app_for(served: ServedVault, admission: Admission, settings: ServerSettings)
         exception_handlers={HTTPException: _no_route},
     )
     app.add_middleware(Accounting, metrics=served.metrics)
-    app.openapi = openapi.document  # type: ignore[method-assign]
+    app.openapi = _openapi  # type: ignore[method-assign]
     return app
 
 
 def _routes(served: ServedVault, admission: Admission, settings: ServerSettings) -> Iterator[Endpoint]:
     async def document(request: Request) -> Response:
-        return json_response(await admission.admit(request, lambda *_: codec.dumps(openapi.document())))
+        return json_response(await admission.admit(request, lambda *_: codec.dumps(_openapi())))
 
     async def mcp(request: Request) -> Response:
         return _McpExchange(admission, request)
@@ -81,7 +93,7 @@ def _routes(served: ServedVault, admission: Admission, settings: ServerSettings)
     yield Endpoint("GET", "/v1/live", probes.live)
     if probes.has_metrics:
         yield Endpoint("GET", "/metrics", probes.metrics)
-    yield Endpoint("GET", openapi.PATH, document)
+    yield Endpoint("GET", _OPENAPI_PATH, document)
 
 
 async def _keep_settling(admission: Admission) -> None:
@@ -170,3 +182,45 @@ async def _export_chunks(admission: Admission, request: Request, export: Export)
 
 async def _no_route(_: Request, error: HTTPException) -> NoReturn:
     raise WrongMethod if error.status_code == 405 else UnknownRoute
+
+
+@cache
+def _openapi() -> dict[str, Any]:
+    """FastAPI writes the document from routes that never serve, and which are slow to build."""
+    routes = [
+        *map(_described_operation, OPERATIONS),
+        _described_get("/v1/health", "health", Probes.health.__doc__, Health, responses={503: {"model": Health}}),
+        _described_get("/v1/live", "live", Probes.live.__doc__, Health),
+        _described_get(
+            _OPENAPI_PATH, "openapi", "This document, for any valid credential.", dict[str, Any], **_GUARDED
+        ),
+    ]
+    return get_openapi(
+        title="secure-memory", version=version("secure-memory"), routes=routes, separate_input_output_schemas=False
+    )
+
+
+def _described_operation(operation: Operation[..., Any]) -> APIRoute:
+    def signature(tenant: Annotated[str, Path(pattern=f"^{inputs.NAME_PATTERN}$")], body: Any) -> None: ...
+
+    signature.__annotations__["body"] = operation.body_shape
+    options = _GUARDED | {"tags": [operation.group or "vault"]}
+    options["description"] = inspect.getdoc(operation.method) or f"`{operation.method.__qualname__}` of the library."
+    if isinstance(operation, Download):
+        options |= _described_file(operation, {"schema": TypeAdapter(ExportHead).json_schema()})
+        options["description"] = ExportHead.__doc__
+    else:
+        options |= _described_file(operation, {}) if operation.file_name else {"response_model": operation.answer_shape}
+    return _described_route("POST", operation.path, operation.route.replace("/", "_"), signature, **options)
+
+
+def _described_file(operation: Operation[..., Any], content: dict[str, Any]) -> dict[str, Any]:
+    return {"response_class": Response, "responses": _FAILURES | {200: {"content": {operation.media_type: content}}}}
+
+
+def _described_get(path: str, name: str, description: str | None, answer: object, **options: Any) -> APIRoute:
+    return _described_route("GET", path, name, lambda: None, description=description, response_model=answer, **options)
+
+
+def _described_route(method: str, path: str, name: str, signature: Callable[..., None], **options: Any) -> APIRoute:
+    return APIRoute(path, signature, methods=[method], name=name, operation_id=name, **options)

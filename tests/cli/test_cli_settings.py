@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from secure_memory import Vault, errors
-from secure_memory.server.settings import Sources, sources
+from secure_memory.server.settings import Sources, _keys
 from secure_memory.server.settings.model import Settings
 
 SECRET = "zorvathine"
@@ -162,7 +162,7 @@ def test_other_commands_do_not_import_the_server(vault, settle):
 
 
 def test_the_manual_names_every_setting_and_its_example_loads(tmp_path):
-    assert [key for key, _ in sources._keys(Settings) if f"`{'.'.join(key)}`" not in MANUAL] == []
+    assert [key for key, _ in _keys(Settings) if f"`{'.'.join(key)}`" not in MANUAL] == []
     (tmp_path / "example.toml").write_text(re.search(r"```toml\n(.*?)```", MANUAL, re.DOTALL)[1])
     limits = Sources(tmp_path / "example.toml", {}).load(Settings).limits
     assert (limits.of("acme").requests_per_second, limits.of("acme").bytes_per_day) == (500, 10**9)

@@ -7,6 +7,7 @@ from itertools import filterfalse
 from typing import Any
 
 from secure_memory._base import inputs
+from secure_memory._base.text import in_force_since
 from secure_memory.language import masking, reading
 from secure_memory.language.sentences import sentences
 from secure_memory.memory.context.quoting import one_line, quoted
@@ -100,7 +101,7 @@ def whose(hit: Hit, *, by_name: bool = True) -> str | None:
 
 def in_force(change: Change | None) -> str:
     """What follows outdated words on their own line, so that no filter can part the two."""
-    return f" [in force since {change.since.date()}: {change.text[:_NOTE_CHARS]}]" if change else ""
+    return f" [{in_force_since(change.since)}: {change.text[:_NOTE_CHARS]}]" if change else ""
 
 
 def quoted_hits(hits: list[Hit], limit: int = SHOWN_HITS) -> list[str]:

@@ -1,10 +1,11 @@
-"""An ONNX graph from a BERT model's published weights, so that nobody needs torch or a stranger's conversion.
+"""ONNX graphs from BERT's or DeBERTa's published weights, so that nobody needs torch or a stranger's conversion.
 
 The same weights always give the same bytes, and so the same model id on every machine.
 """
 
 import json
 import mmap
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,13 @@ from numpy.typing import NDArray
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from secure_memory.errors import UnreadableFile
+from secure_memory.language.models.hub import CHANGE
 
 _SUPPORTED = {"model_type": "bert", "hidden_act": "gelu", "position_embedding_type": "absolute", "is_decoder": False}
 _FLOATS = {"F32": "<f4", "F16": "<f2"}
 # The operators that onnxruntime adds to the standard.
 _RUNTIME = "com.microsoft"
+_SPAN = CHANGE.manifest.max_tokens
 
 
 def graph(weights: Path, config: dict[str, Any]) -> bytes:
@@ -26,12 +29,12 @@ def graph(weights: Path, config: dict[str, Any]) -> bytes:
         if config.get(setting, supported) != supported:
             raise UnreadableFile(f"Export this model to ONNX first: the {setting} in config.json is not {supported}.")
     try:
-        return Builder(tensors_in(weights), config).serialised()
+        return _Builder(_tensors_in(weights), config).serialised()
     except (KeyError, ValueError, TypeError, AttributeError, ZeroDivisionError):
         raise UnreadableFile(f"{weights} does not hold the F32 or F16 weights that config.json describes.") from None
 
 
-def tensors_in(path: Path) -> dict[str, NDArray[Any]]:
+def _tensors_in(path: Path) -> dict[str, NDArray[Any]]:
     with path.open("rb") as file:
         data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
     start = 8 + int.from_bytes(data[:8], "little")
@@ -52,7 +55,7 @@ def _quantised(matrix: NDArray[Any], bits: int) -> tuple[NDArray[np.int8], NDArr
     return np.rint(scaled, out=scaled).astype(np.int8), scales
 
 
-class Builder:
+class _Builder:
     def __init__(self, tensors: dict[str, NDArray[Any]], config: dict[str, Any]) -> None:
         self._tensors, self._config = tensors, config
         self._nodes: list[NodeProto] = []
@@ -140,3 +143,54 @@ class Builder:
     def _constant(self, value: Any) -> str:
         self._constants.append(numpy_helper.from_array(np.asarray(value), name := f"constant{len(self._constants)}"))
         return name
+
+
+def change_graph(weights: Path, config: dict[str, Any]) -> bytes:
+    """The change model's graph: a DeBERTa's published weights, with our adapter added to them and our head on top."""
+    tensors = {name.removeprefix("deberta."): values for name, values in _tensors_in(weights).items()}
+    with files(__package__).joinpath("change.npz").open("rb") as file:
+        ours = {name.removeprefix("deberta."): values.astype("f4") for name, values in np.load(file).items()}
+    for name in [name.removesuffix(".up") for name in ours if name.endswith(".up")]:
+        tensors[f"{name}.weight"] = tensors[f"{name}.weight"] + ours[f"{name}.up"] @ ours[f"{name}.down"]
+    return _DebertaBuilder(tensors | ours, config).serialised()
+
+
+class _DebertaBuilder(_Builder):
+    """Where BERT adds positions to the words, DeBERTa adds the tokens' distances to each layer's attention."""
+
+    def _embeddings(self) -> str:
+        count = self._op("Shape", "position_ids", start=1)
+        self._reach = self._op("Sub", (_SPAN,), count), self._op("Add", (_SPAN,), count)
+        distances = self._op("Sub", self._op("Transpose", "position_ids"), "position_ids")
+        shape = self._op("Concat", (1, self._config["num_attention_heads"]), count, count, axis=0)
+        self._distances = [
+            self._op("Expand", self._op("Add", signed, count), shape)
+            for signed in (distances, self._op("Neg", distances))
+        ]
+        table = self._floats("encoder.rel_embeddings.weight")[self._config["position_buckets"] - _SPAN :][: 2 * _SPAN]
+        table = (table - table.mean(1, keepdims=True)) / table.std(1, keepdims=True)
+        self._table = table * self._floats("encoder.LayerNorm.weight") + self._floats("encoder.LayerNorm.bias")
+        return self._normalised(self._words(), "embeddings")
+
+    def _attention(self, hidden: str, name: str) -> str:
+        heads, size = self._config["num_attention_heads"], self._config["hidden_size"]
+        query, key = (self._by_head(hidden, f"{name}.{part}_proj") for part in ("query", "key"))
+
+        def by_distance(content: str, part: str, distances: str) -> str:
+            weight, bias = (self._floats(f"{name}.{part}_proj.{kind}") for kind in ("weight", "bias"))
+            table = self._table @ weight.T + bias
+            near = self._op("Slice", table.reshape(-1, heads, size // heads).transpose(1, 2, 0), *self._reach, (2,))
+            return self._op("GatherElements", self._op("MatMul", content, near), distances, axis=3)
+
+        scores = self._op("MatMul", query, self._turned(key))
+        scores = self._op("Add", scores, by_distance(query, "key", self._distances[0]))
+        scores = self._op("Add", scores, self._turned(by_distance(key, "query", self._distances[1])))
+        return self._mixed(scores, (3 * size // heads) ** -0.5, hidden, f"{name}.value_proj")
+
+    def _turned(self, values: str) -> str:
+        return self._op("Transpose", values, perm=(0, 1, 3, 2))
+
+    def _head(self, hidden: str) -> str:
+        first, mean = self._op("Gather", hidden, np.int64(0), axis=1), self._op("ReduceMean", hidden, (1,), keepdims=0)
+        both = self._op("Concat", first, mean, axis=1)
+        return self._op("Gemm", both, self._floats("head.weight"), self._floats("head.bias"), transB=1)

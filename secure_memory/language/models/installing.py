@@ -120,11 +120,10 @@ def _prepare_change(source: Path, staging: Path) -> Model:
     if is_built:
         Published(source).write_files(staging)
     else:
-        from secure_memory.language.models import deberta
+        from secure_memory.language.models import bert
 
-        (staging / GRAPH).write_bytes(
-            deberta.graph(source / WEIGHTS, json.loads((source / "config.json").read_bytes()))
-        )
+        config = json.loads((source / "config.json").read_bytes())
+        (staging / GRAPH).write_bytes(bert.change_graph(source / WEIGHTS, config))
         shutil.copyfile(source / TOKENIZER, staging / TOKENIZER)
     model = Model.model_validate(CHANGE.manifest.model_dump() | _digests(staging) | {"role": "change"})
     runtime.OnnxChangeModel(model, staging).chances(*["a " * model.max_tokens] * 2)

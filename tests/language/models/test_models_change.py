@@ -12,7 +12,7 @@ from support import said
 from secure_memory.cli import main
 from secure_memory.errors import ModelUnavailable, UnreadableFile
 from secure_memory.language import models
-from secure_memory.language.models import deberta, shelf
+from secure_memory.language.models import bert, shelf
 from secure_memory.language.models.hub import CHANGE, DEFAULT
 
 CONFIG = {"model_type": "deberta-v2", "hidden_size": 4, "num_attention_heads": 2, "num_hidden_layers": 1}
@@ -47,7 +47,7 @@ def publisher(home, tmp_path, monkeypatch):
     }
     head = {"head.weight": random.normal(size=(4, 8)) / 100, "head.bias": np.array([0, 9, 0, 0])}
     np.savez(tmp_path / "change.npz", **adapter, **head)
-    monkeypatch.setattr(deberta, "files", lambda _: tmp_path)
+    monkeypatch.setattr(bert, "files", lambda _: tmp_path)
     pins = [(name, (folder / name).stat().st_size, shelf.sha256(folder / name)) for name in FILES]
     monkeypatch.setitem(vars(CHANGE), "files", pins)
     return folder

@@ -132,8 +132,8 @@ def test_a_sign_in_whose_two_tokens_name_different_people_is_refused(vault, issu
 
 
 def test_staff_are_refused_where_every_subject_is_pairwise(issuer, office, monkeypatch):
-    get, pairwise = provider.Provider._get, {"subject_types_supported": ["pairwise"]}
-    monkeypatch.setattr(provider.Provider, "_get", lambda *arguments: get(*arguments) | pairwise)
+    get, pairwise = provider.OidcProvider._get, {"subject_types_supported": ["pairwise"]}
+    monkeypatch.setattr(provider.OidcProvider, "_get", lambda *arguments: get(*arguments) | pairwise)
     (web, api), here = SHAPES["unknown"]("hana"), office()
     assert here.sign_in(web).status_code == 403
     with pytest.raises(errors.Forbidden, match="subject_claim"):
