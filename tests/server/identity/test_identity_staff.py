@@ -14,7 +14,8 @@ from secure_memory._base import clock
 from secure_memory._core.access.external import ExternalCaller
 from secure_memory._core.access.sessions import Sessions
 from secure_memory.client import Client
-from secure_memory.server.identity import ClientCertificateSettings, provider, sign_in
+from secure_memory.server.identity import provider, sign_in
+from secure_memory.server.settings.serving import ClientCertificateSettings
 
 # The claims of a person's ID token, and of their access token.
 SHAPES = {
@@ -131,8 +132,8 @@ def test_a_sign_in_whose_two_tokens_name_different_people_is_refused(vault, issu
 
 
 def test_staff_are_refused_where_every_subject_is_pairwise(issuer, office, monkeypatch):
-    get, pairwise = provider.Provider._get, {"subject_types_supported": ["pairwise"]}
-    monkeypatch.setattr(provider.Provider, "_get", lambda *arguments: get(*arguments) | pairwise)
+    get, pairwise = provider.OidcProvider._get, {"subject_types_supported": ["pairwise"]}
+    monkeypatch.setattr(provider.OidcProvider, "_get", lambda *arguments: get(*arguments) | pairwise)
     (web, api), here = SHAPES["unknown"]("hana"), office()
     assert here.sign_in(web).status_code == 403
     with pytest.raises(errors.Forbidden, match="subject_claim"):
