@@ -65,10 +65,11 @@ class Edge(NamedTuple):
 
 
 class Outdated(NamedTuple):
-    """An entry, the link that outdates it, and the entry at the end of the chain."""
+    """An entry, the link that outdates it with the entry that follows, and the entry at the end of the chain."""
 
     entry: Row
     edge: Edge
+    following: Row
     in_force: Row
     ended_at: int
 
@@ -161,7 +162,7 @@ class Changes:
                 done.add(edge.earlier)
                 ended_at = min(other.since for other in holding if other.earlier == edge.earlier)
                 in_force = self._entry(work, self._end_of_chain(edge.later, moment, now))
-                yield Outdated(self._entry(work, edge.earlier), edge, in_force, ended_at)
+                yield Outdated(self._entry(work, edge.earlier), edge, self._entry(work, edge.later), in_force, ended_at)
 
     def _end_of_chain(self, item: int, moment: int | None, now: int) -> int:
         """Remembered for each entry on the way, or listing a long chain would take the square of its length."""

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, get_args
 
 from secure_memory._base import clock, inputs
+from secure_memory._base.text import in_force_since
 from secure_memory._core.deletion import periods
 from secure_memory._core.store.reader import AMONG, Reader, Row
 from secure_memory._core.store.work import Work
@@ -207,7 +208,7 @@ def profile(work: Work) -> dict[str, str]:
 
 def outdating(work: Work, row: Row) -> str:
     change = changes.released(work, changes.Changes.of(work).of_entry(work, row["id"]))
-    return f"outdated; in force since {change.since.date()}: {change.text}" if change else ""
+    return f"outdated; {in_force_since(change.since)}: {change.text}" if change else ""
 
 
 def doubt(row: Row, now: int) -> str:

@@ -68,7 +68,7 @@ def evidence(cli, vault, memory):
         ("recipient create --secret new-secret --public new-public", "Send new-public", set()),
         ("recipient open sealed --key secret --out copy.zip", "The copy is saved", set()),
         ("policy check gdpr", "The policy is valid.", {"_core"}),
-        ("judge --before anchors --after anchors", "1 of 1 verbatim", {"language"}),
+        ("judge --before anchors --after anchors", "1 of 1 verbatim", {"language", "numpy"}),
         ("model list --json", '"models"', {"language", "numpy"}),
     ],
 )

@@ -10,6 +10,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from datetime import timedelta
 
 import pytest
 from http_support import METRICS, call, logged, running, scraped, unfinished_call, wait_until, write_certificate
@@ -18,13 +19,16 @@ from support import said, texts
 from secure_memory import errors
 from secure_memory._core.lifecycle import schedule
 from secure_memory.client import Client
+from secure_memory.privacy import chores
 from secure_memory.server import listening, probes, serve, served_vault
 
 SERVE = """
 import sys
 import threading
+from datetime import timedelta
 from concurrent.futures import ThreadPoolExecutor
 from secure_memory import Vault
+from secure_memory.privacy import chores
 from secure_memory.server import serve
 folder, *tls = sys.argv[1:]
 options = dict(zip(["tls_cert", "tls_key"], tls))
@@ -259,7 +263,7 @@ def test_a_stop_does_not_wait_for_a_long_scheduled_task(vault, caplog, monkeypat
 def test_a_server_signs_while_its_schedule_is_in_a_long_scan(vault, caplog, monkeypatch):
     has_signed = threading.Event()
     monkeypatch.setattr(served_vault, "_STAND_IN_SECONDS", 0.01)
-    monkeypatch.setattr(schedule._Tasks, "_retention", lambda _: str(has_signed.wait()))
+    monkeypatch.setattr(chores, "CHORES", [schedule.Chore("scan", timedelta(1), lambda *_: str(has_signed.wait()))])
     with running(lambda: vault):
         try:
             assert [run["task"] for run in wait_until(lambda: logged(caplog, "schedule.ran"))] == ["checkpoint"]

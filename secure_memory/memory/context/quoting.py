@@ -4,6 +4,7 @@ import re
 from typing import NamedTuple
 
 from secure_memory._base import clock
+from secure_memory._base.text import in_force_since
 from secure_memory.language.reading import CLOSING, OPENING
 from secure_memory.memory.changes import Outdated
 
@@ -45,8 +46,8 @@ def estimate_tokens(text: str) -> int:
 
 
 def in_force(old: Outdated) -> str:
-    since = clock.from_micros(old.in_force["valid_from"]).date()
-    return f"[in force since {since}: {one_line(old.in_force['text'][:_LONGEST_QUOTE])}]"
+    since, text = clock.from_micros(old.in_force["valid_from"]), old.in_force["text"][:_LONGEST_QUOTE]
+    return f"[{in_force_since(since)}: {one_line(text)}]"
 
 
 def notice(old: Outdated) -> str:

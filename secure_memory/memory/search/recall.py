@@ -145,10 +145,11 @@ class Ranking:
             # A long message may have been found for something else that it says.
             if len(text) > _ONE_THOUGHT and 2 * self._relevance(old) < matching(text, self.features.needles):
                 continue
-            new = old.in_force
-            for successor in self._first_allowed([*json.loads(new["sources"])[-1:] * new["derived"], new["id"]]):
-                self._sought[successor["id"]] = terms.fold(new["text"][:_SHORTEST_EXCERPT])
-                yield successor
+            # Any link of a judge's chain may be wrong, so the next statement is shown as well as the last.
+            for new in (old.in_force, old.following) if old.edge.certainty < 1 else (old.in_force,):
+                for successor in self._first_allowed([*json.loads(new["sources"])[-1:] * new["derived"], new["id"]]):
+                    self._sought[successor["id"]] = terms.fold(new["text"][:_SHORTEST_EXCERPT])
+                    yield successor
 
     def _doubting(self, row: Row) -> list[Row]:
         """What may have outdated a short hit. That matters for a question, and not where words are looked up."""
