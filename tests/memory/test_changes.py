@@ -543,12 +543,6 @@ def test_a_message_from_an_impossible_time_does_not_outdate_the_present(memory, 
     assert current(memory) == [LINZ]
 
 
-def test_what_a_question_takes_for_granted_orders_but_marks_nothing(memory, judge):
-    tell(memory, (1, GRAZ), (5, "Which bus goes from my new flat in Linz to the station?"))
-    assert list(marks(memory, "Graz?").items()) == [("m5", None), ("m1", None)]
-    assert (current(memory), memory.links()) == ([GRAZ], [])
-
-
 def test_a_judges_chain_shows_the_next_statement_as_well_as_the_last(memory, judge):
     tell(memory, (1, GRAZ), (3, LINZ))
     judge.chances = lambda earlier, _: np.array([0.95 * (earlier == LINZ), 0, 0])

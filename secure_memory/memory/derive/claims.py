@@ -29,7 +29,7 @@ CALLERS, PERSONS, VOUCHED = range(3)
 # A message of this length is one thought, which the judge reads whole.
 _LONGEST_SHORT_MESSAGE, _LONGEST, _CHARS_READ, _MOST_OF_A_MESSAGE = 240, 600, 4000, 12
 _LEAST_CHANCE, _LEAST_CHANCE_IF_SHORT, _WORDS_OF_A_STORY = 0.25, 0.03, 7
-_SHARE_OF_TOPIC, _QUESTION = 0.3, "question"
+_SHARE_OF_TOPIC = 0.3
 _FACTS = np.dtype([("order", "<i8"), ("at", "<i8"), ("voice", "u1"), ("speaker", "<u4"), ("session", "<u4")])
 _FACTS = np.dtype([*_FACTS.descr, ("lasting", "<f2"), ("is_decision", "?"), ("topic", "i1", words.TOPIC_SIZE)])
 
@@ -53,10 +53,6 @@ class Claim(NamedTuple):
     happened: list[int]
     lasting: float
     kind: str
-
-    @property
-    def is_question(self) -> bool:
-        return self.kind == _QUESTION
 
     @property
     def is_entry(self) -> bool:
@@ -95,9 +91,6 @@ def of_message(said: Said, entries: list[Row]) -> list[Claim]:
         if use.lasting >= least and count > 1 and len(text) <= _LONGEST and not any(text in known for known in texts):
             texts.append(text)
             found.append(claim(row["id"], text, round(use.lasting, 2), use.kind))
-    # A question may take something for granted, as in "Which bus goes to my new office?"
-    if not found and is_short and own.endswith("?") and len(own.split()) >= _WORDS_OF_A_STORY:
-        found.append(claim(row["id"], own, 0, _QUESTION))
     # Square brackets hold what a host says of an attachment.
     return [one for one in found if one.text[0] + one.text[-1] != "[]"][:_MOST_OF_A_MESSAGE]
 

@@ -119,15 +119,12 @@ def _save_links(work: Work, found: list[Found], rejected: set[int]) -> None:
 
 
 def _save_verdict(work: Work, earlier: Claim, later: Claim, verdict: judges.Verdict) -> None:
-    """A question is no entry, so it can only raise a doubt."""
-    is_sure = verdict.is_sure and not (earlier.is_question or later.is_question)
-    if not is_sure and verdict.certainty >= judges.DOUBTFUL:
+    if not verdict.is_sure and verdict.certainty >= judges.DOUBTFUL:
         changes.doubt(work, earlier.order, later.order)
-    is_kept = is_sure or (verdict.is_worth_a_look and earlier.is_entry and later.is_entry)
-    if is_kept and (new := _entry_for(work, later)) and (old := _entry_for(work, earlier)):
-        changes.link(
-            work, old, new, verdict.relation, verdict.judge, verdict.certainty, "active" if is_sure else "doubtful"
-        )
+    if verdict.is_sure or (verdict.is_worth_a_look and earlier.is_entry and later.is_entry):
+        status = "active" if verdict.is_sure else "doubtful"
+        if (new := _entry_for(work, later)) and (old := _entry_for(work, earlier)):
+            changes.link(work, old, new, verdict.relation, verdict.judge, verdict.certainty, status)
 
 
 def _save_return(work: Work, earlier: Claim, repeat: Claim) -> None:
