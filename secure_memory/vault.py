@@ -17,8 +17,8 @@ from secure_memory._core.keys.hsm import Hsm
 from secure_memory._core.keys.providers import Custody
 from secure_memory._core.lifecycle import opening, restore, schedule, tenants
 from secure_memory._core.lifecycle.backups import Backups
-from secure_memory._core.lifecycle.policies import Policies
 from secure_memory._core.lifecycle.rotation import Keys
+from secure_memory._core.lifecycle.tenants import Policies
 from secure_memory._core.proof.audit import Audit
 from secure_memory._core.proof.receipts import Receipts
 from secure_memory.language import models

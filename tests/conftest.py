@@ -9,7 +9,7 @@ from support import require
 
 from secure_memory import Vault
 from secure_memory._base import clock
-from secure_memory._core.proof import witnessing
+from secure_memory._core.proof import checkpointing
 from secure_memory.memory.derive import background
 from secure_memory.server import probes, served_vault
 from secure_memory.server.identity import provider
@@ -32,7 +32,7 @@ def _only_what_a_test_asks_for(tmp_path_factory, monkeypatch):
 @pytest.fixture(autouse=True)
 def _patient(monkeypatch):
     """A busy machine must not look like an outage. A test of one of these limits sets its own."""
-    monkeypatch.setattr(witnessing, "_DEADLINE_SECONDS", 25)
+    monkeypatch.setattr(checkpointing, "_DEADLINE_SECONDS", 25)
     monkeypatch.setattr(probes, "_PATIENCE_SECONDS", 25)
     monkeypatch.setattr(provider, "_TIMEOUT_SECONDS", 25)
 

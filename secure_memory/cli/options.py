@@ -120,7 +120,7 @@ def time_option(description: str) -> Any:
 
 
 def _parse_period(text: str) -> timedelta:
-    from secure_memory._core.policy.periods import Period
+    from secure_memory._core.policy.model import Period
 
     now = clock.now()
     try:

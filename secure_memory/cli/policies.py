@@ -15,7 +15,7 @@ from secure_memory.cli.options import POLICY_HELP, Tenant, Yes, group, open_vaul
 from secure_memory.errors import InvalidInput
 
 if TYPE_CHECKING:
-    from secure_memory._core.lifecycle.policies import PolicyChange
+    from secure_memory._core.lifecycle.tenants import PolicyChange
 
 commands = typer.Typer()
 policies = group(commands, "policy", "Policies: purposes, periods and approvals. Begin with `policy show gdpr`.")

@@ -5,8 +5,7 @@ from itertools import compress
 from typing import get_args
 
 from secure_memory._base import clock, inputs
-from secure_memory._core.store.reader import Row
-from secure_memory._core.store.work import Work
+from secure_memory._core.store import Row, Work
 from secure_memory.crypto.sealing import new_id
 from secure_memory.errors import AnchorClosed, NotFound
 from secure_memory.memory import rating

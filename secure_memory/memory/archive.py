@@ -8,8 +8,7 @@ from hashlib import sha256
 from typing import Any
 
 from secure_memory._base import clock, inputs
-from secure_memory._core.store.reader import AMONG, Row
-from secure_memory._core.store.work import Work
+from secure_memory._core.store import AMONG, Row, Work
 from secure_memory.crypto.sealing import new_id
 from secure_memory.errors import InvalidInput, LimitExceeded, MessageConflict, NotFound
 from secure_memory.language import masking

@@ -13,8 +13,7 @@ from operator import itemgetter
 from typing import Literal, NamedTuple
 
 from secure_memory._base import clock
-from secure_memory._core.store.reader import AMONG, DERIVED_FROM, Row
-from secure_memory._core.store.work import Work
+from secure_memory._core.store import AMONG, DERIVED_FROM, Row, Work
 from secure_memory.crypto.sealing import new_id
 from secure_memory.errors import NotFound
 from secure_memory.language.change import words

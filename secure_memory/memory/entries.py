@@ -10,8 +10,7 @@ from typing import Any, get_args
 from secure_memory._base import clock, inputs
 from secure_memory._base.text import in_force_since
 from secure_memory._core.deletion import periods
-from secure_memory._core.store.reader import AMONG, Reader, Row
-from secure_memory._core.store.work import Work
+from secure_memory._core.store import AMONG, Reader, Row, Work
 from secure_memory.crypto.sealing import new_id
 from secure_memory.errors import InvalidInput, NotFound
 from secure_memory.language import masking, names, statements

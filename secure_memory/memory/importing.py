@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from secure_memory import formats
 from secure_memory._core.gate.gate import Handle
-from secure_memory._core.store.work import Work
+from secure_memory._core.store import Work
 from secure_memory.errors import SpecialCategoryRefused, UnreadableFile
 from secure_memory.formats import Found, FoundEntry, Notice, Reading
 from secure_memory.formats.naming import digest

@@ -10,8 +10,7 @@ from typing import Any, get_args, get_type_hints
 
 from secure_memory._base import clock, files, inputs
 from secure_memory._core.gate.gate import Handle
-from secure_memory._core.store.reader import AMONG, Row
-from secure_memory._core.store.work import Work
+from secure_memory._core.store import AMONG, Row, Work
 from secure_memory.errors import InvalidInput
 from secure_memory.formats import FoundEntry, Notice, markdown
 from secure_memory.formats.naming import digest

@@ -1,6 +1,6 @@
 """How far the background has read a store's messages."""
 
-from secure_memory._core.store.work import Work
+from secure_memory._core.store import Work
 
 # A new name has every store mined again, which suits an extractor that finds other entries.
 _TASK = "statements"

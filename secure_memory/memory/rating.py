@@ -4,8 +4,7 @@ from dataclasses import replace
 from typing import Any, get_args
 
 from secure_memory._base import inputs
-from secure_memory._core.store.reader import Row
-from secure_memory._core.store.work import Work
+from secure_memory._core.store import Row, Work
 from secure_memory.errors import SpecialCategoryRefused
 from secure_memory.language.encoded import attached_texts
 from secure_memory.language.importance import Classification, classify, special_category_of

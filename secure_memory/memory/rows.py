@@ -4,8 +4,7 @@ from functools import partial
 from typing import Any
 
 from secure_memory._base.inputs import decode_object
-from secure_memory._core.store.reader import Row
-from secure_memory._core.store.work import Work
+from secure_memory._core.store import Row, Work
 from secure_memory.language import masking, named_secrets
 from secure_memory.language.reading import Reading, read, text_of
 from secure_memory.records import Source

@@ -6,8 +6,7 @@ from datetime import timedelta
 
 from secure_memory._base import clock, inputs
 from secure_memory._core.gate.gate import Gate
-from secure_memory._core.store.reader import Row
-from secure_memory._core.store.work import Work
+from secure_memory._core.store import Row, Work
 from secure_memory.language import names, terms
 from secure_memory.memory import changes, entries
 from secure_memory.memory.context.quoting import as_block, one_line

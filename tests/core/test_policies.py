@@ -6,7 +6,7 @@ from support import purpose_policy, said, texts, unzipped, use_policy, verified_
 from secure_memory import errors
 from secure_memory._core import policy
 from secure_memory._core.policy import prose
-from secure_memory._core.policy.periods import Period
+from secure_memory._core.policy.model import Period
 from secure_memory.language import masking
 
 DIAGNOSIS = "I was diagnosed with diabetes and take insulin every day."

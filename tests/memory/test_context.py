@@ -7,7 +7,7 @@ from support import purpose_policy, reopen, said, use_policy
 from secure_memory import errors
 from secure_memory._base import clock
 from secure_memory.language.reading import CLOSING, OPENING
-from secure_memory.memory.context import remembered
+from secure_memory.memory.context import earlier
 from secure_memory.memory.context.earlier import Earlier
 
 RULE = "Refunds over 5000 need\n two approvers "
@@ -269,7 +269,7 @@ def test_a_finished_rule_can_be_pinned_again(memory):
 
 
 def test_entries_beyond_those_considered_are_counted_as_left_out(memory, monkeypatch):
-    monkeypatch.setattr(remembered, "_MOST_ENTRIES", 3)
+    monkeypatch.setattr(earlier, "_MOST_ENTRIES", 3)
     for number in range(5):
         memory.remember(f"Fact {number}")
     context = memory.context("s1")

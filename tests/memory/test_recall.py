@@ -10,7 +10,7 @@ from language.models.model_support import use_minilm
 from support import in_review, purpose_policy, reopen, said, use_policy
 
 from secure_memory import NewMessage, Source, errors
-from secure_memory._core.gate import pool
+from secure_memory._core.gate import stores
 from secure_memory.language import models, terms
 
 FILLER = ["The weather is mild today", "Lunch was late", "Nobody called back"]
@@ -232,7 +232,7 @@ def test_a_change_of_model_is_named_and_loses_nothing(vault, memory, monkeypatch
 
 
 def test_caches_are_bounded_and_go_with_the_person(vault, monkeypatch):
-    monkeypatch.setattr(pool, "_MOST_CACHED_BYTES", 1)
+    monkeypatch.setattr(stores, "_MOST_CACHED_BYTES", 1)
     for user in ("alice", "bob"):
         store(vault.memory("acme", user))
         assert found(vault.memory("acme", user), "lunch")

@@ -12,7 +12,7 @@ from made_logs import MadeLog, listening, policy_with
 from support import said, use_policy, verified_events
 
 from secure_memory import Vault, verify_export
-from secure_memory._core.proof import witnessing
+from secure_memory._core.proof import checkpointing
 from secure_memory._core.proof.checkpointing import sign_checkpoint
 from secure_memory.errors import VerificationFailed
 from secure_memory.server.witness import witness_app
@@ -48,7 +48,7 @@ def tenant_of(vault):
 
 def collect(vault, signed=None):
     tenant = tenant_of(vault)
-    return witnessing.collect(vault._control, tenant, *(signed or sign_checkpoint(vault._control, tenant.id)))
+    return checkpointing.collect(vault._control, tenant, *(signed or sign_checkpoint(vault._control, tenant.id)))
 
 
 def cosigners(witnessed):
@@ -65,7 +65,7 @@ def show_fork(vault, witness, size):
 
 def test_without_witnesses_the_checkpoint_is_unchanged(vault):
     signed = sign_checkpoint(vault._control, tenant_of(vault).id)
-    assert collect(vault, signed) == witnessing.Witnessed(signed[1], {})
+    assert collect(vault, signed) == checkpointing.Witnessed(signed[1], {})
 
 
 def test_each_checkpoint_of_a_growing_log_is_cosigned(vault, memory, witness):
@@ -197,7 +197,7 @@ def test_only_a_valid_cosignature_is_taken_from_a_reply(vault, monkeypatch, case
         return respond(SIGNER.signature_line(note.unverified, 5))
 
     if case == "trickle":
-        monkeypatch.setattr(witnessing, "_DEADLINE_SECONDS", 0.3)
+        monkeypatch.setattr(checkpointing, "_DEADLINE_SECONDS", 0.3)
     with listening(app) as url:
         use_policy(vault, policy_with({str(SIGNER.key): url}))
         witnessed = collect(vault)

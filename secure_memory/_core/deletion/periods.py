@@ -6,8 +6,7 @@ from datetime import datetime
 
 from secure_memory._base import clock
 from secure_memory._core.keys.timekeeper import MOST_PAUSE_DAYS
-from secure_memory._core.policy.model import Purpose
-from secure_memory._core.policy.periods import Period
+from secure_memory._core.policy.model import Period, Purpose
 from secure_memory._core.store.reader import Reader
 from secure_memory._core.store.schema import ITEM_TABLES
 from secure_memory.errors import MustRetain

@@ -1,22 +1,29 @@
-"""Creating and removing tenants."""
+"""Creating and removing tenants, and reading, comparing and changing their policies."""
+
+import difflib
+from dataclasses import dataclass
 
 from secure_memory._base import crashpoints
 from secure_memory._base.files import StrPath
 from secure_memory._base.inputs import check_name
 from secure_memory._core import policy as policies
-from secure_memory._core.access.permissions import LOCAL, Request
+from secure_memory._core.access.permissions import LOCAL, Caller, Request, require_local
 from secure_memory._core.control.catalog import listed
 from secure_memory._core.control.database import Sql
 from secure_memory._core.control.plane import ControlPlane, Transaction
-from secure_memory._core.deletion import periods
+from secure_memory._core.deletion import periods, retention
 from secure_memory._core.gate.gate import Gate
 from secure_memory._core.gate.opened import Stale
 from secure_memory._core.gate.stores import retrying
 from secure_memory._core.keys.decisions import Decision
+from secure_memory._core.policy import Policy, prose
 from secure_memory._core.proof.receipts import issuer, receipt_facts
 from secure_memory.crypto.sealing import new_id
 from secure_memory.errors import AlreadyExists, MustRetain, OnHold
+from secure_memory.records import Progress
 from secure_memory.verify.receipts import Receipt
+
+_DROPPED = "! The purpose {} is dropped. No agent can use its data, which keeps its present retention periods."
 
 
 def create(control: ControlPlane, name: str, preset_or_path: StrPath) -> None:
@@ -79,3 +86,48 @@ def _decide_to_remove(gate: Gate, request: Request) -> Decision:
         return transaction.decide("tenant.remove", {"receipt": facts})
 
     return control.transact(request, decide)
+
+
+@dataclass(frozen=True, slots=True)
+class PolicyChange:
+    """`changes` are lines of the explanation that go (-) or come (+), and warnings (!). Counts are by layer, today."""
+
+    changes: list[str]
+    would_delete: dict[str, int]
+    already_due: dict[str, int]
+
+
+class Policies:
+    def __init__(self, gate: Gate, caller: Caller) -> None:
+        self._gate, self._control, self._caller = gate, gate.control, caller
+
+    def in_force(self, tenant: str) -> Policy:
+        """As parsed, for the commands and the console. Its fields may change: the stable form is the file."""
+        return self._control.permit(self._caller, tenant, "policy.read").policy
+
+    def purposes(self, tenant: str) -> list[str]:
+        return list(self.in_force(tenant).purposes)
+
+    def explain(self, tenant: str) -> str:
+        """The policy in force, as prose for sign-off, with the hash that events name."""
+        found = self._control.permit(self._caller, tenant, "policy.read")
+        return f"{prose.explain(found.policy)}\nSHA-256: {found.policy_hash}\n"
+
+    def record_of_processing(self, tenant: str) -> str:
+        return prose.record_of_processing(self.in_force(tenant))
+
+    def diff(self, tenant: str, policy: StrPath, *, progress: Progress | None = None) -> PolicyChange:
+        """What another policy would change and delete. Nothing is applied."""
+        require_local(self._caller)
+        old, new = self.in_force(tenant), policies.parse(policies.read_text(policy))
+        lines = difflib.ndiff(prose.explain(old).splitlines(), prose.explain(new).splitlines())
+        changes = [line for line in lines if line[0] in "+-" or line.startswith("  Purpose")]
+        changes += [_DROPPED.format(name) for name in old.purposes if name not in new.purposes]
+        would_delete, already_due = retention.would_delete(self._gate, tenant, [new, old], progress)
+        return PolicyChange(changes if old != new else [], would_delete, already_due)
+
+    def set(self, tenant: str, policy: StrPath) -> None:
+        """Apply a preset or a file. It takes the holder of the keyring, since a policy says who must approve."""
+        text, digest = policies.read(policy)
+        details, document = {"policy": digest}, {"name": tenant, "policy": text}
+        self._control.run(self._caller, tenant, "policy.change", lambda t: t.decide("policy.change", details, document))

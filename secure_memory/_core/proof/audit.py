@@ -12,7 +12,7 @@ from secure_memory._core.control.log import Log, parse_event
 from secure_memory._core.control.plane import Transaction
 from secure_memory._core.gate.gate import Gate
 from secure_memory._core.keys.decisions import Tenant
-from secure_memory._core.proof import witnessing
+from secure_memory._core.proof import checkpointing
 from secure_memory._core.proof.checkpointing import read_lines, sign_checkpoint
 from secure_memory._core.proof.deep_check import DeepCheck, deep_check
 from secure_memory.records import Progress
@@ -56,7 +56,7 @@ class Audit:
         """A fresh checkpoint, signed with Ed25519 and ML-DSA."""
         return sign_checkpoint(self._control, self._control.permit(self._caller, tenant, "audit.checkpoint").id)[1]
 
-    def collect_cosignatures(self, tenant: str) -> witnessing.Witnessed:
+    def collect_cosignatures(self, tenant: str) -> checkpointing.Witnessed:
         """A fresh checkpoint, cosigned by those of the policy's witnesses that answer. The others are reported."""
         found = self._control.permit(self._caller, tenant, "audit.cosign")
         _, witnessed = self._cosigned(found)
@@ -64,10 +64,10 @@ class Audit:
         self._control.run(self._caller, tenant, "audit.cosign", lambda t: t.rows("witnessed").put("last", fields))
         return witnessed
 
-    def witnessed(self, tenant: str) -> witnessing.Witnessed | None:
+    def witnessed(self, tenant: str) -> checkpointing.Witnessed | None:
         """The last result of `collect_cosignatures`, which the schedule also calls."""
         fields = self._control.run(self._caller, tenant, "audit.cosign", lambda t: t.rows("witnessed").get("last"))
-        return witnessing.Witnessed(**fields) if fields else None
+        return checkpointing.Witnessed(**fields) if fields else None
 
     def deep_check(self, tenant: str, *, progress: Progress | None = None) -> DeepCheck:
         """Compare every store with the log's commitments, in both directions. The result holds no content."""
@@ -137,11 +137,11 @@ class Audit:
         write_export(export, Path(directory), progress)
         return export.size
 
-    def _cosigned(self, tenant: Tenant) -> tuple[Checkpoint, witnessing.Witnessed]:
+    def _cosigned(self, tenant: Tenant) -> tuple[Checkpoint, checkpointing.Witnessed]:
         # A witness refuses a checkpoint once it has seen a later one, so they must reach it in order.
         with self._control.lock(f"witness-{tenant.id}", is_brief=True):
             checkpoint, note = sign_checkpoint(self._control, tenant.id)
-            return checkpoint, witnessing.collect(self._control, tenant, checkpoint, note)
+            return checkpoint, checkpointing.collect(self._control, tenant, checkpoint, note)
 
     def _proof(self, tenant: str, prove: Callable[[Log], list[bytes]]) -> list[str]:
         proof = self._control.run(self._caller, tenant, "audit.proof", lambda t: prove(Log(t.sql, t.tenant.id)))

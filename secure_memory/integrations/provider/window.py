@@ -11,7 +11,7 @@ from secure_memory._base.text import in_force_since
 from secure_memory.language import masking, reading
 from secure_memory.language.sentences import sentences
 from secure_memory.memory.context.quoting import one_line, quoted
-from secure_memory.memory.search.excerpt import WHOLE_UP_TO
+from secure_memory.memory.search.words import WHOLE_UP_TO
 from secure_memory.records import Change, Hit
 
 SHOWN_HITS = 5

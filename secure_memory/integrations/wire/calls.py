@@ -5,8 +5,8 @@ The gate decides who may call what. Nothing that takes a path, or is for the key
 
 from secure_memory._base import inputs
 from secure_memory._core.access.credentials import Credentials
-from secure_memory._core.lifecycle.policies import Policies
 from secure_memory._core.lifecycle.rotation import Keys
+from secure_memory._core.lifecycle.tenants import Policies
 from secure_memory._core.proof.audit import Audit
 from secure_memory._core.proof.receipts import Receipts
 from secure_memory.integrations.wire.operation import Calls, Download, Link, Mode, Operation, Sync

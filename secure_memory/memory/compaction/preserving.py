@@ -8,7 +8,7 @@ from hashlib import sha256
 from itertools import takewhile
 from typing import Any
 
-from secure_memory._core.store.work import Work
+from secure_memory._core.store import Work
 from secure_memory.language import masking
 from secure_memory.language.reading import CLOSING, OPENING, role_of, text_of, without_own_blocks
 from secure_memory.memory import archive

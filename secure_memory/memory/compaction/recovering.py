@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
-from secure_memory._core.store.work import Work
+from secure_memory._core.store import Work
 from secure_memory.language import terms
 from secure_memory.language.judge import judging, layout, listing
 from secure_memory.language.reading import CLOSING, OPENING

@@ -5,14 +5,13 @@ from collections.abc import Callable, Iterator
 from operator import attrgetter
 
 from secure_memory._base import clock
-from secure_memory._core.store.work import Work
+from secure_memory._core.store import Work
 from secure_memory.errors import BudgetTooSmall
 from secure_memory.language.reading import CLOSING, OPENING
 from secure_memory.memory import anchors
 from secure_memory.memory.context.choosing import SECTIONS, choose
-from secure_memory.memory.context.earlier import Earlier
+from secure_memory.memory.context.earlier import Earlier, Remembered
 from secure_memory.memory.context.quoting import PREFACE, Line
-from secure_memory.memory.context.remembered import Remembered
 from secure_memory.memory.context.turn import CARRIED, mark_of
 from secure_memory.memory.context.turns import Latest, Turns
 from secure_memory.memory.search.recall import Ranking

@@ -6,20 +6,19 @@ from collections.abc import Iterable, Iterator
 from operator import attrgetter
 
 from secure_memory._base import clock
-from secure_memory._core.store.work import Work
+from secure_memory._core.store import Work
 from secure_memory.language.reading import label
 from secure_memory.language.statements import says_several_things
 from secure_memory.memory import entries
 from secure_memory.memory.changes import Changes
 from secure_memory.memory.context import quoting
-from secure_memory.memory.context.earlier import Earlier
+from secure_memory.memory.context.earlier import Earlier, Remembered
 from secure_memory.memory.context.quoting import Line, quoted
-from secure_memory.memory.context.remembered import Remembered
 from secure_memory.memory.context.summaries import ABOUT, EARLIER, IN_FORCE, WRITTEN
 from secure_memory.memory.context.turns import Latest, Turns, cost_of
 from secure_memory.memory.rows import body_of, said_at
-from secure_memory.memory.search.excerpt import excerpt
 from secure_memory.memory.search.recall import Ranking
+from secure_memory.memory.search.words import excerpt
 
 CORE_CHARS = 3500
 CORE, ANSWERS = "Core", "For this question"

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypedDict
 
 from secure_memory._base import clock, inputs
-from secure_memory._core.store.reader import Row
-from secure_memory._core.store.work import Work
+from secure_memory._core.store import Row, Work
 from secure_memory.language import answers, masking, named_secrets, names
 from secure_memory.language.importance import classify
 from secure_memory.memory import archive

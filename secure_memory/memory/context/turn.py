@@ -7,7 +7,7 @@ from itertools import groupby
 from operator import attrgetter
 from typing import Any
 
-from secure_memory._core.store.reader import Row
+from secure_memory._core.store import Row
 from secure_memory.language import masking, tools
 from secure_memory.language.encoded import without_marks
 from secure_memory.language.reading import label, text_of, without_own_blocks

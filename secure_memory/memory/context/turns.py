@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from secure_memory._core.store.work import Work
+from secure_memory._core.store import Work
 from secure_memory.memory import progress
 from secure_memory.memory.changes import Changes
 from secure_memory.memory.context import quoting

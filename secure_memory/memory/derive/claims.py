@@ -12,8 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from secure_memory._base import clock, inputs
-from secure_memory._core.store.reader import AMONG, Row
-from secure_memory._core.store.work import Work
+from secure_memory._core.store import AMONG, Row, Work
 from secure_memory.language import dates
 from secure_memory.language.change import words
 from secure_memory.language.importance.lasting import use_of

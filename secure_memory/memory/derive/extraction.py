@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from secure_memory._base import clock, inputs
-from secure_memory._core.store.reader import AMONG, DERIVED_FROM
+from secure_memory._core.store import AMONG, DERIVED_FROM, Work
 from secure_memory._core.store.schema import IS_AN_ENTRYS
-from secure_memory._core.store.work import Work
 from secure_memory.language import dates
 from secure_memory.language.importance import classify
 from secure_memory.memory import anchors, entries, rating

@@ -6,8 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from secure_memory._base.logs import log
-from secure_memory._core.store.reader import AMONG, DERIVED_FROM, Row
-from secure_memory._core.store.work import Work
+from secure_memory._core.store import AMONG, DERIVED_FROM, Row, Work
 from secure_memory.language import models
 from secure_memory.memory import changes, progress
 from secure_memory.memory.derive import chat, claims, extraction, judges, pairing

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from secure_memory._base import clock
-from secure_memory._core.store.reader import Row
+from secure_memory._core.store import Row
 from secure_memory.language.change import words
 from secure_memory.language.change.weighing import Pair
 from secure_memory.memory.derive import claims

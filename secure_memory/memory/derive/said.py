@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from secure_memory._core.store.reader import Row
+from secure_memory._core.store import Row
 from secure_memory.language import answers, tools
 from secure_memory.language.importance import Classification, classify
 from secure_memory.language.importance.lasting import Use, UseOf, use_of

@@ -6,8 +6,8 @@ from typing import TypeVar
 
 from secure_memory._core.access.permissions import BACKGROUND, Request
 from secure_memory._core.gate.gate import Gate
+from secure_memory._core.store import Work
 from secure_memory._core.store.schema import SEARCHED_TABLES
-from secure_memory._core.store.work import Work
 from secure_memory.errors import Erased
 from secure_memory.memory.derive import chat
 from secure_memory.verify.events import from_ranges

@@ -9,9 +9,8 @@ from operator import itemgetter
 from secure_memory._base.logs import log
 from secure_memory._core.gate.gate import Gate
 from secure_memory._core.policy.model import LanguageModel
-from secure_memory._core.store.reader import AMONG, Row
+from secure_memory._core.store import AMONG, Row, Work
 from secure_memory._core.store.schema import SEARCHED_TABLES
-from secure_memory._core.store.work import Work
 from secure_memory.language.importance import lasting
 from secure_memory.language.models import Embedder
 from secure_memory.memory import archive, progress, rating

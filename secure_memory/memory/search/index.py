@@ -15,9 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from secure_memory._base import clock
-from secure_memory._core.store.reader import AMONG, Row
+from secure_memory._core.store import AMONG, Row, Work
 from secure_memory._core.store.schema import SEARCHED_TABLES
-from secure_memory._core.store.work import Work
 from secure_memory.language import languages, terms
 from secure_memory.language.reading import Reading
 from secure_memory.memory.rows import body_of, entry_text, reading_of

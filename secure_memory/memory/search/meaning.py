@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from secure_memory._base.logs import log
-from secure_memory._core.store.work import Work
+from secure_memory._core.store import Work
 from secure_memory.errors import ModelUnavailable
 from secure_memory.language import models
 from secure_memory.memory.search import vectors

@@ -10,8 +10,7 @@ from itertools import islice
 import numpy as np
 
 from secure_memory._base import clock, inputs
-from secure_memory._core.store.reader import Row
-from secure_memory._core.store.work import Work
+from secure_memory._core.store import Row, Work
 from secure_memory.language import terms
 from secure_memory.language.models import Embedder
 from secure_memory.language.reading import Reading
@@ -19,10 +18,10 @@ from secure_memory.memory import archive, changes, entries
 from secure_memory.memory.rows import body_of, searchable, shown_reading, source_of
 from secure_memory.memory.search import meaning, ranker
 from secure_memory.memory.search import query as queries
-from secure_memory.memory.search.excerpt import WHOLE_UP_TO, excerpt, matching
 from secure_memory.memory.search.filters import Filters
 from secure_memory.memory.search.index import ENTRY, SET_ASIDE, Index
 from secure_memory.memory.search.vectors import Vectors
+from secure_memory.memory.search.words import WHOLE_UP_TO, excerpt, matching
 from secure_memory.records import Hit, Origin, Passage
 
 _NEAR_DUPLICATE = 0.9

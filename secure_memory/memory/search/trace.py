@@ -3,12 +3,12 @@
 from itertools import islice
 
 from secure_memory._base import clock, inputs
-from secure_memory._core.store.reader import Row
-from secure_memory._core.store.work import Work, gone_id
+from secure_memory._core.store import Row, Work
+from secure_memory._core.store.work import gone_id
 from secure_memory.memory import changes, entries
 from secure_memory.memory.rows import searchable
-from secure_memory.memory.search.excerpt import WHOLE_UP_TO
 from secure_memory.memory.search.recall import Ranking, Search
+from secure_memory.memory.search.words import WHOLE_UP_TO
 from secure_memory.records import Trace
 
 

@@ -5,8 +5,7 @@ from hashlib import blake2b
 import numpy as np
 from numpy.typing import NDArray
 
-from secure_memory._core.store.reader import Row
-from secure_memory._core.store.work import Work
+from secure_memory._core.store import Row, Work
 from secure_memory.language.models import Embedder
 from secure_memory.language.sentences import passages
 

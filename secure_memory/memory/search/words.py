@@ -1,4 +1,4 @@
-"""How well a query's words match: BM25 for each item, its best passage, its neighbours and its session."""
+"""How well a query's words match, by BM25, and which part of a long text shows that best."""
 
 import math
 from typing import Any, NamedTuple
@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from secure_memory.language.terms import fold
 from secure_memory.memory.search.index import Index
 from secure_memory.memory.search.query import Query
 
@@ -13,6 +14,10 @@ Scores = NDArray[np.float32]
 
 _SATURATION, _LENGTH_EFFECT = 0.9, 0.4
 _SMALL_STORE = 100
+WHOLE_UP_TO = 2000
+_LONGEST = 900
+# As much as one fairly rare word.
+_WORTH_OF_MEANING = 3.0
 
 
 class _Match(NamedTuple):
@@ -116,3 +121,28 @@ def _rarity(matching: int | np.intp, size: int) -> float:
 def _relative(scores: Scores) -> Scores:
     scores /= scores.max(initial=0) or 1
     return scores
+
+
+def matching(text: str, weighted_needles: dict[str, float]) -> float:
+    folded = fold(text)
+    return sum(value for needle, value in weighted_needles.items() if needle in folded)
+
+
+def excerpt(text: str, weighted_needles: dict[str, float], room: int, closest: float | None = None) -> str:
+    """The whole text if it fits, and otherwise at most `room` characters around its best match.
+
+    `closest` says how far into the text, from 0 to 1, its meaning comes closest to the query.
+    """
+    if len(text) <= room:
+        return text
+    size = max(1, min(room, _LONGEST) - 2)
+    window = max(1, size * 2 // 3)
+
+    def weight(start: int) -> float:
+        is_closest = closest is not None and abs(start + window / 2 - closest * len(text)) <= window / 4 + 1
+        return matching(text[start : start + window], weighted_needles) + _WORTH_OF_MEANING * is_closest
+
+    # Windows overlap, so that no match is lost on a boundary, and the margin keeps it off the excerpt's edge.
+    best = max(range(0, len(text) if weighted_needles or closest else 1, max(1, window // 2)), key=weight)
+    start = max(0, best - (size - window) // 2)
+    return (("…" if start else "") + text[start : start + size] + ("…" if start + size < len(text) else ""))[:room]

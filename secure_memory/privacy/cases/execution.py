@@ -14,8 +14,7 @@ from secure_memory._core.control.plane import Transaction
 from secure_memory._core.deletion import erasure, forgetting, periods
 from secure_memory._core.gate.gate import Gate
 from secure_memory._core.keys.decisions import Decision
-from secure_memory._core.store.reader import Reader
-from secure_memory._core.store.work import Work
+from secure_memory._core.store import Reader, Work
 from secure_memory.errors import Busy, Damaged, IllegalState, NotFound, OnHold, VaultError
 from secure_memory.memory import entries
 from secure_memory.privacy.cases import mentions, model

@@ -12,9 +12,8 @@ from secure_memory._core.control.dossiers import Dossiers, survey
 from secure_memory._core.control.plane import Transaction
 from secure_memory._core.deletion import forgetting, periods
 from secure_memory._core.gate.gate import Gate
-from secure_memory._core.store.reader import AMONG, Row
+from secure_memory._core.store import AMONG, Row, Work
 from secure_memory._core.store.schema import ITEM_TABLES
-from secure_memory._core.store.work import Work
 from secure_memory.errors import LimitExceeded
 from secure_memory.memory import archive, entries
 from secure_memory.privacy.passages import REDACTED, Terms

@@ -11,7 +11,7 @@ from secure_memory._core.control.dossiers import check_purpose
 from secure_memory._core.control.plane import Transaction
 from secure_memory._core.gate.gate import Gate
 from secure_memory._core.policy.prose import retention_of
-from secure_memory._core.store.work import Work
+from secure_memory._core.store import Work
 from secure_memory.memory import anchors, archive, changes, entries
 from secure_memory.memory.context import summaries
 from secure_memory.records import Anchor, Entry, Link, Message, Summary
