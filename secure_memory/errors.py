@@ -1,5 +1,6 @@
 """Every error that the vault raises. Codes are stable; no message holds content, a query or a caller's id."""
 
+import re
 from typing import ClassVar
 
 
@@ -13,6 +14,10 @@ class VaultError(Exception):
     # From a server's Retry-After, where it gave one.
     retry_after_seconds: float | None = None
 
+    def __init_subclass__(cls) -> None:
+        """The code is the class's name in snake case. Both are public, so neither may change."""
+        cls.code = re.sub("(?<!^)(?=[A-Z])", "_", cls.__name__).lower()
+
     def __init__(self, cause: str | None = None) -> None:
         super().__init__(cause or type(self).__doc__)
 
@@ -20,7 +25,6 @@ class VaultError(Exception):
 class Interrupted(VaultError):
     """The command was interrupted."""
 
-    code = "interrupted"
     hint = "What it had finished stays done. Run it again for the rest."
     exit_code = 130
 
@@ -28,7 +32,6 @@ class Interrupted(VaultError):
 class InvalidInput(VaultError, ValueError):
     """An argument has the wrong type or form."""
 
-    code = "invalid_input"
     hint = "Correct the argument and try again; nothing was changed."
     http_status = 422
     exit_code = 2
@@ -37,7 +40,6 @@ class InvalidInput(VaultError, ValueError):
 class LimitExceeded(InvalidInput):
     """The input is larger than the vault accepts."""
 
-    code = "limit_exceeded"
     hint = "Send it in smaller parts; nothing was changed."
     http_status = 413
 
@@ -45,7 +47,6 @@ class LimitExceeded(InvalidInput):
 class UnknownRoute(InvalidInput):
     """The server has no such route."""
 
-    code = "unknown_route"
     hint = "See /v1/openapi.json. The server may be older than the client."
     http_status = 404
 
@@ -53,7 +54,6 @@ class UnknownRoute(InvalidInput):
 class WrongMethod(UnknownRoute):
     """The route does not take this HTTP method."""
 
-    code = "wrong_method"
     hint = "Use the method that the Allow header names."
     http_status = 405
 
@@ -61,7 +61,6 @@ class WrongMethod(UnknownRoute):
 class Refused(VaultError):
     """The vault understood the request and declined it."""
 
-    code = "refused"
     hint = "Nothing was changed."
     http_status = 409
     exit_code = 1
@@ -70,7 +69,6 @@ class Refused(VaultError):
 class UnreadableFile(Refused):
     """A file cannot be read as what it should be."""
 
-    code = "unreadable_file"
     hint = "Correct the file at the place named and try again."
     http_status = 422
 
@@ -78,13 +76,10 @@ class UnreadableFile(Refused):
 class InvalidPolicy(UnreadableFile):
     """The policy has a mistake."""
 
-    code = "invalid_policy"
-
 
 class Unauthenticated(Refused):
     """The credential is missing, unknown, expired or revoked."""
 
-    code = "unauthenticated"
     hint = "Get a token from `secure-memory credential create`."
     http_status = 401
 
@@ -92,7 +87,6 @@ class Unauthenticated(Refused):
 class Forbidden(Refused):
     """The credential's role or scope does not allow this."""
 
-    code = "forbidden"
     hint = "Use a credential whose role, tenant, purposes and user cover the request."
     http_status = 403
 
@@ -100,14 +94,12 @@ class Forbidden(Refused):
 class UnknownPurpose(Forbidden):
     """The tenant's policy does not declare this purpose."""
 
-    code = "unknown_purpose"
     hint = "Use a purpose from the tenant's policy."
 
 
 class NotFound(Refused):
     """Nothing has this id."""
 
-    code = "not_found"
     hint = "Check the id; ids are compared exactly."
     http_status = 404
 
@@ -115,14 +107,12 @@ class NotFound(Refused):
 class UnknownTenant(NotFound):
     """The vault has no tenant of this name."""
 
-    code = "unknown_tenant"
     hint = "Create it with `secure-memory init --tenant NAME`."
 
 
 class TenantRemoved(UnknownTenant):
     """The tenant has been removed, and its keys destroyed."""
 
-    code = "tenant_removed"
     hint = "Only its audit log and its receipts remain. Its name cannot be used again."
     http_status = 410
 
@@ -130,28 +120,24 @@ class TenantRemoved(UnknownTenant):
 class AlreadyExists(Refused):
     """Something is already there, and the vault never overwrites."""
 
-    code = "already_exists"
     hint = "Choose another name, or an empty directory or database."
 
 
 class MessageConflict(Refused):
     """This message id is already stored with another session or content."""
 
-    code = "message_conflict"
     hint = "Give the new message an id of its own."
 
 
 class AnchorClosed(Refused):
     """This anchor has been finished or superseded since you read it."""
 
-    code = "anchor_closed"
     hint = "Read the anchors again."
 
 
 class BudgetTooSmall(Refused):
     """The pinned rules alone are larger than the budget, and a rule is never dropped."""
 
-    code = "budget_too_small"
     hint = "Allow a larger context, or finish rules that no longer apply."
     http_status = 422
 
@@ -159,7 +145,6 @@ class BudgetTooSmall(Refused):
 class Erased(Refused):
     """The person behind this handle has been erased."""
 
-    code = "erased"
     hint = "A new handle for the same user id starts empty, unless the policy's tombstone blocks it."
     http_status = 410
 
@@ -167,7 +152,6 @@ class Erased(Refused):
 class Restricted(Refused):
     """The processing of this person's data is restricted."""
 
-    code = "restricted"
     hint = "It can be stored but not used until a data protection officer lifts the restriction."
     http_status = 423
 
@@ -175,7 +159,6 @@ class Restricted(Refused):
 class OnHold(Refused):
     """A legal hold keeps this person's data."""
 
-    code = "on_hold"
     hint = "Open an erasure case: it restricts the data at once, and erases it when the reason to keep it ends."
     http_status = 423
 
@@ -183,13 +166,10 @@ class OnHold(Refused):
 class MustRetain(OnHold):
     """The policy's legal minimum keeps this data."""
 
-    code = "must_retain"
-
 
 class ApprovalRequired(Refused):
     """The policy wants a second person to approve this."""
 
-    code = "approval_required"
     hint = "Open a case, and have another data protection officer approve it."
     http_status = 403
 
@@ -197,14 +177,12 @@ class ApprovalRequired(Refused):
 class IllegalState(Refused):
     """The case's state does not allow this step."""
 
-    code = "illegal_state"
     hint = "Look at the case's state and history."
 
 
 class SpecialCategoryRefused(Refused):
     """The text appears to hold a special category of personal data, which this purpose refuses."""
 
-    code = "special_category_refused"
     hint = "Leave it out, or use a purpose that allows it; nothing was stored."
     http_status = 422
 
@@ -212,28 +190,24 @@ class SpecialCategoryRefused(Refused):
 class RetirementUnsafe(Refused):
     """No backup is known to open without the keys that would be destroyed."""
 
-    code = "retirement_unsafe"
     hint = "Run `keys copy`, `backup`, then `backup check FILE --keyring-copy DIR`; or pass --without-backup."
 
 
 class ClockDoubted(Refused):
     """The clock is far from the last time that the vault believed, so nothing expires and no key is retired."""
 
-    code = "clock_doubted"
     hint = "If the clock is wrong, set it. If it is right, as after a long pause, run `secure-memory confirm-time`."
 
 
 class KeyringIsCopy(Refused):
     """This keyring is a copy, and the keys in the HSM are also the original's."""
 
-    code = "keyring_is_copy"
     hint = "Only if the original vault is gone for good, delete the file `is-a-copy` in this keyring."
 
 
 class VerificationFailed(Refused):
     """A log, proof, checkpoint or receipt does not hold."""
 
-    code = "verification_failed"
     hint = "Keep the files as evidence, and check that the key is the one you were given."
 
     def __init__(self, cause: str | None = None, *, damage: str = "malformed", event: int | None = None) -> None:
@@ -245,35 +219,30 @@ class VerificationFailed(Refused):
 class BackupDamaged(Refused):
     """The backup is truncated or altered."""
 
-    code = "backup_damaged"
     hint = "Use another copy of the backup."
 
 
 class BackupForeign(Refused):
     """The backup belongs to another vault."""
 
-    code = "backup_foreign"
     hint = "Use the keyring of the vault that made it."
 
 
 class BackupAbandoned(Refused):
     """An earlier restore went back behind this backup, and erasures since then may have missed what it holds."""
 
-    code = "backup_abandoned"
     hint = "Use a backup from after that restore; or pass --accept-abandoned, and repeat those erasures."
 
 
 class EpochRetired(Refused):
     """The keys that sealed this have been destroyed."""
 
-    code = "epoch_retired"
     hint = "Name a backup from after the last rotation with --keys-from."
 
 
 class RateLimited(Refused):
     """The tenant has sent more requests than its limit allows."""
 
-    code = "rate_limited"
     hint = "Try again after the time in Retry-After; nothing was changed."
     http_status = 429
 
@@ -281,77 +250,66 @@ class RateLimited(Refused):
 class QuotaExceeded(RateLimited):
     """The tenant has used up its quota."""
 
-    code = "quota_exceeded"
     hint = "Wait for the next period, or ask the operator for a larger quota; nothing was changed."
 
 
 class Unavailable(VaultError):
     """The vault cannot work at present."""
 
-    code = "unavailable"
     http_status = 503
 
 
 class VaultClosed(Unavailable):
     """The vault has been closed, or was opened by another process before a fork."""
 
-    code = "vault_closed"
     hint = "Open it again."
 
 
 class VaultMissing(Unavailable):
     """There is no vault in this directory."""
 
-    code = "vault_missing"
     hint = "Check the path, or create a vault with `secure-memory init --tenant NAME`."
 
 
 class VaultFenced(Unavailable):
     """A restore, or a move into a cluster, has taken this vault's keyring over."""
 
-    code = "vault_fenced"
     hint = "Use the new vault. To try a backup without taking the keyring over, use `backup check` or `drill`."
 
 
 class NewerFormat(Unavailable):
     """This was written by a newer version of secure-memory."""
 
-    code = "newer_format"
     hint = "Upgrade secure-memory."
 
 
 class Busy(Unavailable):
     """Other work kept the vault from answering in time."""
 
-    code = "busy"
     hint = "Try again."
 
 
 class ServerUnreachable(Unavailable):
     """The server did not answer."""
 
-    code = "server_unreachable"
     hint = "Check the URL and the server. A write may have arrived; a message sent with an id is safe to send again."
 
 
 class DatabaseUnavailable(Unavailable):
     """The control database or the keyring's database does not answer."""
 
-    code = "database_unavailable"
     hint = "Check it, and try again. A write under way may have arrived; one with an id is safe to send again."
 
 
 class IssuerUnavailable(Unavailable):
     """The identity provider does not answer."""
 
-    code = "issuer_unavailable"
     hint = "Check the OIDC issuer's URL and its certificate, then try again."
 
 
 class DiskFull(Unavailable):
     """The disk is full."""
 
-    code = "disk_full"
     hint = "Free some space and try again; nothing acknowledged was lost."
     http_status = 507
 
@@ -359,28 +317,24 @@ class DiskFull(Unavailable):
 class StorageFailed(Unavailable):
     """The operating system refused a read or write."""
 
-    code = "storage_failed"
     hint = "Check the path, its permissions, the limit on open files and the disk."
 
 
 class BackendUnavailable(Unavailable):
     """No ML-KEM implementation is available, and there is no weaker fallback."""
 
-    code = "backend_unavailable"
     hint = "Install cryptography's wheel or liboqs, and check SECURE_MEMORY_MLKEM."
 
 
 class ModelUnavailable(Unavailable):
     """A local model cannot be fetched, loaded or run."""
 
-    code = "model_unavailable"
     hint = "Run `secure-memory model install` again, with --from DIR if offline; `model remove` leaves keyword recall."
 
 
 class ExtraMissing(Unavailable, ImportError):
     """This needs an optional package that is not installed."""
 
-    code = "extra_missing"
     hint = "Install the extra that the message names."
     http_status = 501
 
@@ -388,107 +342,85 @@ class ExtraMissing(Unavailable, ImportError):
 class KeyringMissing(Unavailable):
     """There is no keyring in this directory."""
 
-    code = "keyring_missing"
     hint = "Check the path. Without its keyring a vault cannot be read."
 
 
 class WrongKeyring(Unavailable):
     """The keyring belongs to another vault, or lacks this vault's current keys."""
 
-    code = "wrong_keyring"
     hint = "Use this vault's own, current keyring."
 
 
 class KeyringDamaged(Unavailable):
     """The keyring fails authentication."""
 
-    code = "keyring_damaged"
     hint = "Put back the damaged file from the second copy of the keyring."
 
 
 class Sealed(Unavailable):
     """The keyring needs a passphrase or an HSM that was not given."""
 
-    code = "sealed"
     hint = "Set SECURE_MEMORY_PASSPHRASE, or SECURE_MEMORY_HSM_MODULE, _TOKEN and _PIN; or supply a secret's file."
 
 
 class WrongSecret(Sealed):
     """The passphrase or PIN is wrong."""
 
-    code = "wrong_secret"
     hint = "Give the right passphrase or PIN."
 
 
 class HsmUnavailable(Sealed):
     """The HSM does not answer."""
 
-    code = "hsm_unavailable"
     hint = "Check the PKCS#11 module and its token, then try again."
 
 
 class WrapFailed(Unavailable):
     """The key provider cannot give back a secret that it was asked to wrap."""
 
-    code = "wrap_failed"
     hint = "Nothing was changed. An HSM must offer AES-GCM with the caller's IV and associated data."
 
 
 class LedgerDamaged(Unavailable):
     """The ledger is missing, shortened or altered, so erasures could be undone."""
 
-    code = "ledger_damaged"
     hint = "Put back the newest copy of the keyring's ledger."
 
 
 class Damaged(VaultError):
     """Stored data is not what the vault wrote."""
 
-    code = "damaged"
     hint = "Restore the vault from a checked backup."
 
 
 class ControlDamaged(Damaged):
     """The control database is damaged or was edited."""
 
-    code = "control_damaged"
-
 
 class StoreDamaged(Damaged):
     """A person's store fails authentication."""
 
-    code = "store_damaged"
     hint = "Put the right file back, or restore from a backup. Other people's stores are not affected."
 
 
 class StoreMissing(StoreDamaged):
     """A person's store file is missing."""
 
-    code = "store_missing"
-
 
 class StoreEmptied(StoreDamaged):
     """A person's store file has been emptied."""
-
-    code = "store_emptied"
 
 
 class StoreSwapped(StoreDamaged):
     """A person's store file has been replaced by another store's."""
 
-    code = "store_swapped"
-
 
 class StoreOutdated(StoreDamaged):
     """A person's store file is an older copy that the journal cannot bring up to date."""
 
-    code = "store_outdated"
-
 
 class StoreAhead(StoreDamaged):
     """A person's store holds writes that the control database does not know."""
-
-    code = "store_ahead"
 
 
 def error_classes(base: type[VaultError] = VaultError) -> dict[str, type[VaultError]]:

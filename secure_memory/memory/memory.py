@@ -14,8 +14,7 @@ from secure_memory._core.deletion import forgetting, periods
 from secure_memory._core.gate.gate import Call, Handle
 from secure_memory.errors import InvalidInput, Restricted
 from secure_memory.language.judge import judging
-from secure_memory.memory import anchors, archive, changes, entries, importing, notes, upkeep
-from secure_memory.memory.compaction import preserving, recovering
+from secure_memory.memory import anchors, archive, changes, compaction, entries, importing, notes, upkeep
 from secure_memory.memory.context import assembly
 from secure_memory.memory.context.quoting import estimate_tokens
 from secure_memory.memory.derive.background import Background
@@ -321,7 +320,7 @@ class Memory:
             lambda work: assembly.within_tokens(work, session, chars, tokens, count, Ranking.of(work, search)),
         )
 
-    def preserve(self, session: str, messages: Iterable[dict[str, Any] | NewMessage] = ()) -> preserving.Preserved:
+    def preserve(self, session: str, messages: Iterable[dict[str, Any] | NewMessage] = ()) -> compaction.Preserved:
         """Before a host compacts: archive what is new in its window, and return the anchors for its summariser.
 
         A message without an id is recognised by its content and its place among the session's latest.
@@ -329,20 +328,20 @@ class Memory:
         inputs.check_id(session, "session id")
         given = [m if isinstance(m, NewMessage) else NewMessage(m) for m in inputs.check_list(messages, "messages")]
         batch, has_id = archive.prepare_batch(session, given), [message.id is not None for message in given]
-        stored = self._call("message.add", lambda w: preserving.archive_new(w, session, batch, has_id)) if batch else 0
+        stored = self._call("message.add", lambda w: compaction.archive_new(w, session, batch, has_id)) if batch else 0
         pinned = self.anchors(session)
-        return preserving.Preserved(preserving.for_the_summariser(pinned), pinned, stored, len(batch) - stored)
+        return compaction.Preserved(compaction.for_the_summariser(pinned), pinned, stored, len(batch) - stored)
 
-    def recover(self, session: str, summary: str, *, max_chars: int | None = None) -> recovering.Recovered:
+    def recover(self, session: str, summary: str, *, max_chars: int | None = None) -> compaction.Recovered:
         """After a host has compacted: archive its summary, and return it with every anchor, once and byte for byte.
 
         `max_chars` is the context's budget. An empty summary is not archived, and marks the context as degraded.
         """
         max_chars = None if max_chars is None else inputs.check_count(max_chars, "max_chars")
         if inputs.check_text(summary, "summary", most=judging.MAX_SUMMARY_CHARS, blank=True).strip():
-            prepared = archive.prepare(session, NewMessage(recovering.as_message(summary)))
-            self._call("message.add", lambda work: recovering.archive_once(work, session, prepared))
-        return recovering.recovered(summary, self.anchors(session), self.context(session, max_chars=max_chars))
+            prepared = archive.prepare(session, NewMessage(compaction.as_message(summary)))
+            self._call("message.add", lambda work: compaction.archive_once(work, session, prepared))
+        return compaction.recovered(summary, self.anchors(session), self.context(session, max_chars=max_chars))
 
     def forget(
         self,

@@ -14,7 +14,7 @@ SOURCE = Path(secure_memory.__file__).parent
 TREES = {str(path.relative_to(SOURCE)): ast.parse(path.read_text("utf-8")) for path in SOURCE.rglob("*.py")}
 # By the name that the source gives each of the core's objects, all that the other packages may use of it.
 OPEN_TO_ALL = {
-    "gate": {*(name for name in vars(Gate) if name[0] != "_"), "control", "on_call", "path"},
+    "gate": {*(name for name in vars(Gate) if name[0] != "_"), "control", "on_call", "path", "store_row"},
     "control": {"run", "transact", "permit", "precheck", "logging_refusals", "lock", "decided", "time", "listeners"}
     | {"tenant_names", "confirm_time", "count_usage", "is_open"},
     "transaction": {"log", "rows", "stores_of", "tenant", "request", "control"},

@@ -170,9 +170,6 @@ class Gate(Stores):
         with self.control.database.read() as sql:
             return self.control.catalog.ids(sql, tenant_id)
 
-    def store_row(self, store_id: str) -> StoreRow | None:
-        return self._row(store_id)
-
     def each_store(self, tenant_id: str, task: Callable[[str], object], progress: Progress | None) -> list[str]:
         """Give a task each store's id, resting while callers are at work. Return those that cannot be read."""
         store_ids, unreadable = self.store_ids(tenant_id), []

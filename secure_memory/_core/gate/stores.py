@@ -141,7 +141,7 @@ class Stores:
         """Run a task of the core on a store, under its lock. Return None if the store has been erased."""
 
         def attempt() -> T | None:
-            if not (row := self._row(store_id)):
+            if not (row := self.store_row(store_id)):
                 return None
             with self.locked(row.subject), self.opened(store_id, is_passing=True, catch_up=True) as opened:
                 return task(opened)
@@ -198,12 +198,12 @@ class Stores:
     def _open(self, row: StoreRow) -> OpenedStore:
         return OpenedStore(self.control, row, self.control.folder)
 
-    def _row(self, store_id: str) -> StoreRow | None:
+    def store_row(self, store_id: str) -> StoreRow | None:
         with self.control.database.glance() as sql:
             return self.control.catalog.get(sql, store_id)
 
     def _current_row(self, store_id: str) -> StoreRow:
-        if row := self._row(store_id):
+        if row := self.store_row(store_id):
             return row
         raise Stale
 

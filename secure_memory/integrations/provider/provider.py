@@ -17,7 +17,7 @@ from secure_memory.integrations.provider.outbox import ABOUT_ONE_MESSAGE, Outbox
 from secure_memory.integrations.provider.triggers import Triggers
 from secure_memory.integrations.provider.window import SHOWN_HITS, Window, quoted_hits, shortened
 from secure_memory.language.judge import judging
-from secure_memory.memory.compaction import preserving, recovering
+from secure_memory.memory import compaction
 from secure_memory.memory.context.quoting import as_block
 from secure_memory.memory.memory import Memory
 from secure_memory.records import Anchor, Context, Hit, NewMessage
@@ -118,15 +118,15 @@ class Provider:
         given = inputs.check_list(messages, "messages")
         self._queue([item if isinstance(item, NewMessage) else NewMessage(item) for item in given], is_window=True)
         self._refresh(with_context=False)
-        return preserving.for_the_summariser(self._anchors)
+        return compaction.for_the_summariser(self._anchors)
 
-    def after_compaction(self, summary: str) -> recovering.Recovered:
+    def after_compaction(self, summary: str) -> compaction.Recovered:
         """As `Memory.recover`. With the vault down, the summary is enriched with the anchors last seen."""
         if inputs.check_text(summary, "summary", most=judging.MAX_SUMMARY_CHARS, blank=True).strip():
-            self._queue([NewMessage(recovering.as_message(summary), new_id())])
+            self._queue([NewMessage(compaction.as_message(summary), new_id())])
         # The host may go on with the summary alone, so the new window is not known to hold the context.
         context = self._start_window(self._triggers.asked)
-        return recovering.recovered(summary, self._anchors, context)
+        return compaction.recovered(summary, self._anchors, context)
 
     def recall(self, query: str, *, limit: int = SHOWN_HITS) -> str:
         """Hits that the window does not hold, as a quoted block; empty without any, or if the vault does not answer."""

@@ -1,6 +1,7 @@
 """Finding the earlier statement that a new one may outdate, and putting the two before the judge."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,14 +25,11 @@ _MAY_OUTDATE[PERSONS, :] = _MAY_OUTDATE[:, CALLERS] = _MAY_OUTDATE[VOUCHED, PERS
 
 
 class _Candidate(NamedTuple):
-    """A new claim, and the place of one that it is close to. The other fields are a pair's."""
+    """A new claim, and the place of one that it is close to. `pair` has what is known before that one is loaded."""
 
     claim: Claim
     place: int
-    closeness: float
-    crowding: float
-    behind: float
-    refers_back: bool
+    pair: partial[Pair]
 
 
 class Meeting(NamedTuple):
@@ -59,7 +57,7 @@ def find(
     stored = load({int(every.items[one.place]) for queue in waiting for one in queue} - fresh.keys()) | fresh
     queues = [
         [
-            _meeting(one, other, by_meaning=every.has_vectors)
+            _meeting(one, other)
             for one in queue
             for other in stored.get(every.items[one.place], [])[every.slots[one.place] :][:1]
         ]
@@ -87,35 +85,21 @@ def _candidates(every: Claims, new: list[Claim], least_closeness: float) -> Iter
         crowding = max(0.0, float(best[top[-1]]) - _USUAL_CLOSENESS) * (len(best) > _CROWD)
         last = _last_said(every.facts, start + numbers[0], np.logical_or.reduce(is_open), context)
         closest = [place for place in top[:_MOST].tolist() if best[place] - crowding >= least_closeness]
-        yield [
-            _Candidate(
-                claim=new[numbers[table[:, place].argmax()]],
-                place=place,
-                closeness=float(best[place]) - crowding,
-                crowding=crowding,
-                behind=float(best[top[0]] - best[place]),
-                refers_back=place in last,
-            )
-            for place in dict.fromkeys(last + closest)
-        ]
+        pair = partial(Pair, crowding=crowding, by_meaning=every.has_vectors)
+        queue = []
+        for place in dict.fromkeys(last + closest):
+            near, behind = float(best[place]) - crowding, float(best[top[0]] - best[place])
+            known = partial(pair, closeness=near, behind=behind, refers_back=place in last)
+            queue.append(_Candidate(new[numbers[table[:, place].argmax()]], place, known))
+        yield queue
 
 
-def _meeting(found: _Candidate, other: Claim, *, by_meaning: bool) -> Meeting:
+def _meeting(found: _Candidate, other: Claim) -> Meeting:
     earlier, later = sorted((found.claim, other), key=lambda one: (one.at, one.turn, one.order))
-    pair = Pair(
-        earlier=earlier.text,
-        later=later.context,
-        statement=later.text,
-        closeness=found.closeness,
-        crowding=found.crowding,
-        behind=found.behind,
-        by_meaning=by_meaning,
-        refers_back=found.refers_back,
-        is_at_once=_is_at_once(earlier, later),
-        lasting=(earlier.lasting, later.lasting),
-        items=(earlier.item, later.item),
+    pair = partial(found.pair, lasting=(earlier.lasting, later.lasting), items=(earlier.item, later.item))
+    return Meeting(
+        earlier, later, pair(earlier.text, later.context, later.text, is_at_once=_is_at_once(earlier, later))
     )
-    return Meeting(earlier, later, pair)
 
 
 def _is_a_repeat(meeting: Meeting) -> bool:

@@ -1,1 +1,0 @@
-"""Wrapping a host's own compaction, and judging what its summary kept."""
