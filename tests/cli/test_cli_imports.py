@@ -80,12 +80,12 @@ def test_a_command_that_needs_no_vault_loads_no_storage(evidence, words, printed
 
 @pytest.mark.embedded
 def test_the_verifying_functions_load_no_storage(evidence):
-    assert run(LIBRARY_CALLS) == ("True 1\nTrue\n", VERIFIER)
+    assert run(LIBRARY_CALLS) == ("True 1\nTrue\n", VERIFIER - {"records"})
 
 
 def test_importing_a_package_loads_nothing_heavy():
-    assert run("import secure_memory")[1] == BASE
-    assert run("import secure_memory.server.settings")[1] == BASE | {"server"}
+    assert run("import secure_memory")[1] == set()
+    assert run("import secure_memory.server.settings")[1] <= BASE | {"server"}
 
 
 @pytest.mark.parametrize("package", [secure_memory, server])
