@@ -26,6 +26,7 @@ from secure_memory.memory.derive.background import Background
 from secure_memory.memory.memory import Memory
 from secure_memory.privacy import breach, chores
 from secure_memory.privacy.cases.desk import Cases
+from secure_memory.privacy.cases.model import require_no_copy_due
 from secure_memory.privacy.export import package
 from secure_memory.privacy.holds import Holds
 from secure_memory.records import Migrated, Progress
@@ -191,10 +192,12 @@ class Vault:
     def erase(self, tenant: str, user: str, *, purpose: str | None = None) -> Receipt:
         """Destroy a person's keys and files, for all purposes or one. Someone unknown gets zero counts.
 
-        Raises ApprovalRequired or OnHold where the erasure needs a case.
+        Raises ApprovalRequired or OnHold where the erasure needs a case, and IllegalState while the person is
+        owed an approved copy.
         """
+        request = self._about(tenant, "erase", purpose, user)
         with self._background.standing_back():
-            return erasure.erase(self._gate, self._about(tenant, "erase", purpose, user))
+            return erasure.erase(self._gate, request, partial(require_no_copy_due, user=user, purpose=purpose))
 
     def export(
         self,

@@ -7,13 +7,14 @@ from typing import Annotated
 import typer
 
 from secure_memory._base import clock
+from secure_memory._core.policy.model import CaseKind
 from secure_memory.cli import exports, output
 from secure_memory.cli.entries import quoted_anchor, quoted_entry, quoted_links
 from secure_memory.cli.memory import quoted_message
 from secure_memory.cli.options import OnlyPurpose, Tenant, User, group, open_vault, text_option, time_option
 from secure_memory.errors import InvalidInput
 from secure_memory.privacy.cases.desk import Cases
-from secure_memory.privacy.cases.model import Case, CaseKind
+from secure_memory.privacy.cases.model import Case
 from secure_memory.privacy.export.holdings import Holding
 
 commands = typer.Typer()
@@ -115,7 +116,12 @@ def extend(case: CaseId, tenant: Tenant, reason: Annotated[str, text_option("Why
 
 @cases.command()
 def approve(
-    case: CaseId, tenant: Tenant, note: Annotated[str, text_option("A note for the history.")] = "Approved."
+    case: CaseId,
+    tenant: Tenant,
+    note: Annotated[str, text_option("A note for the history.")] = "Approved.",
+    revision: Annotated[
+        int | None, typer.Option(help="From `case plan`: refuse if the case has changed since.", metavar="N")
+    ] = None,
 ) -> None:
     """Approve a case and carry it out at once. An erasure cannot be undone.
 
@@ -123,7 +129,7 @@ def approve(
     officer sets SECURE_MEMORY_TOKEN to a credential of their own. If carrying it out fails, the history says why, with
     exit 1.
     """
-    take(lambda desk: desk.approve(tenant, case, note=note), "Carrying out")
+    take(lambda desk: desk.approve(tenant, case, note=note, revision=revision), "Carrying out")
 
 
 @cases.command()
@@ -190,7 +196,7 @@ def plan(case: CaseId, tenant: Tenant) -> None:
     with open_vault() as vault:
         planned = vault.cases.plan(tenant, case)
     stores = output.table(planned.stores, "purpose", "erase", "retain", "basis", "until")
-    rest = output.fields(planned, "mentions_to_redact", "needs_second_person")
+    rest = output.fields(planned, "mentions_to_redact", "needs_second_person", "copies_due", "revision")
     output.report(planned, stores if planned.stores else "Nothing is held.", "", rest)
 
 

@@ -251,6 +251,13 @@ def is_current(work: Reader, entry_id: str) -> bool:
     return bool(work.select(query, {"wanted": entry_id, "now": clock.to_micros(clock.now())}))
 
 
+def has_correction(work: Work, entry_id: str, text: str) -> bool:
+    query = """SELECT n.* FROM entries e CROSS JOIN links ON earlier = e.id CROSS JOIN entries n ON n.id = later
+        WHERE e.entry_id = ? AND judge = 'correction'"""
+    wanted = masking.mask(text)
+    return work.without_seeing(lambda: any(body_of(row)["text"] == wanted for row in work.select(query, (entry_id,))))
+
+
 def correct(work: Work, entry_id: str, text: str) -> Entry:
     """Supersede an entry by one that differs in its text alone. The old one's mark keeps it out of summaries."""
     row, now = current(work, entry_id), clock.to_micros(work.now)

@@ -69,8 +69,11 @@ class Holds:
         dossier = self._control.run(self._caller, tenant, "hold.place", record)
         return self._control.run(self._caller, tenant, "hold.place", enforce)
 
-    def lift(self, tenant: str, hold_id: str) -> Hold:
-        """Lift a hold. Where the policy wants two people, the first call asks and another's call lifts."""
+    def lift(self, tenant: str, hold_id: str, *, only_ask: bool = False) -> Hold:
+        """Lift a hold. Where the policy wants two people, the first call asks and another's call lifts.
+
+        With `only_ask` it is refused where it would lift, as when someone else has asked since you looked.
+        """
         inputs.check_id(hold_id, "hold id")
 
         def lift(transaction: Transaction) -> Hold:
@@ -84,6 +87,8 @@ class Holds:
                 requests.put(hold_id, {"by": me})
                 transaction.log("hold.ask_to_lift")
                 return _describe(transaction, mark)
+            if only_ask:
+                raise IllegalState("This would now lift the hold, and not only ask for that. Look at the hold again.")
             if dossier := (dossiers := Dossiers(transaction, "hold")).if_sound(hold_id):
                 dossier.fields["keep_until"] = end_of_keeping(transaction)
                 dossiers.save(dossier)

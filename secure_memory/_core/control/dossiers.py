@@ -73,6 +73,10 @@ class Dossiers:
         rows = self._catalog.everything_of(self._sql, self._tenant_id, user)
         return [self._open(row) for row in rows if row.purpose == self._purpose]
 
+    def sound_of_user(self, user: str) -> list[Dossier]:
+        rows = self._catalog.everything_of(self._sql, self._tenant_id, user)
+        return self.each(row.id for row in rows if row.purpose == self._purpose)
+
     def if_sound(self, dossier_id: str) -> Dossier | None:
         """One damaged record must not stop the work on all. The deep check names it."""
         try:

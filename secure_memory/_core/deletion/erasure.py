@@ -27,12 +27,13 @@ class _Counted(NamedTuple):
     counts: dict[str, int]
 
 
-def erase(gate: Gate, request: Request) -> Receipt:
+def erase(gate: Gate, request: Request, check: Callable[[Transaction], None]) -> Receipt:
     """An erasure outside any case, which only a policy without a second approver allows."""
 
     def check_policy(transaction: Transaction) -> None:
         if transaction.tenant.policy.approvals.erasure > 1:
             raise ApprovalRequired
+        check(transaction)
 
     with gate.control.logging_refusals(request):
         gate.control.transact(request, check_policy)

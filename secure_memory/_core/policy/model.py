@@ -78,6 +78,7 @@ def _is_filled_in(text: str, info: ValidationInfo) -> str:
 Words = Annotated[str, AfterValidator(_is_filled_in)]
 Name = Annotated[str, Field(pattern=f"^{NAME_PATTERN}$")]
 Span = Annotated[Period, PlainValidator(Period.parse, json_schema_input_type=str), PlainSerializer(str, str)]
+CaseKind = Literal["access", "portability", "rectification", "restriction", "objection", "erasure"]
 RetainedLayer = Literal["archive", "entries", "anchors"]
 
 
@@ -128,12 +129,23 @@ class Purpose(Section):
 UNDECLARED = Purpose(description="Not declared by the policy.", lawful_basis="None declared.")
 
 
+class Deadline(Section):
+    answer_within: Span
+    extension: Span | None = None
+
+
 class Requests(Section):
     basis: str | None = None
     acknowledge_within: Span | None = None
     answer_within: Span = Period(1, "month")
     extension: Span = Period(2, "month")
     keep_cases_for: Span = Period(3, "year")
+    by_kind: dict[CaseKind, Deadline] = {}
+
+    def deadline_for(self, kind: CaseKind) -> Deadline:
+        return self.by_kind.get(kind) or Deadline.model_construct(
+            answer_within=self.answer_within, extension=self.extension
+        )
 
 
 class Approvals(Section):

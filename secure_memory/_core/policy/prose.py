@@ -59,7 +59,12 @@ def explain(policy: Policy) -> str:
         *(line for name, purpose in policy.purposes.items() for line in _about(name, purpose)),
         f"Requests are answered within {requests.answer_within}, extended once by {requests.extension}"
         + (f" ({requests.basis})." if requests.basis else "."),
-        *([f"They are acknowledged within {requests.acknowledge_within}."] if requests.acknowledge_within else []),
+        *(
+            f"Requests for {kind} are answered within {own.answer_within}, "
+            + (f"extended once by {own.extension}." if own.extension else "with no extension.")
+            for kind, own in requests.by_kind.items()
+        ),
+        *([f"Requests are acknowledged within {requests.acknowledge_within}."] if requests.acknowledge_within else []),
         f"A closed case is kept for {requests.keep_cases_for}.",
         f"An erasure needs {people[policy.approvals.erasure]}.",
         f"Lifting a hold needs {people[policy.approvals.lifting_a_hold]}.",

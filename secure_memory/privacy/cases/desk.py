@@ -10,11 +10,12 @@ from secure_memory._core.access.permissions import Caller, Request
 from secure_memory._core.control.dossiers import Dossier, Dossiers, check_note, check_purpose, survey
 from secure_memory._core.control.plane import Transaction
 from secure_memory._core.gate.gate import Gate
+from secure_memory._core.policy.model import CaseKind
 from secure_memory.errors import ApprovalRequired, IllegalState, InvalidInput, NotFound
 from secure_memory.memory import entries
 from secure_memory.privacy import holds
 from secure_memory.privacy.cases import execution, mentions, model
-from secure_memory.privacy.cases.model import BEFORE_APPROVAL, COPYING, Case, CaseKind, CaseState, Mention, Plan
+from secure_memory.privacy.cases.model import BEFORE_APPROVAL, COPYING, Case, CaseState, Mention, Plan
 from secure_memory.privacy.export import holdings, package
 from secure_memory.privacy.passages import Terms, check_terms
 from secure_memory.records import Progress
@@ -53,7 +54,7 @@ class Cases:
                 "purpose": check_purpose(transaction.tenant, purpose),
                 "received_at": received.isoformat(),
                 "acknowledge_by": acknowledge_by and acknowledge_by.isoformat(),
-                "due_at": periods.answer_within.after(received).isoformat(),
+                "due_at": periods.deadline_for(kind).answer_within.after(received).isoformat(),
                 "is_extended": False,
                 **model.unbegun(),
             }
@@ -84,14 +85,21 @@ class Cases:
 
     def release(self, tenant: str, case_id: str, *, note: str) -> Case:
         """Record how the copy was handed over, which completes the case."""
-        return self._step(tenant, case_id, "released", note, ["awaiting_release"], "completed")
+
+        def check(_: Transaction, case: Dossier) -> None:
+            if not model.has_current_copy(model.describe(case)):
+                raise IllegalState("Take the copy first, and again after any change to what is withheld.")
+
+        return self._step(tenant, case_id, "released", note, ["awaiting_release"], "completed", check)
 
     def extend(self, tenant: str, case_id: str, *, reason: str) -> Case:
         """Put the due date off by the policy's extension: once, and only before it has passed."""
 
         def extend(transaction: Transaction, case: Dossier) -> None:
-            fields, periods = case.fields, transaction.tenant.policy.requests
-            if fields["is_extended"] or datetime.fromisoformat(fields["due_at"]).date() < clock.now().date():
+            fields, periods = case.fields, transaction.tenant.policy.requests.deadline_for(case.fields["kind"])
+            if not periods.extension:
+                raise IllegalState("The policy allows no extension for this kind of request.")
+            if fields["is_extended"] or model.days_left(datetime.fromisoformat(fields["due_at"])) < 0:
                 raise IllegalState("A case can be extended once, and only before it is overdue.")
             due = periods.answer_within.then(periods.extension, datetime.fromisoformat(fields["received_at"]))
             fields |= {"is_extended": True, "due_at": due.isoformat()}
@@ -106,12 +114,27 @@ class Cases:
 
     def plan(self, tenant: str, case_id: str) -> Plan:
         """A dry run: what an erasure would erase and retain today."""
-        case = self._load(tenant, case_id, "case.plan")
+
+        def read(transaction: Transaction) -> tuple[Dossier, list[str]]:
+            transaction.log()
+            case = model.load(transaction, inputs.check_id(case_id, "case id"))
+            if case.fields["state"] in BEFORE_APPROVAL:
+                case.fields.setdefault("plan_read_by", {})[self._caller.identity] = len(case.fields["history"])
+                Dossiers(transaction, "case").save(case)
+            return case, model.copies_due(transaction, case.user, case.fields["purpose"])
+
+        case, copies_due = self._control.run(self._caller, tenant, "case.plan", read)
         planned = [execution.plan_store(self._gate, row) for row in execution.stores_in_scope(self._gate, case)]
         approvers = self._control.decided.tenants[case.row.tenant].policy.approvals.erasure
         is_erasure = case.fields["kind"] == "erasure"
         to_redact = model.describe(case).mentions.get("confirmed", 0) * is_erasure
-        return Plan([plan for plan in planned if plan], to_redact, is_erasure and approvers > 1)
+        return Plan(
+            [plan for plan in planned if plan],
+            to_redact,
+            is_erasure and approvers > 1,
+            len(case.fields["history"]),
+            copies_due * is_erasure,
+        )
 
     def search_mentions(
         self, tenant: str, case_id: str, terms: Iterable[str], *, progress: Progress | None = None
@@ -181,10 +204,21 @@ class Cases:
 
         return self._step(tenant, case_id, "correction planned", "1 entry.", ["in_review"], change=plan)
 
-    def approve(self, tenant: str, case_id: str, *, note: str = "Approved.") -> Case:
-        """Approve the case and carry it out. What fails or must wait is tried again by the schedule, or by `resume`."""
+    def approve(self, tenant: str, case_id: str, *, note: str = "Approved.", revision: int | None = None) -> Case:
+        """Approve the case and carry it out. What fails or must wait is tried again by the schedule, or by `resume`.
+
+        It is refused if the case has changed since `revision`. Without one, it is refused if someone else has changed
+        the case since you last read its plan.
+        """
+        revision, me = revision and inputs.check_count(revision, "revision"), self._caller.identity
 
         def check(transaction: Transaction, case: Dossier) -> None:
+            history, planned = case.fields["history"], case.fields.get("plan_read_by", {}).get(me)
+            has_changed = bool(planned) and any(step["by"] != me for step in history[planned:])
+            if has_changed if revision is None else revision != len(history):
+                raise IllegalState("The case has changed since you read it. Read it and its plan again.")
+            if case.fields["kind"] == "erasure":
+                model.require_no_copy_due(transaction, case.user, case.fields["purpose"])
             wants_two = case.fields["kind"] == "erasure" and transaction.tenant.policy.approvals.erasure > 1
             if wants_two and self._caller.identity in model.describe(case).authors:
                 raise ApprovalRequired("Whoever opened an erasure, or reviewed its mentions, cannot approve it.")

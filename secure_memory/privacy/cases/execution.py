@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import TypeVar
 
+from secure_memory._base.text import counted
 from secure_memory._core.access.permissions import LOCAL, Request
 from secure_memory._core.control.catalog import StoreRow
 from secure_memory._core.control.dossiers import Dossier, Dossiers, lift_mark, place_mark, survey
@@ -103,16 +104,28 @@ class _Execution:
         Dossiers(transaction, "case").save(self._case)
 
     def _rectify(self, rows: list[StoreRow]) -> None:
-        for correction in self._fields["corrections"]:
-            for row in rows:
-                if row.purpose == correction["purpose"]:
-                    # An entry that has gone, or that this case corrected before a crash, needs nothing more.
-                    with suppress(NotFound):
-                        correct = partial(entries.correct, entry_id=correction["entry_id"], text=correction["text"])
-                        self._gate.work_on(self._request, row.id, correct)
+        """If an entry has been superseded or deleted since its correction was planned, the officer must look again."""
+
+        def correct(work: Work, planned: dict[str, str]) -> bool:
+            # This case may have made the correction before a crash.
+            with suppress(NotFound):
+                entries.correct(work, planned["entry_id"], planned["text"])
+            return entries.has_correction(work, planned["entry_id"], planned["text"])
+
+        def is_made(planned: dict[str, str]) -> bool:
+            stores = [row.id for row in rows if row.purpose == planned["purpose"]]
+            return any(self._gate.work_on(self._request, one, partial(correct, planned=planned)) for one in stores)
+
+        made = [*filter(is_made, self._fields["corrections"])]
+        if missed := len(self._fields["corrections"]) - len(made):
+            self._fields["corrections"] = made
+            note = f"Not made: {counted(missed, 'correction')}, since the entry has changed or gone. Made: {len(made)}."
+            self.record("corrections overtaken", note, "in_review")
+            raise IllegalState(f"{note} The case is in review again.")
 
     def _erase(self, in_scope: list[StoreRow]) -> Case:
         """After the first pass it concerns only what had to stay, so the person can start afresh for the rest."""
+        self._transact(self._require_no_copy_due)
         self._count_mentions()
         # First, so that whatever must stay, or a failure leaves, is out of use at once.
         self._transact(self._restrict)
@@ -129,6 +142,7 @@ class _Execution:
             scopes = {row.purpose for row in rows} - blocked.keys()
 
         def check(transaction: Transaction) -> None:
+            self._require_no_copy_due(transaction)
             now = transaction.stores_of(self._case.user)
             if left is not None and transaction.request.purpose is None and any(r.purpose not in left for r in now):
                 raise Busy("The person has just started afresh for another purpose.")
@@ -145,6 +159,9 @@ class _Execution:
         waiting = self.record("erased in part", " ".join(kept), "partly_completed")
         self._transact(self._restrict)
         return waiting
+
+    def _require_no_copy_due(self, transaction: Transaction) -> None:
+        model.require_no_copy_due(transaction, self._case.user, self._fields["purpose"])
 
     def _restrict(self, transaction: Transaction) -> None:
         self._save(transaction)

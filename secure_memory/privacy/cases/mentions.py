@@ -16,7 +16,7 @@ from secure_memory._core.store import AMONG, Row, Work
 from secure_memory._core.store.schema import ITEM_TABLES
 from secure_memory.errors import LimitExceeded
 from secure_memory.memory import archive, entries
-from secure_memory.privacy.passages import REDACTED, Terms
+from secure_memory.privacy.passages import REDACTED, Redacted, Terms
 from secure_memory.records import Progress
 
 MOST_MENTIONS = 10_000
@@ -83,7 +83,7 @@ def passages(gate: Gate, request: Request, found: Found, terms: Terms) -> dict[s
     def read(work: Work, here: Found) -> dict[str, list[str]]:
         rows = {mention_id: row for mention_id, mention in here.items() if (row := _row(work, mention))}
 
-        return {mention_id: terms.passages(_content(row)) for mention_id, row in rows.items()}
+        return {mention_id: [*dict.fromkeys(_redacted(row, terms).passages)] for mention_id, row in rows.items()}
 
     quoted: dict[str, list[str]] = {}
     for store_id, here in by_store(found).items():
@@ -125,15 +125,17 @@ def redact(
     def replace_items(work: Work) -> None:
         doomed = work.with_derived(items)
         periods.require_unprotected(work, doomed)
-        rows = [
-            (layer, _row(work, {"layer": layer, "item": item})) for layer in _TEXT_COLUMNS for item in doomed[layer]
-        ]
+        rows = [_row(work, {"layer": layer, "item": item}) for layer in _TEXT_COLUMNS for item in doomed[layer]]
         links = work.select(f"SELECT * FROM links WHERE id {AMONG}", (json.dumps(doomed["links"]),))
         work.delete(doomed)
         copies.clear()
-        for layer, row in rows:
-            if row:
-                _insert_copy(work, layer, row, terms if row["id"] in items or row.get("derived") else Terms([]), copies)
+        lost: dict[int, set[str]] = {}
+        for row in filter(None, rows):
+            own = terms if row["id"] in items or row.get("derived") else Terms([])
+            sources = json.loads(row.get("sources", "[]"))
+            left = _redacted(row, own.with_words(word for source in sources for word in lost.get(source, ())))
+            lost[row["id"]] = left.lost_words
+            _insert_copy(work, row, left, copies)
         # A link holds no words, and must go on between the copies: it may be a correction, or undone.
         for link in links:
             ends = {end: copies.get(link[end]) or link[end] for end in ("earlier", "later")}
@@ -159,32 +161,33 @@ def _move_mentions(transaction: Transaction, case_ids: list[str], store_id: str,
             cases.save(case)
 
 
-def _insert_copy(work: Work, layer: str, row: Row, terms: Terms, copies: dict[int, int]) -> None:
+def _insert_copy(work: Work, row: Row, left: Redacted, copies: dict[int, int]) -> None:
     """Entries that rest on a redacted message are copied too, to rest on its copy."""
-    content = terms.redact(_content(row))
-    if row.get("derived") and content != _content(row):
+    if row.get("derived") and left.passages:
         return
     copies[row["id"]] = work.next_item
-    if layer == "archive":
-        archive.insert_changed(work, row, content["raw"])
-    elif layer == "anchors":
-        work.insert("anchors", [row | {"body": inputs.encode_object(content["body"], "anchor")}])
+    if "raw" in row:
+        archive.insert_changed(work, row, left.rest)
+    elif "key" not in row:
+        work.insert("anchors", [row | {"body": inputs.encode_object(left.rest, "anchor")}])
     else:
-        key = f"{REDACTED} {row['entry_id']}" if content["key"] != row["key"] else row["key"]
+        key = row["key"] if left.rest.pop("key") == row["key"] else f"{REDACTED} {row['entry_id']}"
         sources = json.dumps([copies.get(item, item) for item in json.loads(row["sources"])])
-        entries.insert_changed(work, row | {"key": key, "sources": sources}, content["body"])
+        entries.insert_changed(work, row | {"key": key, "sources": sources}, left.rest)
 
 
 def _matches(work: Work, terms: Terms, layer: str) -> list[int]:
     rows = work.stream(f"SELECT id, {_TEXT_COLUMNS[layer]} AS body FROM {ITEM_TABLES[layer]}")
     likely = [row["id"] for row in rows if terms.may_be_in(row["body"])]
-    return [item for item in likely if terms.passages(_content(_row(work, {"layer": layer, "item": item}) or {}))]
+    return [item for item in likely if _redacted(_row(work, {"layer": layer, "item": item}) or {}, terms).passages]
 
 
 def _row(work: Work, mention: dict[str, Any]) -> Row | None:
     return next(work.stream(f"SELECT * FROM {ITEM_TABLES[mention['layer']]} WHERE id = ?", (mention["item"],)), None)
 
 
-def _content(row: Row) -> dict[str, Any]:
-    decoded = {column: inputs.decode_object(row[column]) for column in ("raw", "body") if column in row}
-    return decoded | {"key": row.get("key")}
+def _redacted(row: Row, terms: Terms) -> Redacted:
+    if "raw" in row:
+        return terms.in_message(inputs.decode_object(row["raw"]))
+    body = inputs.decode_object(row["body"])
+    return terms.in_entry(body | {"key": row["key"]}) if "key" in row else terms.in_anchor(body)

@@ -1,15 +1,15 @@
 """A case as callers see it, and the steps between its states."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal
 
 from secure_memory._base import clock
 from secure_memory._core.control.dossiers import Dossier, Dossiers, add_history, end_of_keeping, lift_mark
 from secure_memory._core.control.plane import Transaction
+from secure_memory._core.policy.model import CaseKind
 from secure_memory.errors import IllegalState, NotFound
 
-CaseKind = Literal["access", "portability", "rectification", "restriction", "objection", "erasure"]
 CaseState = Literal[
     "received",
     "identity_pending",
@@ -52,6 +52,7 @@ class Case:
     """`kept` says what an erasure had to leave, and why. `receipts` are ids for `receipts.get`.
 
     `authors` opened the case or reviewed its mentions, so they cannot be an erasure's second approver.
+    `revision` rises with each step. Give it to `approve`, to approve only what you have read.
     """
 
     id: str
@@ -75,6 +76,7 @@ class Case:
     withheld_terms: list[str]
     corrections: list[Correction]
     history: list[Step]
+    revision: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,9 +103,13 @@ class PlannedStore:
 
 @dataclass(frozen=True, slots=True)
 class Plan:
+    """`copies_due` are the ids of cases whose approved copy must be taken before an erasure."""
+
     stores: list[PlannedStore]
     mentions_to_redact: int
     needs_second_person: bool
+    revision: int = 0
+    copies_due: list[str] = field(default_factory=list)
 
 
 def load(transaction: Transaction, case_id: str, *states: str) -> Dossier:
@@ -113,6 +119,32 @@ def load(transaction: Transaction, case_id: str, *states: str) -> Dossier:
     if states and case.fields["state"] not in states:
         raise IllegalState(f"The case is {case.fields['state']}; this needs: {', '.join(states)}.")
     return case
+
+
+def days_left(due_at: datetime) -> int:
+    """A case may be answered until its due day ends, in the time zone in which it was received."""
+    return (due_at.date() - clock.now().astimezone(due_at.tzinfo).date()).days
+
+
+def has_current_copy(case: Case) -> bool:
+    """Whether a copy was taken after the last change to what is withheld."""
+    steps = [step.step for step in case.history if step.step in ("copy taken", "passages withheld")]
+    return steps[-1:] == ["copy taken"]
+
+
+def copies_due(transaction: Transaction, user: str, purpose: str | None) -> list[str]:
+    return [
+        case.row.id
+        for case in Dossiers(transaction, "case").sound_of_user(user)
+        if case.fields["kind"] in COPYING and case.fields["state"] in (*UNFINISHED, "awaiting_release")
+        if None in (purpose, case.fields["purpose"]) or purpose == case.fields["purpose"]
+        if not has_current_copy(describe(case)) and (transaction.stores_of(user) or case.fields["mentions"])
+    ]
+
+
+def require_no_copy_due(transaction: Transaction, user: str, purpose: str | None) -> None:
+    if due := copies_due(transaction, user, purpose):
+        raise IllegalState(f"The person is still owed the copy of case {due[0]}. Take it, or close that case, first.")
 
 
 def unbegun() -> dict[str, Any]:
@@ -181,6 +213,7 @@ def describe(case: Dossier) -> Case:
         withheld_terms=fields["withheld"],
         corrections=[Correction(**correction) for correction in fields["corrections"]],
         history=[Step(**step | {"at": datetime.fromisoformat(step["at"])}) for step in fields["history"]],
+        revision=len(fields["history"]),
     )
 
 

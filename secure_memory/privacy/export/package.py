@@ -6,6 +6,7 @@ import zipfile
 from collections.abc import Iterable
 from dataclasses import fields, is_dataclass
 from datetime import datetime
+from itertools import chain
 from typing import Any
 
 from secure_memory._base import clock
@@ -15,27 +16,14 @@ from secure_memory._core.control.plane import Transaction
 from secure_memory._core.gate.gate import Gate
 from secure_memory.crypto import recipients
 from secure_memory.privacy.export import holdings, page
-from secure_memory.privacy.passages import Terms
+from secure_memory.privacy.passages import REDACTED, Terms
 
 VERSION = 1
 LAYERS = ("archive", "entries", "anchors", "summaries", "links", "lookups")
 # A portable copy has what the person provided, and nothing that the vault inferred.
 _INFERRED = ("importance", "score", "special_category")
-# Fields that the vault fills, in which nobody can be named.
-_OUR_OWN = {
-    "at",
-    "stored_at",
-    "valid_from",
-    "valid_until",
-    "expires_at",
-    "importance",
-    "kind",
-    "status",
-    "tier",
-    "action",
-    "relation",
-    "judge",
-}
+# Fields that callers fill, besides the content.
+_LABELS = ("id", "session", "source", "message_ids", "earlier", "later")
 
 
 def export(
@@ -50,11 +38,16 @@ def export(
     with gate.control.logging_refusals(request):
         held = holdings.collect(gate, request)
         about = gate.control.transact(request, lambda transaction: _about(transaction, is_portable))
-    documents: dict[str, Any] = {"about.json": about, "mentions.json": list(mentions)}
+    terms = Terms(withheld)
+    for case in about["requests"]:
+        case.update({name: terms.redact(case[name]) for name in ("terms", "corrections")})
+    documents: dict[str, Any] = {"about.json": about, "mentions.json": terms.redact(list(mentions))}
     for number, store in enumerate(held.stores):
         described = plain(store)
         folder = f"{store.purpose}-temporary-{number}" if store.is_temporary else store.purpose
         layers = {layer: described.pop(layer) for layer in LAYERS}
+        if withheld:
+            _withhold(layers, terms)
         # Staff are not named (CJEU C-579/21), and a hold may be confidential.
         about["stores"].append(
             {name: value for name, value in described.items() if name not in ("readers", "is_on_hold")}
@@ -63,8 +56,6 @@ def export(
         documents |= {
             f"{folder}/{layer}.json": items for layer, items in (_provided(layers) if is_portable else layers).items()
         }
-    if withheld:
-        _withhold(documents, Terms(withheld))
 
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
@@ -90,11 +81,30 @@ def _to_json(value: Any) -> bytes:
     return f"{text}\n".encode(errors="backslashreplace")
 
 
-def _withhold(documents: dict[str, Any], terms: Terms) -> None:
-    documents["mentions.json"] = terms.redact(documents["mentions.json"])
-    for name, items in documents.items():
-        for item in items if "/" in name else ():
-            item.update({field: terms.redact(value) for field, value in item.items() if field not in _OUR_OWN})
+def _withhold(layers: dict[str, list[dict[str, Any]]], terms: Terms) -> None:
+    """From one store's items, and from whatever rests on them or quotes them."""
+    lost: dict[str, set[str]] = {}
+
+    def resting_on(item: dict[str, Any]) -> Terms:
+        return terms.with_words(word for source in item["message_ids"] for word in lost.get(source, ()))
+
+    for message in layers["archive"]:
+        left = terms.in_message(message["raw"])
+        message["raw"], lost[message["id"]] = left.rest, left.lost_words if left.passages else set()
+    texts: dict[str, str] = {}
+    for entry in layers["entries"]:
+        text = entry["text"]
+        entry.update(resting_on(entry).in_entry(entry).rest)
+        texts[text] = entry["text"] if entry["text"] != text else texts.get(text, text)
+    for change in filter(None, (entry["outdated_by"] for entry in layers["entries"])):
+        change.update({name: texts.get(change[name], REDACTED) for name in ("text", "outdated")})
+        change["message_ids"] = terms.redact(change["message_ids"])
+    for summary in layers["summaries"]:
+        summary["text"] = resting_on(summary).redact(summary["text"])
+    for anchor in layers["anchors"]:
+        anchor.update(terms.in_anchor({name: anchor[name] for name in ("text", "evidence", "verify")}).rest)
+    for item in chain.from_iterable(layers.values()):
+        item.update({name: terms.redact(item[name]) for name in _LABELS if name in item})
 
 
 def _provided(layers: dict[str, list[dict[str, Any]]]) -> dict[str, list[dict[str, Any]]]:

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, cast, get_args
 
 from fastapi import Response
 
-from secure_memory._base import clock
+from secure_memory._core.policy.model import CaseKind
 from secure_memory.errors import Damaged, InvalidInput, NotFound
-from secure_memory.privacy.cases.model import BEFORE_APPROVAL, COPYING, OPEN, UNFINISHED, Case, CaseKind
+from secure_memory.privacy.cases.model import BEFORE_APPROVAL, COPYING, OPEN, UNFINISHED, Case, days_left, has_current_copy
 from secure_memory.privacy.export.holdings import Holding
 from secure_memory.records import Change, Entry, Judge, Relation
 from secure_memory.server.console.visit import Routes, Slice, Visit, download
@@ -30,7 +30,7 @@ _NOTED_STEPS = {
 }
 
 
-def _legal_steps(case: Case, is_barred: bool) -> set[str]:
+def _legal_steps(case: Case, is_barred: bool, may_extend: bool) -> set[str]:
     """What to offer now. The library decides again when a step is taken."""
     state, kind = case.state, case.kind
     in_review, may_close = state == "in_review", state in (*BEFORE_APPROVAL, "awaiting_release")
@@ -38,7 +38,7 @@ def _legal_steps(case: Case, is_barred: bool) -> set[str]:
     steps = {
         "request_identity": state == "received",
         "confirm_identity": state in ("received", "identity_pending"),
-        "extend": case.is_open and not case.is_extended and _days_left(case) >= 0,
+        "extend": may_extend and case.is_open and not case.is_extended and days_left(case.due_at) >= 0,
         "refuse": may_close,
         "withdraw": may_close,
         "search": in_review and kind in ("access", "erasure"),
@@ -66,7 +66,7 @@ def case_list(visit: Visit) -> Response:
         groups=groups,
         shown=shown,
         listed=Slice.of(groups[shown], visit.form.number("page")),
-        days_left={case.id: _days_left(case) for case in groups["open"]},
+        days_left={case.id: days_left(case.due_at) for case in groups["open"]},
         kinds=get_args(CaseKind),
         purposes=visit.vault.policies.purposes(visit.tenant),
     )
@@ -167,7 +167,9 @@ def take_step(visit: Visit, case_id: str, step: str) -> Response:
     if step not in _NOTED_STEPS:
         raise NotFound("A case has no such step.")
     argument, notice = _NOTED_STEPS[step]
-    arguments = {argument: visit.form.text("note")} if argument else {}
+    arguments: dict[str, Any] = {argument: visit.form.text("note")} if argument else {}
+    if step == "approve" and visit.form.optional("revision"):
+        arguments["revision"] = visit.form.number("revision")
     case: Case = getattr(visit.vault.cases, step)(visit.tenant, case_id, **arguments)
     if case.history[-1].step == "failed":
         notice += " Carrying it out failed; see Proof below."
@@ -177,24 +179,21 @@ def take_step(visit: Visit, case_id: str, step: str) -> Response:
 
 
 def _page(visit: Visit, template: str, case: Case, **context: Any) -> Response:
-    wants_two = case.kind == "erasure" and visit.vault.policies.in_force(visit.tenant).approvals.erasure > 1
+    policy = visit.vault.policies.in_force(visit.tenant)
+    wants_two = case.kind == "erasure" and policy.approvals.erasure > 1
     is_barred = wants_two and visit.vault.caller.identity in case.authors
     return visit.page(
         template,
         case=case,
-        steps=_legal_steps(case, is_barred),
+        steps=_legal_steps(case, is_barred, bool(policy.requests.deadline_for(case.kind).extension)),
         last={step.step: step for step in case.history},
-        days_left=_days_left(case),
+        days_left=days_left(case.due_at),
+        has_copy=has_current_copy(case),
         wants_two=wants_two,
         is_barred=is_barred,
         is_reviewable=case.state in _REVIEWABLE,
         **context,
     )
-
-
-def _days_left(case: Case) -> int:
-    """A case may be answered until its due day ends."""
-    return (case.due_at.date() - clock.now().date()).days
 
 
 _LONGEST_CHAIN = 50

@@ -41,7 +41,9 @@ def place_hold(visit: Visit) -> Response:
 
 @routes.post("/holds/lift")
 def lift_hold(visit: Visit) -> Response:
-    if visit.vault.holds.lift(visit.tenant, visit.form.text("id")).is_in_force:
+    if visit.vault.holds.lift(
+        visit.tenant, visit.form.text("id"), only_ask=bool(visit.form.text("only_ask"))
+    ).is_in_force:
         return visit.done("You have asked to lift the hold. It stays in force until a second person agrees.")
     return visit.done("The hold is lifted. An erasure that waited for it goes on by itself.")
 

@@ -43,9 +43,10 @@ def test_a_case_offers_exactly_the_steps_that_the_library_accepts(vault, plain, 
             officer.post(f"{case}/{step}", **fields)
         return case
 
-    for next_step in ("request_identity", "confirm_identity", "correct", "approve", "release", None):
+    for next_step in ("request_identity", "confirm_identity", "correct", "approve", "export", "release", None):
         case = new_case()
         pages = "".join(officer.get(case + page).text for page in ("", "/memory", "/mentions"))
+        pages = re.sub("<span [^>]* hidden>.*?</dialog>", "", pages, flags=re.DOTALL)
         offered = {step for step in STEPS if f'action="/console{case}/{step}"' in pages}
         accepted = {step for step in offered if officer.post(f"{new_case()}/{step}", **fields).status == 200}
         refusals = {officer.post(f"{case}/{step}", **fields).code for step in set(STEPS) - offered}

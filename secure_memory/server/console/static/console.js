@@ -44,6 +44,7 @@ async function act(form, response) {
   } else if (response.headers.has("content-disposition")) {
     await save(response);
     form.closest("dialog")?.close();
+    find("#after-download")?.removeAttribute("hidden");
   } else if (form.dataset.into) {
     const place = document.getElementById(form.dataset.into);
     place.innerHTML = await response.text();
