@@ -117,6 +117,12 @@ class TenantRemoved(UnknownTenant):
     http_status = 410
 
 
+class UnknownPerson(NotFound):
+    """Nothing is stored under this user id."""
+
+    hint = "Ids are compared exactly. Look for near matches with `similar-ids`, or confirm with --confirm-unknown."
+
+
 class AlreadyExists(Refused):
     """Something is already there, and the vault never overwrites."""
 

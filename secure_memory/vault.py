@@ -10,6 +10,7 @@ from secure_memory._base.files import StrPath
 from secure_memory._core.access.credentials import Credentials, Proof, authenticate, require_known
 from secure_memory._core.access.permissions import LOCAL, Caller, Request, require_local
 from secure_memory._core.access.sessions import Sessions
+from secure_memory._core.control.plane import Transaction
 from secure_memory._core.deletion import erasure, retention
 from secure_memory._core.gate.gate import Gate
 from secure_memory._core.keys.decisions import ERASING
@@ -24,7 +25,8 @@ from secure_memory._core.proof.receipts import Receipts
 from secure_memory.language import models
 from secure_memory.memory.derive.background import Background
 from secure_memory.memory.memory import Memory
-from secure_memory.privacy import breach, chores
+from secure_memory.privacy import attention, breach, chores, webhooks
+from secure_memory.privacy.cases import intake
 from secure_memory.privacy.cases.desk import Cases
 from secure_memory.privacy.cases.model import require_no_copy_due
 from secure_memory.privacy.export import package
@@ -189,15 +191,21 @@ class Vault:
         binding = None if binding is None else inputs.check_name(binding, "binding")
         return Memory(self._background, self._gate.handle(request, binding, is_temporary=bool(temporary)))
 
-    def erase(self, tenant: str, user: str, *, purpose: str | None = None) -> Receipt:
-        """Destroy a person's keys and files, for all purposes or one. Someone unknown gets zero counts.
+    def erase(self, tenant: str, user: str, *, purpose: str | None = None, confirm_unknown: bool = False) -> Receipt:
+        """Destroy a person's keys and files, for all purposes or one.
 
+        Raises UnknownPerson where nothing is stored under the id; with `confirm_unknown` the receipt has zero counts.
         Raises ApprovalRequired or OnHold where the erasure needs a case, and IllegalState while the person is
         owed an approved copy.
         """
+
+        def check(transaction: Transaction) -> None:
+            require_no_copy_due(transaction, user, purpose)
+            intake.require_known(transaction, user, confirm_unknown)
+
         request = self._about(tenant, "erase", purpose, user)
         with self._background.standing_back():
-            return erasure.erase(self._gate, request, partial(require_no_copy_due, user=user, purpose=purpose))
+            return erasure.erase(self._gate, request, check)
 
     def export(
         self,
@@ -244,7 +252,18 @@ class Vault:
     def run_scheduled(self) -> list[schedule.TaskRun]:
         """Do whatever the tenants' policies say is due. The server calls this by itself."""
         require_local(self._caller)
-        return schedule.run_scheduled(self._gate, chores.CHORES)
+        return schedule.run_scheduled(self._gate, chores.CHORES) + webhooks.deliver(self._control)
+
+    def attention(self, tenant: str, *, fresh: bool = True) -> attention.Attention:
+        """Counts of what somebody must see to. Without `fresh`, those of the schedule, at most ten minutes old."""
+        require_local(self._caller)
+        seen = self._control.run(self._caller, tenant, "schedule", attention.last_seen)
+        return seen if seen and not fresh else attention.look(self._control, tenant)
+
+    def webhook_secrets(self, tenant: str) -> dict[str, str]:
+        """By the URL of each of the policy's receivers, the secret with which it checks our messages."""
+        require_local(self._caller)
+        return self._control.run(self._caller, tenant, "webhook.secret", webhooks.secrets_of)
 
     def close(self) -> None:
         """Close the vault. On a view from `acting_as` this does nothing."""

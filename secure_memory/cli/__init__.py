@@ -34,7 +34,7 @@ _MODULES = {
         ("compaction", "context preserve recover judge"),
         ("evaluation", "evaluate"),
         ("exports", "export recipient"),
-        ("erasure", "erase receipt"),
+        ("erasure", "erase similar-ids receipt"),
         ("cases", "case"),
         ("erasure", "breach hold restriction"),
         ("policies", "retention policy"),

@@ -12,6 +12,7 @@ from secure_memory.cli import output, saved
 from secure_memory.cli.options import HOST, PORT, KeyFile, Tenant, group, open_vault, time_option
 from secure_memory.errors import Refused, UnreadableFile
 from secure_memory.verify.checkpoints import Note
+from secure_memory.verify.deadlines import Deadlines
 from secure_memory.verify.drill_report import DrillReport
 from secure_memory.verify.verifier import EVENTS_FILE
 
@@ -141,10 +142,19 @@ def verify(
             )
             for at in log.restores
         ),
+        _described_deadlines(log.deadlines),
         []
         if since
         else output.marked("advice", "Without --since, a rollback or fork of the whole log would not show."),
     )
+
+
+def _described_deadlines(cases: Deadlines) -> Iterator[output.Shown]:
+    if cases != Deadlines():
+        counts = f"{cases.answered_in_time:,} answered in time, {cases.open_in_time:,} open and not yet due"
+        yield output.marked("advice" if cases.late else "ok", f"Requests: {counts}, {len(cases.late):,} late.")
+    if cases.late:
+        yield output.table(cases.late, "case", "kind", "due", "answered_at", "answered_by")
 
 
 @audit.command()

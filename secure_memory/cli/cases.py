@@ -2,19 +2,28 @@
 
 from collections.abc import Callable, Iterator
 from datetime import datetime
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from secure_memory._base import clock
 from secure_memory._core.policy.model import CaseKind
 from secure_memory.cli import exports, output
 from secure_memory.cli.entries import quoted_anchor, quoted_entry, quoted_links
 from secure_memory.cli.memory import quoted_message
-from secure_memory.cli.options import OnlyPurpose, Tenant, User, group, open_vault, text_option, time_option
+from secure_memory.cli.options import (
+    ConfirmUnknown,
+    OnlyPurpose,
+    Tenant,
+    User,
+    group,
+    open_vault,
+    text_option,
+    time_option,
+)
 from secure_memory.errors import InvalidInput
 from secure_memory.privacy.cases.desk import Cases
-from secure_memory.privacy.cases.model import Case
+from secure_memory.privacy.cases.model import Case, CaseState, days_left
 from secure_memory.privacy.export.holdings import Holding
 
 commands = typer.Typer()
@@ -49,7 +58,16 @@ def report(case: Case) -> None:
 
 
 def _described(case: Case) -> Iterator[output.Shown]:
-    optional = ["purpose", "acknowledge_by", "is_extended", "outcome", "search_terms", "stores_searched", "mentions"]
+    optional = [
+        "reference",
+        "purpose",
+        "acknowledge_by",
+        "is_extended",
+        "outcome",
+        "search_terms",
+        "stores_searched",
+        "mentions",
+    ]
     given = [name for name in (*optional, "withheld_terms", "receipts") if getattr(case, name)]
     yield output.fields(case, "id", "kind", "user", "state", "received_at", "due_at", *given)
     yield from (f"Kept: {line}" for line in case.kept)
@@ -71,21 +89,75 @@ def open_case(
     purpose: OnlyPurpose = None,
     received_at: Annotated[datetime | None, time_option("When it arrived, if not now.")] = None,
     note: Annotated[str | None, text_option("How it arrived, or what it asks.")] = None,
+    reference: Annotated[
+        str | None, text_option("Your own number for it. With one, a repeat opens nothing new.")
+    ] = None,
 ) -> None:
     """Record a request. Its deadlines count from its receipt, by the calendar of that time's zone."""
-    take(lambda desk: desk.open(tenant, user, kind, purpose=purpose, received_at=received_at, note=note))
+    take(
+        lambda desk: desk.open(
+            tenant, user, kind, purpose=purpose, received_at=received_at, note=note, reference=reference
+        )
+    )
+
+
+@cases.command("import")
+def open_file(
+    file: Annotated[Path, typer.Argument(help="A CSV file with a line for each request.", metavar="FILE")],
+    tenant: Tenant,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check every line, and open nothing.")] = False,
+) -> None:
+    """Open a case for each line. If any line is wrong, none is opened. It is safe to repeat.
+
+    The columns are reference, user, kind and received_at, and optionally purpose and note.
+    """
+    with open_vault() as vault, output.progress("Opening"):
+        lines = vault.cases.open_file(tenant, file, dry_run=dry_run)
+    new, unknown = sum(line.outcome == "new" for line in lines), sum(not line.is_anything_held for line in lines)
+    output.report(
+        {"dry_run": dry_run, "lines": lines},
+        output.table(lines, "line", "reference", "outcome", "case", "is_anything_held"),
+        f"{'Would open' if dry_run else 'Opened'} {output.counted(new, 'case')}.",
+        [output.marked("advice", f"On {output.counted(unknown, 'line')}, the user id matches nobody.")] * bool(unknown),
+    )
 
 
 @cases.command("list")
 def list_cases(
-    tenant: Tenant, only_open: Annotated[bool, typer.Option("--open", help="Leave out closed cases.")] = False
+    tenant: Tenant,
+    only_open: Annotated[bool, typer.Option("--open", help="Leave out closed cases.")] = False,
+    state: Annotated[CaseState | None, typer.Option(help="Only this state.", metavar="NAME")] = None,
+    kind: Annotated[CaseKind | None, typer.Option(help="Only this kind.", metavar="NAME")] = None,
+    due_before: Annotated[datetime | None, time_option("Only those that are due before this time.")] = None,
+    reference: Annotated[str | None, text_option("Only those with this reference.")] = None,
+    limit: Annotated[
+        int | None, typer.Option(help="A page of this many, in the order of receipt.", metavar="N")
+    ] = None,
+    after: Annotated[str | None, typer.Option(help="The last case of the page before.", metavar="CASE")] = None,
 ) -> None:
     """List cases by due date, open ones first."""
     with open_vault() as vault:
-        found = vault.cases.list(tenant, include_closed=not only_open)
-    today = clock.now().date()
-    rows = [output.as_dict(case) | {"is_overdue": case.is_open and case.due_at.date() < today} for case in found]
-    output.report({"cases": rows}, output.table(rows, "id", "kind", "user", "state", "due_at", "is_overdue"))
+        found = vault.cases.list(
+            tenant,
+            include_closed=not only_open,
+            state=state,
+            kind=kind,
+            due_before=due_before,
+            reference=reference,
+            limit=limit,
+            after=after,
+        )
+    rows = [output.as_dict(case) | {"is_overdue": case.is_open and days_left(case.due_at) < 0} for case in found]
+    columns = ["id", "kind", "user", "state", "due_at", "is_overdue"] + ["reference"] * any(c.reference for c in found)
+    output.report({"cases": rows}, output.table(rows, *columns))
+
+
+@cases.command()
+def webhook_secrets(tenant: Tenant) -> None:
+    """Print the secret with which each of the policy's receivers checks our messages."""
+    with open_vault() as vault:
+        found = vault.webhook_secrets(tenant)
+    output.report_exactly({"secrets": found}, "".join(f"{url} {secret}\n" for url, secret in found.items()))
 
 
 @cases.command()
@@ -122,6 +194,7 @@ def approve(
     revision: Annotated[
         int | None, typer.Option(help="From `case plan`: refuse if the case has changed since.", metavar="N")
     ] = None,
+    confirm_unknown: ConfirmUnknown = False,
 ) -> None:
     """Approve a case and carry it out at once. An erasure cannot be undone.
 
@@ -129,7 +202,10 @@ def approve(
     officer sets SECURE_MEMORY_TOKEN to a credential of their own. If carrying it out fails, the history says why, with
     exit 1.
     """
-    take(lambda desk: desk.approve(tenant, case, note=note, revision=revision), "Carrying out")
+    take(
+        lambda desk: desk.approve(tenant, case, note=note, revision=revision, confirm_unknown=confirm_unknown),
+        "Carrying out",
+    )
 
 
 @cases.command()

@@ -244,9 +244,25 @@ def _upkeep(vault: Vault) -> Iterator[Finding]:
     yield _backup(vault.backups.list())
     for tenant in vault.tenants():
         yield _log(vault, tenant)
+        yield from _attention(vault, tenant)
         for detail, command in _tenant_advice(vault, tenant):
             yield Finding(f"Tenant {tenant}", "advice", detail, f"Run `secure-memory {command} --tenant {tenant}`.")
     yield from _language_models(vault)
+
+
+def _attention(vault: Vault, tenant: str) -> Iterator[Finding]:
+    counts, name = vault.attention(tenant), f"Tenant {tenant}"
+    for number, noun, state, command in (
+        (counts.overdue_cases, "case", "overdue", "case list --open"),
+        (counts.cases_due_soon, "case", "due within 7 days", "case list --open"),
+        (counts.expiring_credentials, "credential", "expiring within 14 days", "credential list"),
+    ):
+        if number:
+            detail = f"It has {output.counted(number, noun)} {state}."
+            yield Finding(name, "advice", detail, f"Run `secure-memory {command} --tenant {tenant}`.")
+    if counts.undelivered_webhooks:
+        detail = f"It has {output.counted(counts.undelivered_webhooks, 'webhook')} not yet delivered."
+        yield Finding(name, "advice", detail, "Run `secure-memory run-scheduled`, which sends them or says why not.")
 
 
 def _language_models(vault: Vault) -> Iterator[Finding]:

@@ -12,6 +12,7 @@ from secure_memory import Receipt, VaultError, verify_receipt
 from secure_memory._base import clock
 from secure_memory.cli import output, saved
 from secure_memory.cli.options import (
+    ConfirmUnknown,
     KeyFile,
     OnlyPurpose,
     Tenant,
@@ -36,6 +37,7 @@ def erase(
     purpose: OnlyPurpose = None,
     yes: Yes = False,
     receipt: Annotated[Path | None, typer.Option(help=_SAVE, metavar="FILE")] = None,
+    confirm_unknown: ConfirmUnknown = False,
 ) -> None:
     """Erase a person by destroying their keys. This cannot be undone.
 
@@ -44,7 +46,7 @@ def erase(
     with open_vault() as vault, saved.reserved(receipt) if receipt else nullcontext() as fill:
         if not yes:
             output.confirm(f"Erase {user} from {tenant}, for {'every purpose' if purpose is None else purpose}?")
-        issued = vault.erase(tenant, user, purpose=purpose)
+        issued = vault.erase(tenant, user, purpose=purpose, confirm_unknown=confirm_unknown)
         try:
             if fill:
                 fill(issued.to_json())
@@ -56,6 +58,15 @@ def erase(
     else:
         outcome = output.marked("advice", "Nothing was stored under this user id. Ids are compared exactly.")
     output.report(issued, outcome, _described(issued), [f"The receipt is saved in {receipt}."] if receipt else [])
+
+
+@commands.command()
+def similar_ids(tenant: Tenant, user: User) -> None:
+    """List the stored user ids that differ from this one only in case, accents, spaces or leading zeros."""
+    with open_vault() as vault, output.progress("Comparing") as progress:
+        found = vault.cases.similar_ids(tenant, user, progress=progress)
+    # In quotes and with escapes, or the difference might not show.
+    output.report({"users": found}, [*map(ascii, found)] or "There are none.")
 
 
 def _described(receipt: Receipt) -> Iterator[output.Shown]:
@@ -111,10 +122,11 @@ def place(
     user: User,
     reason: Annotated[str, text_option("Why the data must be kept.")],
     purpose: OnlyPurpose = None,
+    confirm_unknown: ConfirmUnknown = False,
 ) -> None:
     """Place a hold on a person's data, present and future."""
     with open_vault() as vault:
-        hold = vault.holds.place(tenant, user, reason=reason, purpose=purpose)
+        hold = vault.holds.place(tenant, user, reason=reason, purpose=purpose, confirm_unknown=confirm_unknown)
     output.report(hold, f"Placed hold {hold.id}.")
 
 

@@ -117,7 +117,7 @@ def confirm_time() -> None:
 
 @commands.command()
 def run_scheduled() -> None:
-    """Do what the tenants' policies say is due: retention, waiting erasures, checkpoints, rotation and retirement.
+    """Do what the tenants' policies say is due: retention, waiting erasures, webhooks, checkpoints and keys.
 
     A server does this by itself; without one, run it from cron. A task that could not be done gives exit 1.
     """

@@ -142,6 +142,9 @@ Tenant = Annotated[str, typer.Option(help="The tenant's name.", metavar="NAME")]
 User = Annotated[str, typer.Option(help="The person's user id, compared exactly.", metavar="ID")]
 Purpose = Annotated[str | None, typer.Option(help="The purpose, if not the policy's default.", metavar="NAME")]
 OnlyPurpose = Annotated[str | None, typer.Option(help="This purpose only, not all.", metavar="NAME")]
+ConfirmUnknown = Annotated[
+    bool, typer.Option("--confirm-unknown", help="Go on although nothing is stored under the user id.")
+]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask. Needed where there is no terminal.")]
 KeyFile = Annotated[Path, typer.Option("--key", help="What `audit key` printed, saved to a file.", metavar="KEYFILE")]
 HOST = typer.Option(help="The address to listen on.", metavar="ADDRESS")

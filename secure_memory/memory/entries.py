@@ -14,7 +14,7 @@ from secure_memory._core.store import AMONG, Reader, Row, Work
 from secure_memory.crypto.sealing import new_id
 from secure_memory.errors import InvalidInput, NotFound
 from secure_memory.language import masking, names, statements
-from secure_memory.language.importance import Classification
+from secure_memory.language.importance import Classification, special_category_of
 from secure_memory.memory import archive, changes, rating
 from secure_memory.memory.rows import body_of, said_at
 from secure_memory.memory.search import index
@@ -112,8 +112,9 @@ def refuse_secret_key(prepared: Prepared) -> None:
         raise InvalidInput("The key looks like it holds a password or a token. Choose one that is no secret.")
 
 
-def remember(work: Work, prepared: Prepared) -> Entry:
-    row = rating.under_policy(work, prepared.row, prepared.body)
+def remember(work: Work, prepared: Prepared, *, may_quarantine: bool = False) -> Entry:
+    """What a caller stores on purpose is refused where it could not be read back."""
+    row = rating.under_policy(work, prepared.row, prepared.body, may_quarantine=may_quarantine)
     row["sources"] = json.dumps(archive.items_of(work, prepared.message_ids))
     # The time is taken under the person's lock, so that its order is that of the writes.
     row |= moved(row, now := clock.to_micros(work.now))
@@ -247,8 +248,19 @@ def visible_by_id(work: Work, entry_id: str) -> Row:
 
 
 def is_current(work: Reader, entry_id: str) -> bool:
-    query = f"{_OUTLINES_WITH_END} {_IS_CURRENT}"
-    return bool(work.select(query, {"wanted": entry_id, "now": clock.to_micros(clock.now())}))
+    return bool(_current_outlines(work, entry_id))
+
+
+def can_correct(work: Reader, entry_id: str, text: str) -> bool:
+    """Whether the entry is current. Raises if `correct` would refuse the text, while an officer can still reword it."""
+    for row in (current := _current_outlines(work, entry_id)):
+        unrated = {"special": bool(special_category_of(text))}
+        rating.under_policy(work, unrated, {}, may_quarantine=bool(row["special"]))
+    return bool(current)
+
+
+def _current_outlines(work: Reader, entry_id: str) -> list[Row]:
+    return work.select(f"{_OUTLINES_WITH_END} {_IS_CURRENT}", {"wanted": entry_id, "now": clock.to_micros(clock.now())})
 
 
 def has_correction(work: Work, entry_id: str, text: str) -> bool:
@@ -288,7 +300,7 @@ def correct(work: Work, entry_id: str, text: str) -> Entry:
     having = partial(work.values, "SELECT id FROM summaries WHERE instr(body, ?)", (quoted,))
     repeats = work.without_seeing(lambda: [item for (item,) in having()])
     work.delete({"summaries": sorted({*repeats, *work.with_derived(json.loads(row["sources"]))["summaries"]})})
-    return remember(work, prepared)
+    return remember(work, prepared, may_quarantine=bool(row["special"]))
 
 
 def before_expiry(work: Work) -> None:

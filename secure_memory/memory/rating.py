@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any, get_args
 
 from secure_memory._base import inputs
-from secure_memory._core.store import Row, Work
+from secure_memory._core.store import Reader, Row
 from secure_memory.errors import SpecialCategoryRefused
 from secure_memory.language.encoded import attached_texts
 from secure_memory.language.importance import Classification, classify, special_category_of
@@ -53,7 +53,7 @@ def with_entries(message: Row, entries: list[Row]) -> Row:
     return message | {name: best[name] for name in ("importance", "score", "kind")}
 
 
-def under_policy(work: Work, row: Row, stored: dict[str, Any], *, may_quarantine: bool = True) -> Row:
+def under_policy(work: Reader, row: Row, stored: dict[str, Any], *, may_quarantine: bool = True) -> Row:
     """`classify` reads only the ends of the main text. A purpose that bars special categories has all prose read."""
     prose: list[str] = []
 

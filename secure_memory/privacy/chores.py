@@ -15,7 +15,7 @@ from secure_memory._core.keys.decisions import Tenant
 from secure_memory._core.lifecycle.schedule import Chore
 from secure_memory.errors import Refused
 from secure_memory.memory import entries, upkeep
-from secure_memory.privacy import holds
+from secure_memory.privacy import attention, holds
 from secure_memory.privacy.cases.execution import resume_unfinished
 from secure_memory.records import Progress, Upkeep
 
@@ -43,7 +43,9 @@ def _upkeep(gate: Gate, tenant: Tenant) -> str:
 
 
 def _cases(gate: Gate, tenant: Tenant) -> str:
-    return f"Tried {counted(resume_unfinished(gate, tenant.name), 'unfinished case')} again."
+    tried = resume_unfinished(gate, tenant.name)
+    attention.look(gate.control, tenant.name)
+    return f"Tried {counted(tried, 'unfinished case')} again."
 
 
 CHORES = [

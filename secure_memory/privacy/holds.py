@@ -21,6 +21,7 @@ from secure_memory._core.control.dossiers import (
 from secure_memory._core.control.plane import ControlPlane, Transaction
 from secure_memory._core.keys.decisions import Decision
 from secure_memory.errors import ApprovalRequired, IllegalState, NotFound
+from secure_memory.privacy.cases.intake import require_known
 from secure_memory.privacy.cases.model import COPYING, OPEN, UNFINISHED, load, outline
 
 
@@ -51,13 +52,19 @@ class Holds:
     def __init__(self, control: ControlPlane, caller: Caller) -> None:
         self._control, self._caller = control, caller
 
-    def place(self, tenant: str, user: str, *, reason: str, purpose: str | None = None) -> Hold:
-        """Keep a person's data, present and future, from erasure, forgetting and expiry."""
+    def place(
+        self, tenant: str, user: str, *, reason: str, purpose: str | None = None, confirm_unknown: bool = False
+    ) -> Hold:
+        """Keep a person's data, present and future, from erasure, forgetting and expiry.
+
+        Where nothing is stored under the user id, it needs `confirm_unknown`.
+        """
         fields = {"reason": check_note(reason, "reason"), "purpose": purpose}
         inputs.check_id(user, "user id")
 
         def record(transaction: Transaction) -> Dossier:
             check_purpose(transaction.tenant, purpose)
+            require_known(transaction, user, confirm_unknown)
             return Dossiers(transaction, "hold").create(user, fields | {"keep_until": end_of_keeping(transaction)})
 
         def enforce(transaction: Transaction) -> Hold:

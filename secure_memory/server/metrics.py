@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from secure_memory._base import files
 
 _PREFIX = "secure_memory_"
-_NOT_SUMMED = ("_ready", "_hsm_away", "_created", "_start_time_seconds")
+_NOT_SUMMED = ("_ready", "_hsm_away", "_created", "_start_time_seconds", "_attention")
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
 
 
@@ -27,6 +27,8 @@ class Metrics:
         self._seconds = Histogram(
             _PREFIX + "request_seconds", "Time to answer.", ["route"], registry=self.registry, buckets=_SECONDS
         )
+        about = "What somebody must see to, such as overdue cases."
+        self._attention = Gauge(_PREFIX + "attention", about, ["tenant", "what"], registry=self.registry)
         # Looking labels up costs more than counting.
         self._by_route: dict[tuple[str | None, int], tuple[Counter, Histogram]] = {}
         self.in_flight = 0
@@ -51,6 +53,12 @@ class Metrics:
 
     def count_task(self, task: str, outcome: str) -> None:
         self._tasks.labels(task, outcome).inc()
+
+    def show_attention(self, by_tenant: dict[str, dict[str, int]]) -> None:
+        self._attention.clear()
+        for tenant, counts in by_tenant.items():
+            for what, count in counts.items():
+                self._attention.labels(tenant, what).set(count)
 
     @contextmanager
     def shared(self, processes: int) -> Iterator[None]:

@@ -8,13 +8,14 @@ from contextlib import suppress
 from dataclasses import asdict
 
 from secure_memory._base.logs import log
-from secure_memory.errors import DatabaseUnavailable, Sealed, VaultError, WrongSecret
+from secure_memory.errors import Damaged, DatabaseUnavailable, Refused, Sealed, VaultError, WrongSecret
 from secure_memory.server.metrics import Metrics
 from secure_memory.vault import Vault
 
 _SCHEDULE_SECONDS = 1.0
 _STAND_IN_SECONDS = 5.0
 _UNSEAL_SECONDS = 3.0
+_ATTENTION_SECONDS = 60.0
 _STOP_SECONDS = 3.0
 _HSM_SECONDS, _HSM_PATIENCE_SECONDS = 30.0, 10.0
 
@@ -28,7 +29,7 @@ class ServedVault:
         self._is_at_work = False
         self._last_trouble: dict[str, str] | None = None
         self._lacks_database = False
-        self._hsm_away_from = math.inf
+        self._hsm_away_from, self._attention_due = math.inf, -math.inf
         self.metrics = Metrics()
         # Set once a stop is asked for, while requests are still served.
         self.is_leaving = False
@@ -118,6 +119,13 @@ class ServedVault:
         for run in self.vault.run_scheduled():
             (log.info if run.outcome == "ok" else log.error)("schedule.ran", **asdict(run))
             self.metrics.count_task(run.task, run.outcome)
+        if time.monotonic() >= self._attention_due:
+            self._attention_due, counts = time.monotonic() + _ATTENTION_SECONDS, {}
+            for tenant in self.vault.tenants():
+                # The schedule reports a tenant's damage.
+                with suppress(Damaged, Refused):
+                    counts[tenant] = asdict(self.vault.attention(tenant, fresh=False))
+            self.metrics.show_attention(counts)
 
     def _may_go_on(self, error: Exception) -> bool:
         """Log a trouble once for as long as it lasts. A wrong secret ends the tries, which could lock an HSM's PIN."""

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -15,6 +15,7 @@ from secure_memory._base.text import counted
 from secure_memory.errors import NewerFormat, UnreadableFile, VerificationFailed
 from secure_memory.verify import events, merkle
 from secure_memory.verify.checkpoints import COSIGNATURE, Checkpoint, LogKey, VerifierKey, decode, encode
+from secure_memory.verify.deadlines import Deadlines, Tally
 
 EVENTS_FILE, CHECKPOINT_FILE, START_FILE = "events.jsonl", "checkpoint", "start"
 _MAX_LINE_BYTES = 16 * 2**20
@@ -46,6 +47,7 @@ class Verified:
     first: int
     size: int
     restores: list[DeclaredRestore]
+    deadlines: Deadlines = field(default_factory=Deadlines)
 
 
 def verify_export(
@@ -77,7 +79,7 @@ def verify_export(
         )
     with named_os_errors(), _present(folder / EVENTS_FILE).open("rb") as file:
         lines = iter(partial(file.readline, _MAX_LINE_BYTES), b"")
-        earlier_root, restores, is_newer = _walk(lines, tree, checkpoint, earlier.size if earlier else -1)
+        earlier_root, restores, is_newer, deadlines = _walk(lines, tree, checkpoint, earlier.size if earlier else -1)
     if tree.root() != checkpoint.root:
         if first == checkpoint.size:
             raise VerificationFailed("The export has no events, and does not start at the signed root.", damage="edit")
@@ -107,7 +109,7 @@ def verify_export(
                 damage="restore",
                 event=restore.event,
             )
-    return Verified(checkpoint.origin, first, checkpoint.size, restores)
+    return Verified(checkpoint.origin, first, checkpoint.size, restores, deadlines)
 
 
 def _witness_key(text: str) -> VerifierKey:
@@ -148,12 +150,13 @@ def _starting_tree(path: Path) -> merkle.GrowingTree:
 
 def _walk(
     lines: Iterator[bytes], tree: merkle.GrowingTree, checkpoint: Checkpoint, earlier_size: int
-) -> tuple[bytes | None, list[DeclaredRestore], bool]:
-    """Grow the tree. Return its root at the earlier size, the restores on the way, and whether any event is newer."""
+) -> tuple[bytes | None, list[DeclaredRestore], bool, Deadlines]:
+    """Grow the tree. Return its root at the earlier size, the restores, whether any event is newer, and the cases."""
     previous = None if tree.size else events.NO_PREVIOUS
     earlier_root = tree.root() if tree.size == earlier_size else None
     size, is_newer = checkpoint.size, False
     restores: list[DeclaredRestore] = []
+    cases, event = Tally(), dict[str, Any]()
     for seq, line in enumerate(lines, tree.size):
         event = parse(line)
         if event.get("seq") != seq or (previous and event.get("prev") != previous) or line[-1] != 0x0A or seq >= size:
@@ -162,6 +165,8 @@ def _walk(
             is_newer = True
         elif event.get("action") == events.RESTORE_ACTION:
             restores.append(_declared_restore(event, tree, restores[-1].generation if restores else 1))
+        elif event.get("detail"):
+            cases.add(event)
         leaf = merkle.leaf_hash(line[:-1])
         previous = leaf.hex()
         tree.append(leaf)
@@ -170,7 +175,7 @@ def _walk(
     if tree.size < size:
         cause = f"The export was truncated: it ends before event {tree.size} of {size}."
         raise VerificationFailed(cause, damage="truncation", event=tree.size)
-    return earlier_root, restores, is_newer
+    return earlier_root, restores, is_newer, cases.result(event)
 
 
 def _declared_restore(event: dict[str, Any], tree: merkle.GrowingTree, generation_before: int) -> DeclaredRestore:

@@ -115,7 +115,7 @@ def test_advice_is_no_fault_and_goes_when_followed(cli, vault):
     assert {"Key custody", "Backup"} <= advice.keys()
     assert "not for production" in advice["Tenant acme"]["detail"]
     use_policy(vault, TWO_PURPOSES)
-    cli(f"erase {ALICE} --yes")
+    cli(f"erase {ALICE} --yes --confirm-unknown")
     cli(findings(cli, "advice")["Tenant acme"]["fix"].split("`")[1].removeprefix("secure-memory"))
     assert "keys retire" in findings(cli, "advice")["Tenant acme"]["fix"]
     cli("keys retire --tenant acme --without-backup")

@@ -67,7 +67,7 @@ def test_a_restore_fences_the_old_vault_and_must_be_accepted(cli, backed_up):
 @pytest.mark.embedded
 def test_an_older_ledger_takes_a_flag(cli, vault):
     shutil.copytree("keys", "older")
-    cli(f"erase {ALICE} --yes")
+    cli(f"erase {ALICE} --yes --confirm-unknown")
     cli("backup --out new.bak")
     words = "restore new.bak --vault again --keyring older --json"
     assert cli(words, exits=3).json["code"] == "ledger_damaged"

@@ -134,7 +134,9 @@ def test_a_receipt_that_fails_to_save_can_be_issued_again(cli, vault, memory, mo
 
 def test_erasing_a_mistyped_id_says_so(cli, memory):
     memory.add("s1", said("hello"))
-    assert "Nothing was stored under this user id" in cli("erase --tenant acme --user Alice --yes").out
+    assert "similar-ids" in cli("erase --tenant acme --user Alice --yes", exits=1).err
+    assert cli("similar-ids --tenant acme --user Alice").out.strip() == "'alice'"
+    assert "Nothing was stored under this" in cli("erase --tenant acme --user Alice --yes --confirm-unknown").out
     assert "Erased." in cli(f"erase {ALICE} --yes").out
 
 

@@ -54,7 +54,7 @@ def ids(cli, vault, memory):
     other.messages("s1")
     case = in_review(vault, "alice", "access", note=TEXT)
     cli(f"case search {case} Alice {ACME}")
-    vault.cases.approve("acme", in_review(vault, f"restricted {ID}", "restriction"))
+    vault.cases.approve("acme", in_review(vault, f"restricted {ID}", "restriction"), confirm_unknown=True)
     vault.holds.place("acme", ID, reason=TEXT)
     Path("summary.txt").write_text(f"Summary:\n\n{TEXT}", newline="")
     Path("anchors.json").write_text(json.dumps([TEXT]))

@@ -17,7 +17,7 @@ OPEN_TO_ALL = {
     "gate": {*(name for name in vars(Gate) if name[0] != "_"), "control", "on_call", "path", "store_row"},
     "control": {"run", "transact", "permit", "precheck", "logging_refusals", "lock", "decided", "time", "listeners"}
     | {"tenant_names", "confirm_time", "count_usage", "is_open"},
-    "transaction": {"log", "rows", "stores_of", "tenant", "request", "control"},
+    "transaction": {"log", "rows", "stores_of", "tenant", "request", "control", "webhook_secret"},
 }
 OWNERS = {
     "catalog": ["tenants", "stores", "envelopes", "garbage"],

@@ -139,7 +139,7 @@ def shorten(ledger):
 @pytest.mark.embedded
 def test_a_missing_or_shortened_ledger_stops_service(vault, memory, tmp_path, damage):
     memory.add("s1", said("hello"))
-    vault.erase("acme", "bob")
+    vault.erase("acme", "bob", confirm_unknown=True)
     ledger = tmp_path / "keys" / "ledger"
     whole = ledger.read_bytes()
     damage(ledger)
@@ -154,7 +154,7 @@ def test_a_missing_or_shortened_ledger_stops_service(vault, memory, tmp_path, da
 def test_an_older_keyring_or_an_altered_ledger_is_refused_and_a_torn_line_is_not(vault, tmp_path):
     keys = tmp_path / "keys"
     shutil.copytree(keys, tmp_path / "older")
-    vault.erase("acme", "bob")
+    vault.erase("acme", "bob", confirm_unknown=True)
     whole = (keys / "ledger").read_bytes()
     with pytest.raises(errors.LedgerDamaged):
         Vault.open(vault.path, keyring=tmp_path / "older")
@@ -164,7 +164,7 @@ def test_an_older_keyring_or_an_altered_ledger_is_refused_and_a_torn_line_is_not
             reopen(vault)
         flip(keys / "ledger", offset)
     (keys / "ledger").write_bytes(whole + b'{"half a rec')
-    vault.erase("acme", "carol")
+    vault.erase("acme", "carol", confirm_unknown=True)
     with reopen(vault) as again:
         assert len(again.receipts.list("acme")) == 2
 

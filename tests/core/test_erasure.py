@@ -78,7 +78,7 @@ def test_similar_ids_are_different_people(vault):
 
 
 def test_erasing_someone_unknown_records_that_nothing_was_held(vault):
-    receipt = vault.erase("acme", "nobody")
+    receipt = vault.erase("acme", "nobody", confirm_unknown=True)
     assert (receipt.stores, sum(receipt.counts.values()), store_files(vault)) == (0, 0, [])
     assert [found.id for found in vault.receipts.list("acme")] == [receipt.id]
 

@@ -33,7 +33,7 @@ def test_a_receipt_becomes_final_when_its_last_epoch_is_retired(vault, memory):
     vault.memory("acme", "bob").add("s1", said("bob's"))
     early = vault.erase("acme", "alice")
     assert vault.keys.rotate("acme").receipts_not_final == 1
-    late = vault.erase("acme", "carol")
+    late = vault.erase("acme", "carol", confirm_unknown=True)
     status = vault.keys.retire("acme", without_backup=True)
     assert (status.epoch, status.old_epochs, status.receipts_not_final) == (2, [], 1)
     reissued = [verify_receipt(receipt.to_json(), vault.audit.key("acme")) for receipt in vault.receipts.list("acme")]
@@ -66,7 +66,7 @@ def test_retiring_needs_a_newer_backup_that_opened_with_a_second_keyring(vault, 
     vault.keys.rotate("acme")
     assert is_refused()
     copy = keyring_copy(vault, "copy")
-    vault.erase("acme", "bob")
+    vault.erase("acme", "bob", confirm_unknown=True)
     after = vault.backups.create(tmp_path / "after").path
     vault.backups.check(after)
     (tmp_path / "link").symlink_to(tmp_path / "keys")

@@ -64,7 +64,9 @@ class VaultAgainstModel(RuleBasedStateMachine):
 
     @rule(process=processes, user=users)
     def erase(self, process, user):
-        assert self.vaults[process].erase("acme", user).counts["archive"] == len(self.people[user])
+        assert self.vaults[process].erase("acme", user, confirm_unknown=True).counts["archive"] == len(
+            self.people[user]
+        )
         self.people[user] = {}
         if self.backup:
             self.backup[user] = {}

@@ -71,7 +71,7 @@ def test_nothing_expires_under_a_hold_a_restriction_or_an_open_access_request(va
     {
         "hold": lambda: vault.holds.lift("acme", mark),
         "restriction": lambda: vault.holds.lift_restriction("acme", mark, notice="Letter sent."),
-        "access": lambda: vault.cases.release("acme", mark, note="Sent."),
+        "access": lambda: vault.cases.export("acme", mark) and vault.cases.release("acme", mark, note="Sent."),
     }[reason]()
     assert vault.apply_retention("acme").deleted == {"archive": 1}
 
@@ -79,7 +79,7 @@ def test_nothing_expires_under_a_hold_a_restriction_or_an_open_access_request(va
 def test_a_hold_covers_future_data_outlasts_rotation_and_takes_two_to_lift(vault, memory):
     use_policy(vault, purpose_policy("[approvals]", "lifting_a_hold = 2"))
     dana, omar = officers(vault)
-    hold = dana.holds.place("acme", "alice", reason="Litigation.")
+    hold = dana.holds.place("acme", "alice", reason="Litigation.", confirm_unknown=True)
     vault.keys.rotate("acme")
     vault.keys.retire("acme", without_backup=True)
     memory.add("s1", said("hello"), id="m1")
@@ -154,7 +154,7 @@ def test_a_tombstone_blocks_the_id_until_it_expires_and_the_receipt_lists_it(vau
 def test_records_are_opened_outside_commits_and_destroyed_in_batches(vault, travel, monkeypatch):
     use_policy(vault, purpose_policy("[erasure]", 'tombstone = "30 days"'))
     for user in "abcde":
-        vault.erase("acme", user)
+        vault.erase("acme", user, confirm_unknown=True)
         vault.cases.open("acme", user, "objection")
     opened_in_commits, get = [], dossiers.Dossiers.get
 

@@ -19,7 +19,7 @@ def two(vault, memory):
 def test_a_removed_tenant_leaves_only_its_log_and_receipts(two, memory):
     tenant_id, token = two._control.decided.tenant_ids["acme"], two.credentials.create("acme", "dpo").token
     in_review(two, "alice", "access")
-    earlier, before = two.erase("acme", "bob"), two.audit.checkpoint("acme")
+    earlier, before = two.erase("acme", "bob", confirm_unknown=True), two.audit.checkpoint("acme")
     two.keys.rotate("acme")
     with reopen(two) as other:
         handle = other.memory("acme", "alice")

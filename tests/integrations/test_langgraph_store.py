@@ -281,8 +281,9 @@ def test_the_policy_sees_even_an_unindexed_value(vault, store):
         store.put(NOTES, "k", {"note": "I was diagnosed with diabetes."}, index=False)
     assert store.get(NOTES, "k").value == {"note": "Drinks tea"}
     use_policy(vault, purpose_policy('special_categories = "quarantine"'))
-    store.put(NOTES, "k", {"note": "I was diagnosed with diabetes."})
-    assert store.get(NOTES, "k") is None and "diabetes" in str(unzipped(vault.export("acme", "alice")))
+    with pytest.raises(errors.SpecialCategoryRefused):
+        store.put(NOTES, "k", {"note": "I was diagnosed with diabetes."})
+    assert store.get(NOTES, "k").value == {"note": "Drinks tea"}
 
 
 def test_a_missing_extra_is_named(monkeypatch):

@@ -79,7 +79,10 @@ def test_an_erasure_takes_two_people_and_refusals_are_logged(vault, memory, gdpr
 @pytest.mark.parametrize("user", ["nobody", "%", "*", "al%"])
 def test_an_unknown_person_gets_a_recorded_nothing_held(vault, memory, user):
     memory.add("s1", said("hello"))
-    access, erasure = (vault.cases.approve("acme", in_review(vault, user, kind)) for kind in ("access", "erasure"))
+    access, erasure = (
+        vault.cases.approve("acme", in_review(vault, user, kind), confirm_unknown=True)
+        for kind in ("access", "erasure")
+    )
     assert (access.outcome, erasure.outcome, erasure.state) == ("Nothing held.", "Nothing held.", "completed")
     assert unzipped(vault.cases.export("acme", access.id))["about.json"]["stores"] == []
     assert (len(store_files(vault)), texts(memory)) == (1, ["hello"])
@@ -109,7 +112,7 @@ def test_a_case_is_sealed_survives_restart_and_rotation_and_dies_at_its_own_expi
 def test_restricted_data_is_stored_and_never_used_until_lifted_with_a_notice(vault, kind):
     use_policy(vault, TWO_PURPOSES)
     sales, support = (vault.memory("acme", "alice", purpose=purpose) for purpose in ("sales", "support"))
-    case = vault.cases.approve("acme", in_review(vault, "alice", kind, purpose="sales"))
+    case = vault.cases.approve("acme", in_review(vault, "alice", kind, purpose="sales"), confirm_unknown=True)
     for _ in range(2):
         for call in (lambda: sales.recall("x"), sales.entries, sales.anchors, sales.sessions, lambda: texts(sales)):
             with pytest.raises(errors.Restricted):
@@ -436,7 +439,7 @@ def test_someone_elses_damaged_store_does_not_hold_up_an_erasure(vault, memory, 
 def test_a_case_outlives_its_purpose(vault, kind, state):
     case = in_review(vault, "alice", kind, purpose="assistant")
     use_policy(vault, TWO_PURPOSES)
-    assert vault.cases.approve("acme", case).state == state
+    assert vault.cases.approve("acme", case, confirm_unknown=True).state == state
     assert kind == "erasure" or vault.cases.export("acme", case)
 
 

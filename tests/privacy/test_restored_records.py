@@ -44,8 +44,11 @@ def test_holds_and_restrictions_are_rebuilt_or_named_and_the_ledger_has_none_of_
     memory.add("s1", said("known"))
     vault.backups.create(tmp_path / "old")
     users = ("alice", "newcomer")
-    holds = [vault.holds.place("acme", user, reason="Zorvathine.").id for user in users]
-    cases = [vault.cases.approve("acme", in_review(vault, user, "objection", note="Zorvathine.")).id for user in users]
+    holds = [vault.holds.place("acme", user, reason="Zorvathine.", confirm_unknown=True).id for user in users]
+    cases = [
+        vault.cases.approve("acme", in_review(vault, user, "objection", note="Zorvathine."), confirm_unknown=True).id
+        for user in users
+    ]
     erasure = in_review(vault, "alice", "erasure")
     vault.cases.search_mentions("acme", erasure, ["Zorvathine"])
     vault.cases.approve("acme", erasure)

@@ -119,7 +119,7 @@ def test_an_approval_fails_if_the_verdicts_changed_after_the_plan_was_read(vault
 def test_asking_to_lift_a_hold_never_lifts_it(vault):
     vault.policies.set("acme", "gdpr")
     dana, omar = officers(vault)
-    hold = dana.holds.place("acme", "alice", reason="A dispute.")
+    hold = dana.holds.place("acme", "alice", reason="A dispute.", confirm_unknown=True)
     assert dana.holds.lift("acme", hold.id, only_ask=True).is_in_force
     with pytest.raises(errors.IllegalState):
         omar.holds.lift("acme", hold.id, only_ask=True)
@@ -138,6 +138,20 @@ def test_a_correction_that_was_overtaken_is_reported_and_can_be_planned_again(va
     vault.cases.correct("acme", case, again.id, text="Lives in Graz")
     assert vault.cases.approve("acme", case).state == "completed"
     assert [entry.text for entry in memory.entries()] == ["Has a cat", "Lives in Graz"]
+
+
+def test_under_quarantine_an_explicit_write_is_refused_and_the_old_value_stays(vault, memory):
+    vault.policies.set("acme", "gdpr")
+    old, case = memory.remember("Feels fine", key="health"), in_review(vault, "alice", "rectification")
+    for write in (
+        lambda text: memory.remember(text, key="health"),
+        lambda text: memory.remember(text, core=True),
+        lambda text: memory.correct(old.id, text),
+        lambda text: vault.cases.correct("acme", case, old.id, text=text),
+    ):
+        with pytest.raises(errors.SpecialCategoryRefused):
+            write("I was diagnosed with diabetes.")
+    assert [entry.text for entry in memory.entries()] == ["Feels fine"]
 
 
 def test_no_erasure_overtakes_an_approved_copy_and_no_release_lacks_one(vault, memory):

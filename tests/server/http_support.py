@@ -133,13 +133,13 @@ def seed(vault):
         "link": move(alice).id,
         "anchor": alice.pin("s1", "Send the contract", kind="todo").id,
         "carols_entry": carol.remember("Lives in Enns").id,
-        "receipt": vault.erase("acme", "bob").id,
+        "receipt": vault.erase("acme", "bob", confirm_unknown=True).id,
         "credential": vault.credentials.create("acme", "dpo").id,
         "hold": vault.holds.place("acme", "dave", reason="A lawsuit.").id,
         "access": vault.cases.open("acme", "carol", "access").id,
         "objection": vault.cases.open("acme", "carol", "objection").id,
         "rectification": in_review("carol", "rectification"),
-        "restriction": vault.cases.approve("acme", in_review("erin", "restriction")).id,
+        "restriction": vault.cases.approve("acme", in_review("erin", "restriction"), confirm_unknown=True).id,
         "blocked_erasure": vault.cases.approve("acme", in_review("dave", "erasure")).id,
     }
 

@@ -45,6 +45,7 @@ MEMORY = {
 CASES = {
     "open": {"user": "carol", "kind": "access"},
     "list": {},
+    "similar_ids": {"user": "Carol"},
     "get": {"case_id": "$access"},
     "request_identity": {"case_id": "$access", "note": "Asked by post."},
     "confirm_identity": {"case_id": "$access", "method": "Passport."},
@@ -94,7 +95,7 @@ ACCESS = {
     "keys/status": ("operator", {}),
     "keys/rotate": ("operator", {}),
     "keys/retire": ("operator", {"without_backup": True}),
-    "credentials/list": ("dpo operator", {}),
+    "credentials/list": ("dpo auditor operator", {}),
     "credentials/revoke": ("operator", {"credential_id": "$credential"}),
 }
 

@@ -22,6 +22,8 @@ from secure_memory.integrations.wire.operation import Operation
 from secure_memory.server import admission, limits
 
 ALICE, SLOW = {"user": "alice"}, {"user": "slow"}
+CONFIRMED = {"confirm_unknown": True}
+OFFICERS_CALLS = [("export", ALICE), ("erase", ALICE | CONFIRMED)]
 BETA = "/v1/tenants/beta/memory/sessions"
 
 
@@ -91,7 +93,7 @@ def test_a_rate_binds_one_tenants_agents_and_nobody_else(vault, token, beta, dpo
         refused = call(url, "memory/add", token, message(200))
         assert (refused.status, refused.code, refused.headers["retry-after"]) == (429, "rate_limited", "4")
         assert [call(url, BETA, beta, ALICE).status for _ in range(4)] == [200, 200, 200, 429]
-        assert [call(url, route, dpo, ALICE).status for route in ("export", "erase", "export")] == [200] * 3
+        assert [call(url, route, dpo, body).status for route, body in (*OFFICERS_CALLS, ("export", ALICE))] == [200] * 3
         now.seconds += 4
         assert [call(url, "memory/sessions", token, ALICE).json.get("result") for _ in range(2)] == [[], None]
 
@@ -117,7 +119,7 @@ def test_requests_under_way_are_bounded_for_a_tenant(vault, token, dpo, stuck):
     with running(lambda: vault, limits={"concurrent_requests": 2}, metrics=METRICS) as url:
         with stuck(url, token, 2):
             assert call(url, "memory/sessions", token, ALICE).code == "rate_limited"
-            assert call(url, "erase", dpo, ALICE).status == 200
+            assert call(url, "erase", dpo, ALICE | CONFIRMED).status == 200
         assert call(url, "memory/sessions", token, ALICE).status == 200
 
 
@@ -129,7 +131,7 @@ def test_a_tenant_that_fills_its_threads_and_its_queue_holds_up_nobody_else(vaul
             refused = call(url, "memory/add", token, message(200))
             assert (refused.status, refused.code, refused.headers["retry-after"]) == (503, "busy", "1")
             assert call(url, BETA, beta, ALICE).status == 200
-            assert [call(url, route, dpo, ALICE).status for route in ("export", "erase")] == [200, 200]
+            assert [call(url, route, dpo, body).status for route, body in OFFICERS_CALLS] == [200, 200]
             assert call(url, "/v1/health", method="GET").status == 200
         assert call(url, "memory/sessions", token, ALICE).json["result"] == []
 
@@ -184,7 +186,7 @@ def test_a_quota_counts_what_is_stored_outlasts_a_restart_and_ends_at_midnight(v
         assert call(url, "memory/remember", token, ALICE | {"text": "x"}).status == 429
         assert len(call(url, "memory/messages", token, ALICE | {"session": "s1"}).json["result"]) == 2
         assert call(url, "memory/forget", token, ALICE | {"session": "s1"}).status == 200
-        assert call(url, "erase", dpo, ALICE).status == 200
+        assert call(url, "erase", dpo, ALICE | CONFIRMED).status == 200
         assert call(url, "/v1/tenants/beta/memory/add", beta, message(2000)).status == 200
         travel(days=1)
         assert call(url, "memory/add", token, message(1000)).status == 200

@@ -17,7 +17,7 @@ def issued(tmp_path_factory):
     with Vault.create(home / "vault", keyring=home / "keys") as vault:
         vault.create_tenant("acme")
         vault.memory("acme", "alice").add("s1", said("Hello."))
-        receipts = [vault.erase("acme", user).model_dump() for user in ("alice", "bob")]
+        receipts = [vault.erase("acme", user, confirm_unknown=True).model_dump() for user in ("alice", "bob")]
         control = vault._control
         return receipts, vault.audit.key("acme"), control.keyring.signers(control.decided.tenant_ids["acme"])
 

@@ -99,8 +99,10 @@ class Credentials:
         self._control.run(self._caller, tenant, "credential.revoke", decide)
 
     def list(self, tenant: str) -> list[Credential]:
+        """An auditor gets the staff's alone, since an agent's may be named after the one person that it serves."""
         rows = self._control.run(self._caller, tenant, "credential.list", lambda txn: txn.rows(KIND).all())
-        described = [self._describe(*row) for row in rows.items()]
+        shown = (row for row in rows.items() if self._caller.role != "auditor" or row[1]["role"] != "agent")
+        described = [self._describe(*row) for row in shown]
         return sorted(described, key=lambda found: (not found.expires_at, found.expires_at or found.label, found.id))
 
     def _describe(self, credential_id: str, fields: dict[str, Any], token: str | None = None) -> Credential:
@@ -153,6 +155,14 @@ def _holder(control: ControlPlane, token: str) -> Caller:
     user = encoded_user and base64.urlsafe_b64decode(encoded_user + "==").decode()
     expires_at = clock.from_micros(fields["expires_at"])
     return Caller(credential_id, fields["role"], tenant_id, fields["purposes"], user, expires_at, fields["label"])
+
+
+def count_expiring(transaction: Transaction, before: datetime) -> int:
+    """Those that work now, and have no successor of the same role and label that lasts longer."""
+    now, soon, revoked = clock.to_micros(clock.now()), clock.to_micros(before), transaction.control.decided.revoked
+    working = [one for key, one in transaction.rows(KIND).all().items() if key not in revoked and one["expires_at"]]
+    lasting = {(one["role"], one["label"]) for one in working if one["label"] and one["expires_at"] >= soon}
+    return sum(now < one["expires_at"] < soon and (one["role"], one["label"]) not in lasting for one in working)
 
 
 def labels(transaction: Transaction) -> dict[str, str]:

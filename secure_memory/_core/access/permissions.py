@@ -28,7 +28,7 @@ _ALLOWED: dict[Role, set[str]] = {
         "audit.key",
         "policy.read",
     },
-    "auditor": {"audit", "receipt", "check", "policy.read"},
+    "auditor": {"audit", "receipt", "check", "credential.list", "policy.read"},
     "operator": {"keys", "check", "audit.key", "credential.list", "credential.revoke", "policy.read"},
 }
 # The actions that are open to a caller who may not read. To such a caller they show nothing stored before.

@@ -19,8 +19,10 @@ from secure_memory._core.keys.decisions import Decision, Tenant
 from secure_memory._core.keys.keyring import Keyring
 from secure_memory._core.keys.ledger import Ledger, RehearsedLedger
 from secure_memory._core.keys.timekeeper import Timekeeper
+from secure_memory._core.policy.model import Webhook
 from secure_memory._core.store.folder import StoreFolder
 from secure_memory._core.store.reader import Conditions
+from secure_memory.crypto import sealing
 from secure_memory.crypto.envelope import EpochKey
 from secure_memory.errors import (
     Forbidden,
@@ -217,6 +219,11 @@ class Transaction:
 
     def rows(self, kind: str) -> SealedRows:
         return SealedRows(self.sql, self.control.keyring.mac_key, self.tenant.id, kind)
+
+    def webhook_secret(self, receiver: Webhook) -> bytes:
+        """Derived, so that no policy, backup or log holds it."""
+        key = self.control.keyring.mac_key
+        return sealing.mac(key, "webhook secret", self.tenant.id, receiver.url, receiver.secret_version)
 
     def stores_of(self, user: str) -> list[StoreRow]:
         return self.control.catalog.of_user(self.sql, self.tenant.id, user)

@@ -79,6 +79,16 @@ Words = Annotated[str, AfterValidator(_is_filled_in)]
 Name = Annotated[str, Field(pattern=f"^{NAME_PATTERN}$")]
 Span = Annotated[Period, PlainValidator(Period.parse, json_schema_input_type=str), PlainSerializer(str, str)]
 CaseKind = Literal["access", "portability", "rectification", "restriction", "objection", "erasure"]
+WebhookEvent = Literal[
+    "case.opened",
+    "case.due_soon",
+    "case.overdue",
+    "case.waiting",
+    "case.completed",
+    "case.refused",
+    "case.withdrawn",
+    "erasure.final",
+]
 RetainedLayer = Literal["archive", "entries", "anchors"]
 
 
@@ -196,6 +206,14 @@ class LanguageModel(Section):
     timeout: Span = Period(60, "second")
 
 
+class Webhook(Section):
+    """A higher `secret_version` gives the receiver a new secret."""
+
+    url: str
+    events: list[WebhookEvent] | None = None
+    secret_version: Annotated[int, Field(ge=1, le=10**6)] = 1
+
+
 class Policy(Section):
     version: Literal[1]
     name: Name
@@ -211,6 +229,7 @@ class Policy(Section):
     outbound_hosts: list[str] = []
     audit: Audit = Audit()
     language_model: LanguageModel | None = None
+    webhooks: list[Webhook] = []
 
     @field_validator("default_purpose")
     @classmethod
@@ -225,6 +244,15 @@ class Policy(Section):
         for witness in audit.witnesses:
             _require_allowed(witness.url, info)
         return audit
+
+    @field_validator("webhooks")
+    @classmethod
+    def _receivers_are_allowed(cls, receivers: list[Webhook], info: ValidationInfo) -> list[Webhook]:
+        for receiver in receivers:
+            _require_allowed(receiver.url, info)
+        if len({receiver.url for receiver in receivers}) < len(receivers):
+            raise ValueError("two of these have the same URL")
+        return receivers
 
     @field_validator("language_model")
     @classmethod

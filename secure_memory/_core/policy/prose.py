@@ -1,5 +1,7 @@
 """A policy in words: for signing off, and as the record of processing (GDPR Art. 30)."""
 
+from urllib.parse import urlsplit
+
 from secure_memory._base.text import counted
 from secure_memory._core.policy.model import Policy, Purpose, RetainedLayer
 
@@ -25,7 +27,7 @@ def retention_of(purpose: Purpose) -> list[str]:
 def _about(name: str, purpose: Purpose) -> list[str]:
     readers = "any of the tenant's agents" if purpose.readers is None else ", ".join(purpose.readers) or "no agent"
     lines = [
-        purpose.description,
+        " ".join(purpose.description.split()),
         f"Lawful basis: {purpose.lawful_basis}",
         f"Readers: {readers}. Recipients: {'; '.join(purpose.recipients) or 'none declared'}.",
         *retention_of(purpose),
@@ -45,6 +47,7 @@ def _safeguards(policy: Policy) -> list[str]:
         f"Keys rotate {rotation} and old ones are retired {retirement}. Only then does an erasure reach backups.",
         f"The log is signed every {policy.audit.checkpoint_every}, and shown to {shown_to}.",
         f"The vault may call these hosts: {', '.join(policy.outbound_hosts) or 'none'}.",
+        *(f"The ids and dates of cases are sent to {urlsplit(one.url).hostname}." for one in policy.webhooks),
         *([f"Messages are sent to the language model at {model.url}."] if (model := policy.language_model) else []),
     ]
 

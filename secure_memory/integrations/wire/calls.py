@@ -83,6 +83,7 @@ class CaseCalls(Calls[Mode]):
     open = Operation(Cases.open)
     list = Operation(Cases.list)
     get = Operation(Cases.get)
+    similar_ids = Operation(Cases.similar_ids)
     request_identity = Operation(Cases.request_identity)
     confirm_identity = Operation(Cases.confirm_identity)
     extend = Operation(Cases.extend)

@@ -1,26 +1,31 @@
 """What a data protection officer does with a case."""
 
 from collections.abc import Callable, Iterable
-from datetime import datetime, timedelta
+from dataclasses import replace
+from datetime import datetime
 from typing import get_args
 
-from secure_memory._base import clock, inputs
+from secure_memory._base import inputs
+from secure_memory._base.files import StrPath
 from secure_memory._base.text import counted
 from secure_memory._core.access.permissions import Caller, Request
-from secure_memory._core.control.dossiers import Dossier, Dossiers, check_note, check_purpose, survey
+from secure_memory._core.control.dossiers import Dossier, Dossiers, check_note, survey
 from secure_memory._core.control.plane import Transaction
 from secure_memory._core.gate.gate import Gate
 from secure_memory._core.policy.model import CaseKind
-from secure_memory.errors import ApprovalRequired, IllegalState, InvalidInput, NotFound
+from secure_memory.errors import ApprovalRequired, IllegalState, NotFound
+from secure_memory.formats.requests import read_requests
 from secure_memory.memory import entries
 from secure_memory.privacy import holds
-from secure_memory.privacy.cases import execution, mentions, model
+from secure_memory.privacy.cases import execution, intake, mentions, model
 from secure_memory.privacy.cases.model import BEFORE_APPROVAL, COPYING, Case, CaseState, Mention, Plan
 from secure_memory.privacy.export import holdings, package
 from secure_memory.privacy.passages import Terms, check_terms
 from secure_memory.records import Progress
 
 _Mentions = list[Mention]
+_Intakes = list[intake.Intake]
+_Ids = list[str]
 
 
 class Cases:
@@ -38,34 +43,32 @@ class Cases:
         purpose: str | None = None,
         received_at: datetime | None = None,
         note: str | None = None,
+        reference: str | None = None,
     ) -> Case:
-        """Record a request. Deadlines count from `received_at`, by the calendar of its time zone."""
-        inputs.check_id(user, "user id")
-        kind, note = inputs.check_choice(kind, "kind", get_args(CaseKind)), note and check_note(note, "note")
-        received = clock.now() if received_at is None else inputs.check_time(received_at, "received_at")
-        if not timedelta(days=-1) < clock.now() - received < timedelta(days=3660):
-            raise InvalidInput("`received_at` must lie in the past ten years.")
+        """Record a request. Deadlines count from `received_at`, by the calendar of its time zone.
 
-        def record(transaction: Transaction) -> Dossier:
-            periods = transaction.tenant.policy.requests
-            acknowledge_by = periods.acknowledge_within.after(received) if periods.acknowledge_within else None
-            fields = {
-                "kind": kind,
-                "purpose": check_purpose(transaction.tenant, purpose),
-                "received_at": received.isoformat(),
-                "acknowledge_by": acknowledge_by and acknowledge_by.isoformat(),
-                "due_at": periods.deadline_for(kind).answer_within.after(received).isoformat(),
-                "is_extended": False,
-                **model.unbegun(),
-            }
-            case = Dossiers(transaction, "case").create(user, fields)
-            model.advance(transaction, case, "opened", note, "received")
-            return case
+        With a `reference`, such as a ticket's number, a repeat for the same user, kind and purpose gives the same case.
+        """
+        return self._open(tenant, intake.Asked(user, kind, purpose, received_at, note, reference))
 
-        case = self._control.run(self._caller, tenant, "case.open", record)
-        if kind in COPYING:
+    def open_file(self, tenant: str, path: StrPath, *, dry_run: bool = False) -> _Intakes:
+        """Open a case for each line of a CSV file. If any line is wrong, none is opened. It is safe to repeat."""
+        self._control.permit(self._caller, tenant, "case.open")
+        rows = read_requests(inputs.check_path(path, "file"))
+        planned = intake.rehearse(self._control, self._request(tenant, "case.open"), rows)
+        return [line if dry_run else replace(line, case=self._open(tenant, asked).id) for asked, line in planned]
+
+    def _open(self, tenant: str, asked: intake.Asked) -> Case:
+        case = self._control.run(self._caller, tenant, "case.open", asked.record)
+        if case.fields["kind"] in COPYING:
             self._control.run(self._caller, tenant, "case.open", lambda t: holds.freeze(t, case.row.id))
         return model.describe(case)
+
+    def similar_ids(self, tenant: str, user: str, *, progress: Progress | None = None) -> _Ids:
+        """The stored user ids that differ from this one only in case, accents, spaces or leading zeros."""
+        request = self._request(tenant, "case.similar_ids")
+        with self._control.logging_refusals(request):
+            return intake.similar_ids(self._gate, request, inputs.check_id(user, "user id"), progress)
 
     def get(self, tenant: str, case_id: str) -> Case:
         return model.describe(self._load(tenant, case_id, "case.read"))
@@ -193,7 +196,9 @@ class Cases:
         inputs.check_id(entry_id, "entry id")
         text, case = check_note(text, "text"), self._load(tenant, case_id, "case.read", "in_review")
         rows = execution.stores_in_scope(self._gate, case)
-        holding = [row for row in rows if self._gate.inspect(row.id, lambda work: entries.is_current(work, entry_id))]
+        holding = [
+            row for row in rows if self._gate.inspect(row.id, lambda work: entries.can_correct(work, entry_id, text))
+        ]
 
         def plan(_: Transaction, case: Dossier) -> None:
             _require_kind(case, "rectification")
@@ -204,11 +209,19 @@ class Cases:
 
         return self._step(tenant, case_id, "correction planned", "1 entry.", ["in_review"], change=plan)
 
-    def approve(self, tenant: str, case_id: str, *, note: str = "Approved.", revision: int | None = None) -> Case:
+    def approve(
+        self,
+        tenant: str,
+        case_id: str,
+        *,
+        note: str = "Approved.",
+        revision: int | None = None,
+        confirm_unknown: bool = False,
+    ) -> Case:
         """Approve the case and carry it out. What fails or must wait is tried again by the schedule, or by `resume`.
 
         It is refused if the case has changed since `revision`. Without one, it is refused if someone else has changed
-        the case since you last read its plan.
+        the case since you last read its plan. Where nothing is held under the user id, it needs `confirm_unknown`.
         """
         revision, me = revision and inputs.check_count(revision, "revision"), self._caller.identity
 
@@ -226,6 +239,9 @@ class Cases:
                 raise IllegalState("A rectification needs a correction first.")
             if "undecided" in model.describe(case).mentions:
                 raise IllegalState("Each mention must be confirmed or dismissed first.")
+            intake.require_known(
+                transaction, case.user, confirm_unknown or "confirmed" in model.describe(case).mentions
+            )
 
         self._step(tenant, case_id, "approved", note, ["in_review"], "approved", check)
         return self.resume(tenant, case_id)
@@ -253,13 +269,45 @@ class Cases:
         self._step(tenant, case_id, "copy taken", note, ["awaiting_release"], change=check)
         return copy
 
-    def list(self, tenant: str, *, include_closed: bool = True) -> list[Case]:
-        """Open cases first, each group by due date."""
+    def list(
+        self,
+        tenant: str,
+        *,
+        include_closed: bool = True,
+        state: CaseState | None = None,
+        kind: CaseKind | None = None,
+        due_before: datetime | None = None,
+        reference: str | None = None,
+        limit: int | None = None,
+        after: str | None = None,
+    ) -> list[Case]:
+        """The cases that match every filter: open ones first, each group by due date.
+
+        With `limit` it is a page in the order of receipt, which no step changes. It follows the case `after`.
+        """
+        wanted = {
+            "state": state and inputs.check_choice(state, "state", get_args(CaseState)),
+            "kind": kind and inputs.check_choice(kind, "kind", get_args(CaseKind)),
+            "reference": None if reference is None else inputs.check_id(reference, "reference"),
+            "is_open": None if include_closed else True,
+        }
+        due_before = due_before and inputs.check_time(due_before, "due_before")
+        limit = None if limit is None else inputs.check_count(limit, "limit")
         request = self._request(tenant, "case.list")
         with self._control.logging_refusals(request):
             cases = [model.describe(case) for case in survey(self._control, request, "case")]
             self._control.transact(request, lambda transaction: transaction.log())
-        return sorted((c for c in cases if c.is_open or include_closed), key=lambda c: (not c.is_open, c.due_at))
+        is_paged = bool(limit or after)
+        cases.sort(key=lambda c: (False, c.received_at, c.id) if is_paged else (not c.is_open, c.due_at, c.id))
+        ids = [None, *(case.id for case in cases)]
+        if after not in ids:
+            raise NotFound("The tenant has no case with the id in `after`.")
+        return [
+            case
+            for case in cases[ids.index(after) :]
+            if all(value in (None, getattr(case, name)) for name, value in wanted.items())
+            if not due_before or case.due_at < due_before
+        ][:limit]
 
     def _request(self, tenant: str, action: str, case: Dossier | None = None) -> Request:
         about = (case.fields["purpose"], case.user) if case else ()

@@ -1,14 +1,15 @@
 """A case as callers see it, and the steps between its states."""
 
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import datetime, time, timedelta
 from typing import Any, Literal
 
 from secure_memory._base import clock
 from secure_memory._core.control.dossiers import Dossier, Dossiers, add_history, end_of_keeping, lift_mark
 from secure_memory._core.control.plane import Transaction
-from secure_memory._core.policy.model import CaseKind
+from secure_memory._core.policy.model import CaseKind, WebhookEvent
 from secure_memory.errors import IllegalState, NotFound
+from secure_memory.privacy import webhooks
 
 CaseState = Literal[
     "received",
@@ -29,6 +30,13 @@ BEFORE_APPROVAL = ("received", "identity_pending", "in_review")
 UNFINISHED = ("approved", "executing", "partly_completed")
 OPEN = (*BEFORE_APPROVAL, "approved", "executing", "awaiting_release")
 _CLOSED = ("completed", "refused", "withdrawn")
+_ANNOUNCED: dict[str | None, WebhookEvent] = {
+    "received": "case.opened",
+    "partly_completed": "case.waiting",
+    "completed": "case.completed",
+    "refused": "case.refused",
+    "withdrawn": "case.withdrawn",
+}
 _DATES = ("received_at", "acknowledge_by", "due_at")
 
 
@@ -77,6 +85,7 @@ class Case:
     corrections: list[Correction]
     history: list[Step]
     revision: int = 0
+    reference: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,7 +126,7 @@ def load(transaction: Transaction, case_id: str, *states: str) -> Dossier:
     if not (case := Dossiers(transaction, "case").get(case_id)):
         raise NotFound("The tenant has no case with this id.")
     if states and case.fields["state"] not in states:
-        raise IllegalState(f"The case is {case.fields['state']}; this needs: {', '.join(states)}.")
+        raise IllegalState(f"The case is {case.fields['state']}; this needs: {', '.join(states)}.".replace("_", " "))
     return case
 
 
@@ -182,10 +191,24 @@ def advance(
     if state in _CLOSED:
         fields["keep_until"] = end_of_keeping(transaction)
     Dossiers(transaction, "case").save(case)
-    transaction.log(detail={"kind": fields["kind"], "state": fields["state"]})
+    described = describe(case)
+    transaction.log(detail=_public(described))
+    if event := _ANNOUNCED.get(state):
+        webhooks.announce(transaction, event, f"{described.id} {described.revision}", announced(described))
     if state in _CLOSED and fields["kind"] not in ("restriction", "objection"):
         lift_mark(transaction, case.row.id, outline(case))
-    return describe(case)
+    return described
+
+
+def announced(case: Case) -> dict[str, Any]:
+    """The reference stays out, since it is somebody's own text."""
+    return _public(case) | {"receipts": case.receipts}
+
+
+def _public(case: Case) -> dict[str, Any]:
+    """`due` is the moment at which it is overdue."""
+    due = datetime.combine(case.due_at.date() + timedelta(days=1), time(), case.due_at.tzinfo)
+    return {"case": case.id, "kind": case.kind, "state": case.state, "due": clock.to_text(due)}
 
 
 def describe(case: Dossier) -> Case:
@@ -214,6 +237,7 @@ def describe(case: Dossier) -> Case:
         corrections=[Correction(**correction) for correction in fields["corrections"]],
         history=[Step(**step | {"at": datetime.fromisoformat(step["at"])}) for step in fields["history"]],
         revision=len(fields["history"]),
+        reference=fields.get("reference"),
     )
 
 

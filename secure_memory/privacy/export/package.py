@@ -40,7 +40,7 @@ def export(
         about = gate.control.transact(request, lambda transaction: _about(transaction, is_portable))
     terms = Terms(withheld)
     for case in about["requests"]:
-        case.update({name: terms.redact(case[name]) for name in ("terms", "corrections")})
+        case.update({name: terms.redact(case[name]) for name in ("terms", "corrections", "reference")})
     documents: dict[str, Any] = {"about.json": about, "mentions.json": terms.redact(list(mentions))}
     for number, store in enumerate(held.stores):
         described = plain(store)
@@ -121,7 +121,7 @@ def _provided(layers: dict[str, list[dict[str, Any]]]) -> dict[str, list[dict[st
 
 def _about(transaction: Transaction, is_portable: bool) -> dict[str, Any]:
     user, controller = transaction.request.user or "", transaction.tenant.policy.controller
-    shown = ("kind", "purpose", "state", "received_at", "due_at", "outcome", "terms", "corrections")
+    shown = ("kind", "reference", "purpose", "state", "received_at", "due_at", "outcome", "terms", "corrections")
     cases = [] if is_portable else Dossiers(transaction, "case").of_user(user)
     return {
         "format": "secure-memory export",
@@ -130,7 +130,7 @@ def _about(transaction: Transaction, is_portable: bool) -> dict[str, Any]:
         "user": user,
         "controller": {"name": controller.name, "contact": controller.contact},
         "made_at": clock.to_text(clock.now()),
-        "requests": [{name: case.fields[name] for name in shown} for case in cases],
+        "requests": [{name: case.fields.get(name) for name in shown} for case in cases],
         "tombstones": [tombstone.fields for tombstone in Dossiers(transaction, "tombstone").of_user(user)],
         "stores": [],
     }

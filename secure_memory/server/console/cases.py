@@ -1,14 +1,24 @@
 """The data protection officer's cases, from receipt to proof."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple, cast, get_args
 
 from fastapi import Response
 
+from secure_memory._base import clock
 from secure_memory._core.policy.model import CaseKind
-from secure_memory.errors import Damaged, InvalidInput, NotFound
-from secure_memory.privacy.cases.model import BEFORE_APPROVAL, COPYING, OPEN, UNFINISHED, Case, days_left, has_current_copy
+from secure_memory.errors import Damaged, InvalidInput, NotFound, UnknownPerson
+from secure_memory.privacy.cases.model import (
+    BEFORE_APPROVAL,
+    COPYING,
+    OPEN,
+    UNFINISHED,
+    Case,
+    days_left,
+    has_current_copy,
+)
 from secure_memory.privacy.export.holdings import Holding
 from secure_memory.records import Change, Entry, Judge, Relation
 from secure_memory.server.console.visit import Routes, Slice, Visit, download
@@ -75,6 +85,8 @@ def case_list(visit: Visit) -> Response:
 @routes.post("/cases")
 def open_case(visit: Visit) -> Response:
     form = visit.form
+    if form.time("received") > clock.now():
+        raise InvalidInput("The day of receipt cannot lie in the future. The console's days are UTC.")
     case = visit.vault.cases.open(
         visit.tenant,
         form.text("user"),
@@ -82,6 +94,7 @@ def open_case(visit: Visit) -> Response:
         purpose=form.optional("purpose"),
         received_at=form.time("received"),
         note=form.optional("note"),
+        reference=form.optional("reference"),
     )
     return visit.done("The case is open.", f"/cases/{case.id}")
 
@@ -170,12 +183,26 @@ def take_step(visit: Visit, case_id: str, step: str) -> Response:
     arguments: dict[str, Any] = {argument: visit.form.text("note")} if argument else {}
     if step == "approve" and visit.form.optional("revision"):
         arguments["revision"] = visit.form.number("revision")
-    case: Case = getattr(visit.vault.cases, step)(visit.tenant, case_id, **arguments)
+    if step == "approve":
+        arguments["confirm_unknown"] = bool(visit.form.text("confirm_unknown"))
+    with naming_similar_ids(visit, lambda: visit.vault.cases.get(visit.tenant, case_id).user):
+        case: Case = getattr(visit.vault.cases, step)(visit.tenant, case_id, **arguments)
     if case.history[-1].step == "failed":
         notice += " Carrying it out failed; see Proof below."
     elif case.state == "partly_completed":
         notice += " Some data must still be kept; see Proof below."
     return visit.done(notice)
+
+
+@contextmanager
+def naming_similar_ids(visit: Visit, user: Callable[[], str]) -> Iterator[None]:
+    """Only for the officer's own page: no other error names a user id."""
+    try:
+        yield
+    except UnknownPerson as error:
+        similar = visit.vault.cases.similar_ids(visit.tenant, user())
+        found = f"Did you mean {' or '.join(f'“{one}”' for one in similar[:5])}?" if similar else "No id is similar."
+        raise UnknownPerson(f"{error} {found} To go on with this id, tick the box.") from None
 
 
 def _page(visit: Visit, template: str, case: Case, **context: Any) -> Response:

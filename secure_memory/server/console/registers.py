@@ -10,6 +10,7 @@ from fastapi import Response
 
 from secure_memory.errors import InvalidInput
 from secure_memory.privacy.breach import BreachScope
+from secure_memory.server.console.cases import naming_similar_ids
 from secure_memory.server.console.visit import Routes, Slice, Visit, download, render
 
 routes = Routes()
@@ -35,7 +36,11 @@ def holds_page(visit: Visit) -> Response:
 def place_hold(visit: Visit) -> Response:
     form = visit.form
     user, purpose = form.text("user"), form.optional("purpose")
-    visit.vault.holds.place(visit.tenant, user, reason=form.text("reason"), purpose=purpose)
+    is_confirmed = bool(form.text("confirm_unknown"))
+    with naming_similar_ids(visit, lambda: user):
+        visit.vault.holds.place(
+            visit.tenant, user, reason=form.text("reason"), purpose=purpose, confirm_unknown=is_confirmed
+        )
     return visit.done("The hold is in force.")
 
 

@@ -221,7 +221,24 @@ def test_hostile_text_stays_text(vault, arrive):
     ]
 
 
+def test_a_hold_on_a_pasted_id_offers_the_near_match_and_needs_the_box(vault, arrive):
+    vault.memory("acme", "hugo").add("s1", said("Hello."))
+    officer = arrive("h.weiss")
+    officer.sign_in()
+    officer.follow("Holds")
+    officer.button("Place a hold").click()
+    officer.fill({"User id": "Hugo ", "Reason": "A dispute."})
+    officer.button("Place the hold").click()
+    expect(officer.page.get_by_role("alert")).to_contain_text("Did you mean “hugo”?")
+    assert vault.holds.list("acme") == []
+    officer.page.get_by_label("Go on even if").check()
+    with officer.page.expect_navigation():
+        officer.button("Place the hold").click()
+    assert [hold.user for hold in vault.holds.list("acme")] == ["Hugo "]
+
+
 def test_a_case_can_be_handled_by_keyboard_alone(vault, arrive):
+    vault.memory("acme", "nadia.roux").add("s1", said("Hello."))
     officer = arrive("h.weiss")
     page, keys = officer.page, officer.page.keyboard
     focused = page.locator(":focus")

@@ -49,7 +49,7 @@ def test_every_change_needs_the_sessions_token_and_our_origin(vault, plain, url)
     officer, other = plain(), plain()
     tokens = [{"X-CSRF-Token": token} for token in (None, "", "é", other.headers["X-CSRF-Token"])]
     origins = [{"Origin": origin} for origin in (None, "null", "http://elsewhere.example", f"{url}0")]
-    fields = {"user": "alice", "reason": "A dispute."}
+    fields = {"user": "alice", "reason": "A dispute.", "confirm_unknown": "1"}
     for headers in tokens + origins:
         answers = [officer.post(path, headers, **fields) for path in paths("POST")]
         assert {(answer.status, "page" in answer.json["message"]) for answer in answers} == {(403, True)}
@@ -109,7 +109,7 @@ def test_a_session_its_notices_its_idle_time_and_its_end_are_the_same_on_every_n
     first, idle, revoked = plain(), plain(), plain()
     with running(lambda: reopen(vault)) as elsewhere:
         second = at_node(elsewhere, first)
-        assert first.post("/holds", user="alice", reason="A dispute.").status == 200
+        assert first.post("/holds", user="alice", reason="A dispute.", confirm_unknown="1").status == 200
         assert ["The hold is in force." in one.get("/holds").text for one in (second, first)] == [True, False]
         vault.credentials.revoke("acme", revoked.credential.id)
         assert not at_node(elsewhere, revoked).is_signed_in

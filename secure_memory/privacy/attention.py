@@ -1,0 +1,88 @@
+"""What somebody must see to, in an office where nobody watches the console: deadlines, erasures and credentials."""
+
+from dataclasses import asdict, dataclass
+from datetime import timedelta
+from functools import partial
+
+from secure_memory._base import clock
+from secure_memory._core.access.credentials import count_expiring
+from secure_memory._core.access.permissions import LOCAL, Request
+from secure_memory._core.control.dossiers import Dossiers, survey
+from secure_memory._core.control.plane import ControlPlane, Transaction
+from secure_memory._core.keys.decisions import Decision
+from secure_memory._core.policy.model import WebhookEvent
+from secure_memory.privacy import webhooks
+from secure_memory.privacy.cases import model
+
+SOON = timedelta(days=7)
+EXPIRING_WITHIN = timedelta(days=14)
+
+
+@dataclass(frozen=True, slots=True)
+class Attention:
+    """A tenant's counts. A case is due soon within 7 days, and a credential is expiring within 14."""
+
+    overdue_cases: int
+    cases_due_soon: int
+    erasures_not_final: int
+    expiring_credentials: int
+    undelivered_webhooks: int
+
+
+def look(control: ControlPlane, tenant: str) -> Attention:
+    """Count afresh, keep the counts for `last_seen`, and announce what is new."""
+    request, reminders = Request(LOCAL, tenant, "schedule"), list[WebhookEvent]()
+    for dossier in survey(control, request, "case"):
+        if reminder := _reminder(case := model.describe(dossier)):
+            reminders.append(reminder)
+            if dossier.fields.get("reminded") != _occasion(reminder, case):
+                control.transact(request, partial(_remind, case_id=case.id))
+
+    def count(transaction: Transaction) -> Attention:
+        erasures = [one for one in tuple(control.decided.receipts.values()) if one.tenant == transaction.tenant.id]
+        _announce_final(transaction, erasures)
+        found = Attention(
+            reminders.count("case.overdue"),
+            reminders.count("case.due_soon"),
+            sum(not control.decided.is_final(erasure) for erasure in erasures),
+            count_expiring(transaction, clock.now() + EXPIRING_WITHIN),
+            webhooks.count_queued(transaction),
+        )
+        transaction.rows("attention").put("counts", asdict(found))
+        return found
+
+    return control.transact(request, count)
+
+
+def last_seen(transaction: Transaction) -> Attention | None:
+    counts = transaction.rows("attention").get("counts")
+    return Attention(**counts) if counts else None
+
+
+def _reminder(case: model.Case) -> WebhookEvent | None:
+    if not case.is_open or (left := model.days_left(case.due_at)) > SOON.days:
+        return None
+    return "case.overdue" if left < 0 else "case.due_soon"
+
+
+def _occasion(reminder: WebhookEvent, case: model.Case) -> str:
+    """An extension brings the reminders again."""
+    return f"{reminder} {case.id} {case.due_at.date()}"
+
+
+def _remind(transaction: Transaction, case_id: str) -> None:
+    dossier = (cases := Dossiers(transaction, "case")).if_sound(case_id)
+    if dossier and (reminder := _reminder(case := model.describe(dossier))):
+        dossier.fields["reminded"] = _occasion(reminder, case)
+        cases.save(dossier)
+        webhooks.announce(transaction, reminder, dossier.fields["reminded"], model.announced(case))
+
+
+def _announce_final(transaction: Transaction, erasures: list[Decision]) -> None:
+    rows, retired_below = transaction.rows("attention"), transaction.tenant.retired_below
+    announced_below = (rows.get("final") or {}).get("below", 0)
+    for erasure in erasures:
+        if announced_below <= (receipt := erasure.details["receipt"])["last_epoch"] < retired_below:
+            about = {"receipt": receipt["id"], "case": erasure.details["case"]}
+            webhooks.announce(transaction, "erasure.final", receipt["id"], about)
+    rows.put("final", {"below": retired_below})
