@@ -77,13 +77,13 @@ def test_whoever_opens_an_erasure_in_the_console_cannot_approve_it_over_the_api(
     with pytest.raises(errors.ApprovalRequired):
         here.by_api(api | {"name": "renamed"}).cases.approve("acme", case)
     omar = here.by_api(SHAPES[shape]("omar")[1] | {"name": "o.haddad"})
-    assert omar.cases.approve("acme", case).state == "completed"
+    assert omar.cases.approve("acme", case, confirm_unknown=True).state == "completed"
 
 
 @KNOWN
 def test_whoever_asks_over_the_api_cannot_lift_a_hold_in_the_console(office, shape):
     (web, api), here = SHAPES[shape]("hana"), office()
-    hold = here.by_api(api).holds.place("acme", "alice", reason="Litigation.")
+    hold = here.by_api(api).holds.place("acme", "alice", reason="Litigation.", confirm_unknown=True)
     here.by_api(api).holds.lift("acme", hold.id)
     with pytest.raises(errors.ApprovalRequired):
         here.by_console(web).holds.lift("acme", hold.id)
@@ -146,7 +146,7 @@ def test_staff_are_refused_where_every_subject_is_pairwise(issuer, office, monke
 def test_another_providers_oid_or_uid_makes_nobody_the_same_person(office):
     here = office()
     hana, omar = (here.by_api({"sub": who, "oid": "organisation", "uid": "1000"}) for who in ("hana", "omar"))
-    assert omar.cases.approve("acme", in_review(hana, "alice", "erasure")).state == "completed"
+    assert omar.cases.approve("acme", in_review(hana, "alice", "erasure"), confirm_unknown=True).state == "completed"
 
 
 def test_a_certificate_can_have_any_label_that_a_provider_gives():

@@ -253,12 +253,12 @@ def test_one_officer_with_several_tokens_is_one_approver(vault, issuer, viewer):
     for again in (renamed, by_another_client, pasted):
         with pytest.raises(errors.ApprovalRequired):
             again.cases.approve("acme", case)
-    assert view(issuer.token("u-1002")).cases.approve("acme", case).state == "completed"
+    assert view(issuer.token("u-1002")).cases.approve("acme", case, confirm_unknown=True).state == "completed"
 
 
 def test_an_operator_tells_the_auditor_who_acted(vault, issuer, url):
     with Client(url, issuer.token("u-1001")) as officer, Client(url, issuer.token("u-1004")) as operator:
-        officer.erase("acme", "alice")
+        officer.erase("acme", "alice", confirm_unknown=True)
         [acted] = [event["credential"] for event in verified_events(vault) if event["action"] == "erase"]
         [found] = [one for one in operator.credentials.list("acme") if one.id == acted]
     assert (found.role, found.label, found.account, found.expires_at) == ("dpo", "h.weiss", "subject:u-1001", None)
