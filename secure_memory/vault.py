@@ -223,10 +223,11 @@ class Vault:
         return package.export(self._gate, self._about(tenant, "export", purpose, user), bool(portable), recipient)
 
     def breach_scope(self, tenant: str, credential: str, *, since: datetime, until: datetime) -> breach.BreachScope:
-        """Whose data the credential with this id read, from `since` up to `until`."""
+        """Whose data the credential with this id, or `local`, read and wrote from `since` up to `until`."""
         span = [clock.to_text(inputs.check_time(*time)) for time in ((since, "since"), (until, "until"))]
         inputs.check_name(credential, "credential id")
-        self._control.run(self._caller, tenant, "breach", lambda transaction: require_known(transaction, credential))
+        check = partial(require_known, credential_id=credential) if credential != LOCAL.id else lambda _: None
+        self._control.run(self._caller, tenant, "breach", check)
         return breach.scope(self._gate, Request(self._caller, tenant, "breach"), credential, *span)
 
     def apply_retention(self, tenant: str, *, progress: Progress | None = None) -> retention.Expired:

@@ -181,6 +181,11 @@ def breach(
     """Show whose data one credential read between two times, and how many records."""
     with open_vault() as vault, output.progress("Reading the log"):
         scope = vault.breach_scope(tenant, credential, since=since, until=until or clock.now())
-    people = [{"user": user, "records": count} for user, count in scope.records_by_user.items()]
+    people = [dict(zip(("user", "records", "writes"), row, strict=True)) for row in scope.rows()]
     totals = output.fields(scope, "people", "records", "operations", "operations_on_erased_people", "other_actions")
-    output.report(scope, totals, ["", output.table(people, "user", "records")] if people else [])
+    output.report(
+        scope,
+        totals,
+        ["", output.table(people, "user", "records", "writes")] if people else [],
+        (output.marked("advice", gap) for gap in scope.gaps),
+    )

@@ -201,5 +201,5 @@ def test_breach_counts_what_one_credential_read(cli, vault, memory):
     vault.acting_as(credential.token).memory("acme", "alice").messages("s1")
     words = f"breach {ACME} --credential {credential.id} --since 2020-01-01"
     assert cli(f"{words} --json").json["records_by_user"] == {"alice": 2}
-    assert cli(words).out.split()[-2:] == ["alice", "2"]
+    assert cli(words).out.split()[-3:] == ["alice", "2", "0"]
     assert cli(f"{words} --until 2020-02-01 --json").json["people"] == 0

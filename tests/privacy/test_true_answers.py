@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta, timezone
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from support import decrypted_pages, in_review, officers, said, store_key, texts, unzipped
+from support import decrypted_pages, edit_control, in_review, officers, restored, said, store_key, texts, unzipped
 
 from secure_memory import errors
 from secure_memory._base import clock
@@ -172,6 +172,40 @@ def test_no_erasure_overtakes_an_approved_copy_and_no_release_lacks_one(vault, m
         vault.cases.release("acme", access, note="By post.")
     assert "Graz" in str(unzipped(vault.cases.export("acme", access)))
     assert vault.cases.approve("acme", erasure).state == vault.cases.release("acme", access, note="By post.").state
+
+
+def test_breach_scope_has_listings_writes_and_local_access_and_names_its_gaps(vault, memory):
+    memory.add("s1", said("Hello."))
+    stolen, span = vault.credentials.create("acme", "agent"), {"since": clock.now() - timedelta(1)}
+    thief, span["until"] = vault.acting_as(stolen.token), clock.now() + timedelta(1)
+    thief.memory("acme", "alice").sessions()
+    thief.memory("acme", "bob").add("s1", said("Planted."))
+    scope = vault.breach_scope("acme", stolen.id, **span)
+    assert (scope.records_by_user, scope.writes_by_user, scope.gaps) == ({"alice": 0}, {"bob": 1}, [])
+    local = vault.breach_scope("acme", "local", **span)
+    assert local.writes_by_user == {"alice": 1} and "keyring" in local.gaps[0]
+
+    vault.backups.create(vault.path.parent / "backup")
+    with restored(vault, "backup")[0] as again:
+        assert ["restore" in gap for gap in again.breach_scope("acme", stolen.id, **span).gaps] == [True]
+
+
+@pytest.mark.parametrize(
+    ("statement", "parameters", "gap"),
+    [
+        ("UPDATE events SET line = ? WHERE seq = 1", [b"garbled"], "edited"),
+        ("DELETE FROM events WHERE seq = 1", [], "Event 1 of the audit log is missing"),
+        ("DELETE FROM events WHERE seq = (SELECT max(seq) FROM events)", [], "rolled back"),
+    ],
+)
+def test_breach_scope_over_a_damaged_log_says_so(vault, memory, statement, parameters, gap):
+    stolen = vault.credentials.create("acme", "agent")
+    for _ in range(6):
+        vault.acting_as(stolen.token).memory("acme", "alice").add("s1", said("Hello."))
+    vault.audit.checkpoint("acme")
+    edit_control(vault, statement, *parameters)
+    scope = vault.breach_scope("acme", stolen.id, since=clock.now() - timedelta(1), until=clock.now() + timedelta(1))
+    assert gap in " ".join(scope.gaps)
 
 
 def test_a_case_can_be_extended_until_its_day_ends_where_it_was_received(vault, monkeypatch):

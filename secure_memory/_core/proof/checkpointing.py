@@ -18,6 +18,8 @@ from secure_memory._core.keys.decisions import Tenant
 from secure_memory.errors import ControlDamaged, KeyringDamaged, VaultFenced, VerificationFailed
 from secure_memory.verify import merkle
 from secure_memory.verify.checkpoints import SIZE_PATTERN, Checkpoint, Note, VerifierKey
+from secure_memory.verify.events import NO_PREVIOUS, RESTORE_ACTION
+from secure_memory.verify.verifier import parse
 from secure_memory.verify.witness import MAX_BODY_BYTES, Submission
 
 _DEADLINE_SECONDS = 5.0
@@ -70,12 +72,24 @@ def read_lines(control: ControlPlane, tenant_id: str, start: int, stop: int) -> 
         yield from page
 
 
-def events_by(control: ControlPlane, tenant_id: str, credential: str) -> Iterator[dict[str, Any]]:
+def events_by(control: ControlPlane, tenant_id: str, credential: str, gaps: list[str]) -> Iterator[dict[str, Any]]:
+    """A credential's events, and each declared restore. Where the log is damaged, `gaps` gets a sentence."""
     with control.database.read() as sql:
-        size = Log(sql, tenant_id).size
-    for seq, line in enumerate(read_lines(control, tenant_id, 0, size)):
-        if credential.encode() in line and (event := parse_event(line, seq))["credential"] == credential:
-            yield event
+        size, last = Log(sql, tenant_id).head()
+    previous, wanted, broken = NO_PREVIOUS, (credential.encode(), RESTORE_ACTION.encode()), []
+    try:
+        for seq, line in enumerate(read_lines(control, tenant_id, 0, size)):
+            broken += [seq] * (previous.encode() not in line)
+            previous = merkle.leaf_hash(line).hex()
+            event = parse(line) if wanted[0] in line or wanted[1] in line else {}
+            if event.get("credential") == credential or event.get("action") == RESTORE_ACTION:
+                yield parse_event(line, seq)
+        broken += [size] * (previous != last)
+        sign_checkpoint(control, tenant_id)
+    except ControlDamaged as damage:
+        gaps.append(f"The log cannot be read to its end. {damage}")
+    if broken:
+        gaps.append(f"The log was edited, first at event {max(broken[0] - 1, 0)} or the next.")
 
 
 @dataclass(frozen=True, slots=True)

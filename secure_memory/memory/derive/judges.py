@@ -25,7 +25,8 @@ Reply with JSON alone:
 # Only a key or a correction is certain.
 _MOST_CERTAIN, _MOST_PAIRS_A_PROMPT = 0.99, 12
 # A mark must be more likely right than wrong. A doubt only puts the later statement first, which costs far less.
-_SURE, _WORTH_A_LOOK, DOUBTFUL = 0.5, 0.35, 0.15
+_SURE, _WORTH_A_LOOK = 0.5, 0.35
+DOUBTFUL: dict[JudgeName, float] = {"words": 0.15, "model": 0.25}
 _LEAST_CHANCE_A_CHARACTER = 0.0001
 
 
@@ -48,7 +49,7 @@ class Judge(Protocol):
 
 def _verdict(pair: Pair, relations: NDArray[np.float32], chance: float, judge: JudgeName) -> Verdict | None:
     is_worth_a_look = chance >= _WORTH_A_LOOK or words.differ_in_a_value_alone(pair.earlier, pair.later)
-    if chance < DOUBTFUL and not is_worth_a_look:
+    if chance < DOUBTFUL[judge] and not is_worth_a_look:
         return None
     relation = get_args(Relation)[int(relations.argmax())]
     return Verdict(relation, round(min(chance, _MOST_CERTAIN), 2), chance >= _SURE, judge, is_worth_a_look)

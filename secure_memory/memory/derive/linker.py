@@ -118,7 +118,7 @@ def _save_links(work: Work, found: list[Found], rejected: set[int]) -> None:
 
 
 def _save_verdict(work: Work, earlier: Claim, later: Claim, verdict: judges.Verdict) -> None:
-    if not verdict.is_sure and verdict.certainty >= judges.DOUBTFUL:
+    if not verdict.is_sure and verdict.certainty >= judges.DOUBTFUL[verdict.judge]:
         changes.doubt(work, earlier.order, later.order)
     if verdict.is_sure or (verdict.is_worth_a_look and earlier.is_entry and later.is_entry):
         status = "active" if verdict.is_sure else "doubtful"

@@ -11,7 +11,7 @@ from typing import Any
 from fastapi import Response
 
 from secure_memory._base import clock
-from secure_memory.errors import ControlDamaged, VerificationFailed
+from secure_memory.errors import ControlDamaged, InvalidInput, VerificationFailed
 from secure_memory.server.console.visit import ROWS_A_PAGE, Form, Routes, Visit, download, render
 from secure_memory.verify.checkpoints import Note
 from secure_memory.verify.verifier import verify_export
@@ -112,6 +112,8 @@ def _listing(visit: Visit, form: Form) -> dict[str, Any]:
 def _matcher(form: Form) -> Callable[[Event], bool]:
     action, outcome, credential, purpose = (form.optional(name) for name in _FILTERS[:4])
     since, until = (clock.to_text(form.time(name)) if form.optional(name) else None for name in _FILTERS[4:])
+    if since and until and until <= since:
+        raise InvalidInput("The period must end after it begins.")
     return lambda event: (
         action in (None, event["action"], event["action"].partition(".")[0])
         and outcome in (None, "ok" if event["outcome"] == "ok" else "refused")

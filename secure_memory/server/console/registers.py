@@ -92,9 +92,12 @@ def breach_result(visit: Visit) -> Response:
 
 @routes.post("/breach/people")
 def breach_file(visit: Visit) -> Response:
-    rows = [(_FORMULA.sub("'", user), count) for user, count in _breach_scope(visit).records_by_user.items()]
-    file = io.StringIO()
-    csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows([("user id", "records read"), *rows])
+    scope, form, file = _breach_scope(visit), visit.form, io.StringIO()
+    # The library has accepted the credential's id, so it is no formula.
+    asked = form.text("credential").strip(), form.time("since").isoformat(), form.time("until").isoformat()
+    header = "user id", "records read", "writes", "credential", "from", "up to", "may be incomplete"
+    rows = [(_FORMULA.sub("'", user), *counts, *asked, " ".join(scope.gaps)) for user, *counts in scope.rows()]
+    csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows([header, *rows])
     # Without the byte order mark, Excel guesses another encoding.
     return download(file.getvalue().encode("utf-8-sig"), "breach-scope.csv")
 

@@ -119,7 +119,8 @@ def test_the_list_of_a_breach_holds_no_formula(vault, plain):
         memory.messages("s1")
     period = {name: clock.to_text(clock.now() + timedelta(days=days)) for name, days in (("since", -1), ("until", 1))}
     file = officer.post("/breach/people", credential=agent.id, **period).text
-    assert dict([*csv.reader(io.StringIO(file))][1:]) == dict.fromkeys(cells.values(), "1")
+    rows = {user: rest[:3] for user, *rest in [*csv.reader(io.StringIO(file))][1:]}
+    assert rows == {cell: ["1", "1", agent.id] for cell in cells.values()}
     assert "People 5 Records read 5" in words(officer.post("/breach", credential=agent.id, **period))
     mistyped = officer.post("/breach", credential="0" * 16, **period)
     assert mistyped.status == 404 or "No event names" in mistyped.text

@@ -64,6 +64,9 @@ document.addEventListener("submit", async (event) => {
   const button = event.submitter ?? form;
   const fields = new FormData(form, event.submitter);
   showProblem(form, null);
+  // An old answer must not stay under a new question. One that holds the form itself is about to be paged.
+  const place = document.getElementById(form.dataset.into);
+  if (place && !place.contains(form)) place.replaceChildren();
   form.ariaBusy = "true";
   button.classList.add("busy");
   const watch = setInterval(async () => {
