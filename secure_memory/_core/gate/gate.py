@@ -10,7 +10,7 @@ stores in the catalog, and read what the log says about one.
 
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NamedTuple, TypeVar
@@ -212,13 +212,15 @@ class Gate(Stores):
         with ExitStack() as held:
             passages = []
             for row, its_calls in by_store.values():
-                with left_undone_on_trouble(is_alone=is_alone), ExitStack() as stack:
+                # Among several stores, one that meets trouble lets go of its lock at once.
+                with left_undone_on_trouble(is_alone=is_alone), nullcontext(held) if is_alone else ExitStack() as stack:
                     if self._take_turn(stack, row, may_wait=len(its_calls) == len(calls)):
                         opened = stack.enter_context(self.opened(row.id))
                         if any(call.handle.user != opened.secrets.user for call in its_calls):
                             raise ControlDamaged("An envelope holds another person's id than its row.")
                         passages.append(Passage(stack, self.control, opened, its_calls))
-                        held.enter_context(stack.pop_all())
+                        if not is_alone:
+                            held.enter_context(stack.pop_all())
 
             def bind_and_answer() -> None:
                 for store_id, (_, its_calls) in by_store.items():

@@ -4,7 +4,7 @@ Only someone who has no store yet takes another: see `Gate._serve_without_store`
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -18,6 +18,7 @@ from secure_memory._core.store.work import Work
 from secure_memory.errors import DatabaseUnavailable, Refused, VaultError
 
 T = TypeVar("T")
+_AS_IT_IS = nullcontext()
 # Runs last in the control transaction, with the operation's result: for further checks, and for the ledger.
 Decide = Callable[[Transaction, StoreRow, T], object]
 
@@ -117,14 +118,19 @@ def pass_all(
         passage.keep()
 
 
-@contextmanager
 def left_undone_on_trouble(
     *, is_alone: bool, errors: tuple[type[Exception], ...] = (VaultError, Stale)
-) -> Iterator[None]:
+) -> AbstractContextManager[None]:
     """Among several calls, one that meets any trouble is left undone, and its caller sends it again alone."""
+    return _AS_IT_IS if is_alone else _passing_over(errors)
+
+
+@contextmanager
+def _passing_over(errors: tuple[type[Exception], ...]) -> Iterator[None]:
     try:
         yield
-    except errors as error:
-        # Without the database, each of the others would wait as long for the same.
-        if is_alone or isinstance(error, DatabaseUnavailable):
-            raise
+    except DatabaseUnavailable:
+        # Each of the others would wait as long for the same.
+        raise
+    except errors:
+        pass

@@ -131,11 +131,13 @@ class Stores:
     def locked(self, subject: str) -> Iterator[None]:
         """One lock for all of a person's stores. People share 4,096 of them, so hold only one at a time."""
         name = lock_name(subject)
-        with ExitStack() as stack:
-            # Whoever waits holds the turnstile, or a busy thread would take the lock again before they had woken.
-            with self._turnstiles.setdefault(name, threading.Lock()):
-                stack.enter_context(self.control.local_lock(name))
+        # Whoever waits holds the turnstile, or a busy thread would take the lock again before they had woken.
+        with self._turnstiles.setdefault(name, threading.Lock()):
+            (lock := self.control.local_lock(name)).__enter__()
+        try:
             yield
+        finally:
+            lock.__exit__()
 
     def visit(self, store_id: str, task: Callable[[OpenedStore], T]) -> T | None:
         """Run a task of the core on a store, under its lock. Return None if the store has been erased."""

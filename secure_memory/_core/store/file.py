@@ -40,14 +40,20 @@ def _connect(path: Path, key: bytes, name: StoreName) -> Any:
     return connection
 
 
-@contextmanager
-def _named_errors(directory: Path) -> Iterator[None]:
-    try:
-        yield
-    except sqlcipher3.DatabaseError as error:
-        raise files.name_database_error(error, directory, StoreDamaged) from None
-    except OSError as error:
-        raise files.name_os_error(error) from error
+class _NamedErrors:
+    """A class, since a generator would cost more than some of the statements that it guards."""
+
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if isinstance(error, sqlcipher3.DatabaseError):
+            raise files.name_database_error(error, self._directory, StoreDamaged) from None
+        if isinstance(error, OSError):
+            raise files.name_os_error(error) from error
 
 
 def wipe_freed_memory() -> None:
@@ -70,7 +76,7 @@ def _readable(connection: Any) -> Any:
 
 
 def create(folder: StoreFolder, name: StoreName, key: bytes) -> None:
-    with _named_errors(folder.directory):
+    with _NamedErrors(folder.directory):
         path = folder.prepare(name)
         files.create_private(path).close()
         with closing(_connect(path, key, name)) as connection:
@@ -173,8 +179,8 @@ class StoreFile:
         self.clear_caches()
         self._connection.close()
 
-    def _named_errors(self) -> Any:
-        return _named_errors(self._folder.directory)
+    def _named_errors(self) -> _NamedErrors:
+        return _NamedErrors(self._folder.directory)
 
     def _why_unreadable(self) -> VaultError:
         with self._path.open("rb") as file:

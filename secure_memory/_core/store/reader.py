@@ -103,12 +103,12 @@ class Reader:
 
     def without_seeing(self, look: Callable[[], T]) -> T:
         """Work on everything, quarantined or not, for an answer that holds no text, such as "this is a repeat"."""
-        before, self._hides = self._hides, False
+        before = self._hides, self._content
+        self._hides, self._content = False, "none" if self._content == "none" else "uncounted"
         try:
-            with self.unshown():
-                answer = look()
+            answer = look()
         finally:
-            self._hides = before
+            self._hides, self._content = before
         if not _is_numbers(answer):
             raise TypeError("Work that sees everything answers only in numbers.")
         return answer

@@ -77,21 +77,22 @@ class Words:
         """A word counts once for a stretch of talk, wherever in it, so that covering the query beats repeating it."""
         scores = np.zeros_like(self.own)
         for match in self._matches:
-            best = np.zeros_like(scores)
+            best = np.zeros(len(scores), np.float32)
             best[match.rows] = match.gains
             for step, strength in ((self._index.after, 0.8), (self._index.before, 0.6)):
-                for reached, share in ((near := step[match.rows], strength), (step[near], strength * 0.75)):
-                    best[reached] = np.maximum(best[reached], match.gains * share)
+                for reached, share in ((near := step.take(match.rows), strength), (step.take(near), strength * 0.75)):
+                    best[reached] = np.maximum(best.take(reached), match.gains * share)
             scores += best
         scores[-1] = 0
         return _relative(scores)
 
     def by_session(self) -> Scores:
         index, sessions = self._index, len(self._index.session_lengths)
-        scores, spread = np.zeros(sessions, np.float32), index.session_lengths / max(1, index.session_lengths.mean())
+        scores = np.zeros(sessions, np.float32)
+        damping = _damping(index.session_lengths / max(1, index.session_lengths.mean()))
         for match in self._matches:
             counts = np.bincount(index.session_of[match.rows], match.counts * index.is_original[match.rows], sessions)
-            scores += match.weight * _rarity(np.count_nonzero(counts), sessions) * counts / (counts + _damping(spread))
+            scores += match.weight * _rarity(np.count_nonzero(counts), sessions) * counts / (counts + damping)
         return _relative(scores)
 
     def first_told(self) -> Scores:
@@ -110,12 +111,13 @@ def _runs(ascending: NDArray[Any]) -> tuple[NDArray[Any], NDArray[np.intp]]:
     """Each distinct value with its count."""
     is_edge = np.ones(len(ascending) + 1, bool)
     np.not_equal(ascending[1:], ascending[:-1], out=is_edge[1:-1])
-    edges = np.flatnonzero(is_edge)
+    edges = is_edge.nonzero()[0]
     return ascending[edges[:-1]], edges[1:] - edges[:-1]
 
 
 def _rarity(matching: int | np.intp, size: int) -> float:
-    return math.log(1 + (size - matching + 0.5) / (matching + 0.5))
+    # Arithmetic on NumPy's scalars is several times slower.
+    return math.log(1 + (size - int(matching) + 0.5) / (int(matching) + 0.5))
 
 
 def _relative(scores: Scores) -> Scores:
