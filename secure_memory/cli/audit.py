@@ -82,7 +82,9 @@ def list_events(
             until=until,
         )
     shown = output.table(page.events, "seq", "time", "action", "outcome", "credential", "purpose")
-    output.report(page, shown, [] if page.next is None else f"The log goes on: pass --from {page.next}.")
+    damage = (output.marked("fault", f"Event {seq} is missing or cannot be read.") for seq in page.unreadable)
+    more = [] if page.next is None else f"The log goes on: pass --from {page.next}."
+    output.report(page, shown, damage, more, passed=not page.unreadable)
 
 
 @audit.command()

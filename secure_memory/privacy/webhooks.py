@@ -20,6 +20,7 @@ from secure_memory._core.control.plane import ControlPlane, Transaction
 from secure_memory._core.keys.decisions import Tenant
 from secure_memory._core.lifecycle.schedule import TaskRun
 from secure_memory._core.policy.model import Webhook, WebhookEvent
+from secure_memory.errors import Damaged, Refused
 
 _DEADLINE_SECONDS, _MOST_A_TURN = 10, 200
 _FIRST_PAUSE, _LONGEST_PAUSE, _KEPT_FOR = timedelta(seconds=5), timedelta(minutes=10), timedelta(days=30)
@@ -54,8 +55,15 @@ def deliver(control: ControlPlane) -> list[TaskRun]:
     receivers = [(tenant, one) for tenant in control.decided.living for one in tenant.policy.webhooks]
     if not receivers:
         return []
+    runs: list[TaskRun | None] = []
     with control.lock("webhooks", wait=False) as is_our_turn:
-        return [run for pair in receivers if is_our_turn and (run := _deliver_to(control, *pair))]
+        for tenant, receiver in receivers if is_our_turn else ():
+            try:
+                runs.append(_deliver_to(control, tenant, receiver))
+            except (Damaged, Refused) as error:
+                # One tenant's damage must not stop the others' messages.
+                runs.append(TaskRun(tenant.name, "webhooks", error.code, str(error)))
+    return [*filter(None, runs)]
 
 
 def _deliver_to(control: ControlPlane, tenant: Tenant, receiver: Webhook) -> TaskRun | None:
@@ -65,7 +73,8 @@ def _deliver_to(control: ControlPlane, tenant: Tenant, receiver: Webhook) -> Tas
         pause = transaction.rows("receiver").get(_queue_of(receiver))
         # One that ends far ahead began under a wrong clock.
         is_paused = pause and now < pause["until"] <= now + _micros(_LONGEST_PAUSE)
-        queued = {} if is_paused else transaction.rows(_queue_of(receiver)).all()
+        is_dropped = receiver not in transaction.tenant.policy.webhooks
+        queued = {} if is_paused or is_dropped else transaction.rows(_queue_of(receiver)).all()
         # A message that the receiver refuses must not hold up the others.
         due = sorted(queued.items(), key=lambda one: (one[1]["tries"], one[1]["at"]))
         return transaction.webhook_secret(receiver), due[:_MOST_A_TURN]

@@ -1,7 +1,7 @@
 """The log as an auditor gets it: keys, checkpoints, proofs, listings and exports."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from secure_memory._core.keys.decisions import Tenant
 from secure_memory._core.proof import checkpointing
 from secure_memory._core.proof.checkpointing import read_lines, sign_checkpoint
 from secure_memory._core.proof.deep_check import DeepCheck, deep_check
+from secure_memory.errors import ControlDamaged
 from secure_memory.records import Progress
 from secure_memory.verify import merkle, verifier
 from secure_memory.verify.checkpoints import Checkpoint, encode
@@ -24,11 +25,12 @@ _MOST_LISTED, _MOST_SCANNED = 1000, 200_000
 
 @dataclass(frozen=True, slots=True)
 class EventPage:
-    """`next` is where to go on listing, or None at the end of the log."""
+    """`next` is where to go on listing, or None at the end of the log. `unreadable` numbers the damaged events."""
 
     events: list[dict[str, Any]]
     next: int | None
     log_size: int
+    unreadable: list[int] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,14 +112,20 @@ class Audit:
         earliest = clock.to_text(inputs.check_time(since, "since")) if since else ""
         latest = clock.to_text(inputs.check_time(until, "until")) if until else "~"
         tenant_id, size = self._control.run(self._caller, tenant, "audit.list", _id_and_size)
-        found, seq = [], first
-        for line in read_lines(self._control, tenant_id, first, min(size, first + _MOST_SCANNED)):
-            event, seq = parse_event(line, seq), seq + 1
-            if earliest <= event["time"] < latest and all(event[name] == value for name, value in wanted):
-                found.append(event)
-                if len(found) == limit:
-                    break
-        return EventPage(found, seq if seq < size else None, size)
+        found, unreadable = list[dict[str, Any]](), list[int]()
+        seq, stop = first, min(size, first + _MOST_SCANNED)
+        while seq < stop and len(found) < limit and len(unreadable) < _MOST_LISTED:
+            try:
+                for line in read_lines(self._control, tenant_id, seq, stop):
+                    event, seq = parse_event(line, seq), seq + 1
+                    if earliest <= event["time"] < latest and all(event[name] == value for name, value in wanted):
+                        found.append(event)
+                        if len(found) == limit:
+                            break
+            except ControlDamaged:
+                unreadable.append(seq)
+                seq += 1
+        return EventPage(found, seq if seq < size else None, size, unreadable)
 
     def stream(self, tenant: str, *, first: int = 0) -> Export:
         """What `export` writes, for sending elsewhere."""

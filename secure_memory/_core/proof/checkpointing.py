@@ -11,6 +11,7 @@ from typing import Any
 
 from secure_memory._base import clock
 from secure_memory._base.logs import log
+from secure_memory._base.text import counted
 from secure_memory._core.control.database import Sql
 from secure_memory._core.control.log import Log, parse_event
 from secure_memory._core.control.plane import ControlPlane
@@ -51,7 +52,8 @@ def sign_checkpoint(control: ControlPlane, tenant_id: str) -> tuple[Checkpoint, 
         if kept and kept.generation > head.generation:
             raise VaultFenced
         if kept and kept.origin == head.origin and (kept.size > head.size or log.root(kept.size) != kept.root):
-            raise ControlDamaged("The audit log was rolled back or edited since its last checkpoint.")
+            sizes = f"It has {counted(head.size, 'event')}, and the checkpoint covers {kept.size:,}."
+            raise ControlDamaged(f"The audit log was rolled back or edited since its last checkpoint. {sizes}")
         return head
 
     with control.lock(f"checkpoint-{tenant_id}", is_brief=True):

@@ -41,9 +41,11 @@ def log_events(visit: Visit) -> Response:
 def activity_page(visit: Visit) -> Response:
     period, size = visit.form.text("period"), _size(visit)
     activity = Activity(period if period in PERIODS else "month", clock.now())
-    reached_start = activity.count(_newest_first(visit, size))
+    reached_start = activity.count(_newest_first(visit, size, unreadable := list[int]()))
     counted_only = None if reached_start or size <= MOST_SCANNED else MOST_SCANNED
-    return visit.page("activity.html", activity=activity, periods=PERIODS, counted_only=counted_only)
+    return visit.page(
+        "activity.html", activity=activity, periods=PERIODS, counted_only=counted_only, unreadable=unreadable
+    )
 
 
 @routes.get("/verification")
@@ -98,15 +100,15 @@ def _listing(visit: Visit, form: Form) -> dict[str, Any]:
     size, matches = _size(visit), _matcher(form)
     trail = form.numbers("trail") or [size]
     found: list[Event] = []
-    older = min(trail[-1], size)
-    for event in _newest_first(visit, older):
-        if matches(event):
-            if len(found) == ROWS_A_PAGE:
-                break
-            found.append(event)
-        older -= 1
+    before, unreadable = min(trail[-1], size), list[int]()
+    older = max(0, before - MOST_SCANNED)
+    for event in filter(matches, _newest_first(visit, before, unreadable)):
+        if len(found) == ROWS_A_PAGE:
+            older = event["seq"] + 1
+            break
+        found.append(event)
     filters = {name: form.text(name) for name in _FILTERS}
-    return {"events": found, "size": size, "trail": trail, "older": older, "filters": filters}
+    return {"events": found, "size": size, "trail": trail, "older": older, "filters": filters, "unreadable": unreadable}
 
 
 def _matcher(form: Form) -> Callable[[Event], bool]:
@@ -127,11 +129,13 @@ def _size(visit: Visit) -> int:
     return visit.vault.audit.events(visit.tenant, limit=1).log_size
 
 
-def _newest_first(visit: Visit, before: int) -> Iterator[Event]:
+def _newest_first(visit: Visit, before: int, unreadable: list[int]) -> Iterator[Event]:
     floor = max(0, before - MOST_SCANNED)
     for stop in range(before, floor, -_WINDOW):
         start = max(floor, stop - _WINDOW)
-        yield from reversed(visit.vault.audit.events(visit.tenant, first=start, limit=stop - start).events)
+        page = visit.vault.audit.events(visit.tenant, first=start, limit=stop - start)
+        unreadable += [seq for seq in page.unreadable if seq < stop]
+        yield from (event for event in reversed(page.events) if event["seq"] < stop)
 
 
 @dataclass(frozen=True, slots=True)

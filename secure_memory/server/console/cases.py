@@ -108,7 +108,9 @@ def case_page(visit: Visit, case_id: str) -> Response:
         plan = visit.vault.cases.plan(visit.tenant, case_id) if case.state in _REVIEWABLE else None
     except Damaged as error:
         damage = error
-    return _page(visit, "case.html", case, plan=plan, damage=damage)
+    holds = visit.vault.holds.list(visit.tenant) if case.state == "partly_completed" else []
+    in_the_way = [one for one in holds if one.user == case.user and len({one.purpose, case.purpose} - {None}) < 2]
+    return _page(visit, "case.html", case, plan=plan, damage=damage, holds=in_the_way)
 
 
 @routes.get("/cases/{case_id}/memory")

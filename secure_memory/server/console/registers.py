@@ -55,8 +55,11 @@ def lift_hold(visit: Visit) -> Response:
 
 @routes.post("/restrictions/lift")
 def lift_restriction(visit: Visit) -> Response:
-    visit.vault.holds.lift_restriction(visit.tenant, visit.form.text("id"), notice=visit.form.text("notice"))
-    return visit.done("The restriction is lifted.")
+    lifted, every = visit.form.text("id"), visit.vault.holds.restrictions(visit.tenant)
+    visit.vault.holds.lift_restriction(visit.tenant, lifted, notice=visit.form.text("notice"))
+    people = {one.user for one in every if one.id == lifted and one.user}
+    has_another = any(one.id != lifted and one.user in people for one in every)
+    return visit.done("The restriction is lifted." + " Another one on this person is still in force." * has_another)
 
 
 @routes.get("/receipts")

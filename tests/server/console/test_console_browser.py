@@ -235,6 +235,8 @@ def test_a_hold_on_a_pasted_id_offers_the_near_match_and_needs_the_box(vault, ar
     with officer.page.expect_navigation():
         officer.button("Place the hold").click()
     assert [hold.user for hold in vault.holds.list("acme")] == ["Hugo "]
+    officer.button("Ask to lift").click()
+    expect(officer.page.get_by_role("dialog")).to_contain_text("Hugo : A dispute.")
 
 
 def test_a_case_can_be_handled_by_keyboard_alone(vault, arrive):

@@ -10,7 +10,7 @@ from typing import get_args
 import pytest
 from console_support import Plain
 from server.http_support import running
-from support import edit_control, reopen, said, store_files, use_policy, verified_events
+from support import edit_control, in_review, reopen, said, store_files, use_policy, verified_events
 from verify.made_logs import listening, policy_with
 
 from secure_memory._base import clock
@@ -185,3 +185,43 @@ def test_witnesses_are_shown_with_their_last_answer(vault, plain, tmp_path):
         page = words(auditor.get("/verification"))
     assert "good.example Cosigned" in page
     assert "bad.example No cosignature" in page
+
+
+def test_around_a_garbled_and_a_missing_event_the_others_stay_readable(vault, memory, plain):
+    auditor = plain("auditor")
+    for _ in range(30):
+        memory.add("s1", said("Hello."))
+    vault.audit.checkpoint("acme")
+    size = vault.audit.events("acme").log_size
+    edit_control(vault, "UPDATE events SET line = ? WHERE seq = 5", b"garbled")
+    edit_control(vault, "DELETE FROM events WHERE seq = 8")
+    page = vault.audit.events("acme")
+    assert (page.unreadable, len(page.events)) == ([5, 8], size - 2)
+    for answer in (auditor.get("/log"), auditor.get("/activity"), auditor.post("/log")):
+        assert answer.status == 200 and "cannot be read: 5, 8." in words(answer) and "message.add" in answer.text
+    edit_control(vault, "DELETE FROM events WHERE seq >= ?", size - 20)
+    assert f"It has {size - 20} events, and the checkpoint covers {size}." in words(auditor.get("/verification"))
+
+
+def test_slips_in_forms_get_a_plain_hint_and_expired_credentials_a_mark(vault, plain, travel):
+    vault.credentials.create("acme", "agent", label="brief", lifetime=timedelta(seconds=1))
+    travel(seconds=2)
+    officer, tomorrow = plain(), str(clock.now().date() + timedelta(days=1))
+    assert re.search("brief · agent · [0-9a-f]+ · expired", officer.get("/breach").text)
+    assert "future" in officer.post("/cases", user="alice", kind="access", received=tomorrow).text
+    assert "must end after" in plain("auditor").post("/log", since="2026-02-01", until="2026-01-01").text
+    case = vault.cases.open("acme", "alice", "access").id
+    assert "needs: in review" in officer.post(f"/cases/{case}/approve", note="Yes.").text
+
+
+def test_a_waiting_case_names_its_hold_and_lifting_mentions_a_second_restriction(vault, memory, plain):
+    memory.add("s1", said("Hello."))
+    officer = plain()
+    first, _ = (vault.cases.approve("acme", in_review(vault, "alice", kind)) for kind in ("restriction", "objection"))
+    officer.post("/restrictions/lift", id=first.id, notice="By post.")
+    assert "Another one on this person is still in force" in officer.get("/holds").text
+    vault.holds.place("acme", "alice", reason="Claim 4471.")
+    erasure = in_review(vault, "alice", "erasure")
+    assert "Erasure for alice" in words(officer.get(f"/cases/{erasure}"))
+    officer.post(f"/cases/{erasure}/approve", note="Owed.")
+    assert re.search("waits for the hold of .*: Claim 4471", words(officer.get(f"/cases/{erasure}")))
