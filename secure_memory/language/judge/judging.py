@@ -21,7 +21,7 @@ MAX_SUMMARY_CHARS = 2**24
 _BEST_RUNS = 4
 # `recover` waits for the model, whose time grows with the pairs of an anchor and a sentence, and with their length.
 _PAIRS_PER_ANCHOR, _MOST_PAIRS, _MOST_BYTES, _BYTES_READ_OF_A_PAIR = 3, 16, 2400, 500
-_LIKELY_CHANGE = 0.9
+_LIKELY_CHANGE = 0.95
 _HEADS = re.compile(r"\A#|:[*\s]*+\Z")
 
 
