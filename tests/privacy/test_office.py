@@ -261,7 +261,7 @@ def test_an_export_alone_shows_which_requests_were_late_and_who_answered(vault, 
     assert "canary" not in str(staff) + (tmp_path / "log/events.jsonl").read_text()
 
 
-@pytest.mark.embedded
+@pytest.mark.cluster
 def test_an_http_client_takes_200_requests_from_intake_to_proof_across_a_restart(vault, tmp_path):
     for number in range(200):
         vault.memory("acme", f"user-{number}").add("s1", said("Hello."))
