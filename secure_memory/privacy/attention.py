@@ -39,7 +39,7 @@ def look(control: ControlPlane, tenant: str) -> Attention:
                 control.transact(request, partial(_remind, case_id=case.id))
 
     def count(transaction: Transaction) -> Attention:
-        erasures = [one for one in tuple(control.decided.receipts.values()) if one.tenant == transaction.tenant.id]
+        erasures = control.decided.receipts_of(transaction.tenant.id)
         _announce_final(transaction, erasures)
         found = Attention(
             reminders.count("case.overdue"),

@@ -7,13 +7,12 @@ import asyncio
 import base64
 import hmac
 import json
-from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from functools import partial
 from hashlib import sha256
 from typing import Any
 
-from secure_memory._base import clock
+from secure_memory._base import clock, outbound
 from secure_memory._base.text import counted
 from secure_memory._core.access.permissions import LOCAL, Request
 from secure_memory._core.control.plane import ControlPlane, Transaction
@@ -67,12 +66,12 @@ def deliver(control: ControlPlane) -> list[TaskRun]:
 
 
 def _deliver_to(control: ControlPlane, tenant: Tenant, receiver: Webhook) -> TaskRun | None:
-    transact, now = partial(control.transact, Request(LOCAL, tenant.name, "schedule")), clock.to_micros(clock.now())
+    transact, now = partial(control.transact, Request(LOCAL, tenant.name, "schedule")), clock.now()
 
     def take_due(transaction: Transaction) -> tuple[bytes, list[tuple[str, dict[str, Any]]]]:
         pause = transaction.rows("receiver").get(_queue_of(receiver))
         # One that ends far ahead began under a wrong clock.
-        is_paused = pause and now < pause["until"] <= now + _micros(_LONGEST_PAUSE)
+        is_paused = pause and now < clock.from_micros(pause["until"]) <= now + _LONGEST_PAUSE
         is_dropped = receiver not in transaction.tenant.policy.webhooks
         queued = {} if is_paused or is_dropped else transaction.rows(_queue_of(receiver)).all()
         # A message that the receiver refuses must not hold up the others.
@@ -98,9 +97,7 @@ def _deliver_to(control: ControlPlane, tenant: Tenant, receiver: Webhook) -> Tas
     secret, due = transact(take_due)
     if not due:
         return None
-    # Only an event loop can put one deadline on an answer that trickles in, and this thread may run one already.
-    with ThreadPoolExecutor(1) as thread:
-        sent, failure = thread.submit(asyncio.run, _send(receiver.url, secret, due)).result()
+    sent, failure = outbound.run(_send(receiver.url, secret, due))
     transact(settle)
     # A URL may hold a secret, so the report names the receiver by its place in the policy.
     whom = f"Sent {counted(sent, 'message')} to receiver {tenant.policy.webhooks.index(receiver) + 1}"
@@ -110,9 +107,7 @@ def _deliver_to(control: ControlPlane, tenant: Tenant, receiver: Webhook) -> Tas
 
 async def _send(url: str, secret: bytes, due: list[tuple[str, dict[str, Any]]]) -> tuple[int, str | None]:
     """Return how many have arrived, and why the next has not."""
-    import httpx2
-
-    async with httpx2.AsyncClient(trust_env=False, follow_redirects=False, timeout=None) as client:
+    async with outbound.client() as client:
         for sent, (message_id, message) in enumerate(due):
             body, timestamp = message["body"], str(int(clock.now().timestamp()))
             signature = hmac.digest(secret, f"{message_id}.{timestamp}.{body}".encode(), "sha256")
@@ -129,14 +124,10 @@ async def _send(url: str, secret: bytes, due: list[tuple[str, dict[str, Any]]]) 
                 ):
                     if not answer.is_success:
                         return sent, f"answered with status {answer.status_code}"
-            except (httpx2.HTTPError, httpx2.InvalidURL, OSError, ValueError, ExceptionGroup):
+            except outbound.failures():
                 return sent, "could not be reached in time"
     return len(due), None
 
 
 def _queue_of(receiver: Webhook) -> str:
     return "webhook " + sha256(receiver.url.encode()).hexdigest()[:16]
-
-
-def _micros(span: timedelta) -> int:
-    return span // timedelta(microseconds=1)

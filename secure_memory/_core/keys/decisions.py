@@ -132,5 +132,9 @@ class Decided:
         forgets = self.forgets.get(store_id, ())
         return any("receipt" in forget.details and generation <= forget.details["generation"] for forget in forgets)
 
+    def receipts_of(self, tenant_id: str) -> list[Decision]:
+        """Oldest first. From a copy, since another thread may add one."""
+        return [decision for decision in tuple(self.receipts.values()) if decision.tenant == tenant_id]
+
     def is_final(self, decision: Decision) -> bool:
         return bool(self.tenants[decision.tenant or ""].retired_below > decision.details["receipt"]["last_epoch"])

@@ -175,7 +175,7 @@ def _require_no_twin(control: ControlPlane) -> None:
 
 def _status(transaction: Transaction) -> KeyStatus:
     control, tenant_id, current = transaction.control, transaction.tenant.id, transaction.epoch.number
-    receipts = [decision for decision in control.decided.receipts.values() if decision.tenant == tenant_id]
+    receipts = control.decided.receipts_of(tenant_id)
     return KeyStatus(
         epoch=current,
         epoch_since=control.catalog.epoch_and_start(transaction.sql, tenant_id)[1],

@@ -3,13 +3,12 @@
 import asyncio
 import re
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Any
 
-from secure_memory._base import clock
+from secure_memory._base import clock, outbound
 from secure_memory._base.logs import log
 from secure_memory._base.text import counted
 from secure_memory._core.control.database import Sql
@@ -144,18 +143,14 @@ def collect(control: ControlPlane, tenant: Tenant, checkpoint: Checkpoint, note:
 
     if not witnesses:
         return Witnessed(note, failures)
-    # Only an event loop can put one deadline on a reply that trickles in, and the caller's thread may run one already.
-    with ThreadPoolExecutor(1) as thread:
-        return Witnessed(note + thread.submit(asyncio.run, ask_all()).result(), failures)
+    return Witnessed(note + outbound.run(ask_all()), failures)
 
 
 async def _post(prefix: str, body: bytes) -> tuple[int, str]:
-    import httpx2
-
     url, reply = f"{prefix.rstrip('/')}/add-checkpoint", bytearray()
     try:
         async with (
-            httpx2.AsyncClient(trust_env=False, follow_redirects=False, timeout=None) as client,
+            outbound.client() as client,
             client.stream("POST", url, content=body, headers={"Accept-Encoding": "identity"}) as response,
         ):
             # Raw, so that a compressed reply cannot grow past the limit.
@@ -163,7 +158,7 @@ async def _post(prefix: str, body: bytes) -> tuple[int, str]:
                 reply += chunk
                 if len(reply) > MAX_BODY_BYTES:
                     raise _NoCosignature("sent too long a reply")
-    except (httpx2.HTTPError, httpx2.InvalidURL, OSError, ValueError, ExceptionGroup):
+    except outbound.failures():
         raise _NoCosignature("is unreachable") from None
     return response.status_code, reply.decode(errors="replace")
 

@@ -38,7 +38,7 @@ class Receipts:
     def unissued(self, tenant: str) -> Sequence[Callable[[], Receipt]]:
         """For each receipt, oldest first, a function that issues it. Signing thousands takes a while."""
         tenant_id = self._control.permit(self._caller, tenant, "receipt.list").id
-        decisions = [found for found in tuple(self._control.decided.receipts.values()) if found.tenant == tenant_id]
+        decisions = self._control.decided.receipts_of(tenant_id)
         self._control.refresh()
         issue = issuer(self._control, tenant_id)
         return [partial(issue, decision) for decision in decisions]

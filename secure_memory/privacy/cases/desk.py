@@ -226,22 +226,19 @@ class Cases:
         revision, me = revision and inputs.check_count(revision, "revision"), self._caller.identity
 
         def check(transaction: Transaction, case: Dossier) -> None:
-            history, planned = case.fields["history"], case.fields.get("plan_read_by", {}).get(me)
-            has_changed = bool(planned) and any(step["by"] != me for step in history[planned:])
-            if has_changed if revision is None else revision != len(history):
+            current, planned = model.describe(case), case.fields.get("plan_read_by", {}).get(me)
+            has_changed = bool(planned) and any(step.by != me for step in current.history[planned:])
+            if has_changed if revision is None else revision != current.revision:
                 raise IllegalState("The case has changed since you read it. Read it and its plan again.")
-            if case.fields["kind"] == "erasure":
-                model.require_no_copy_due(transaction, case.user, case.fields["purpose"])
-            wants_two = case.fields["kind"] == "erasure" and transaction.tenant.policy.approvals.erasure > 1
-            if wants_two and self._caller.identity in model.describe(case).authors:
-                raise ApprovalRequired("Whoever opened an erasure, or reviewed its mentions, cannot approve it.")
-            if case.fields["kind"] == "rectification" and not case.fields["corrections"]:
+            if current.kind == "erasure":
+                model.require_no_copy_due(transaction, case.user, current.purpose)
+                if transaction.tenant.policy.approvals.erasure > 1 and me in current.authors:
+                    raise ApprovalRequired("Whoever opened an erasure, or reviewed its mentions, cannot approve it.")
+            if current.kind == "rectification" and not current.corrections:
                 raise IllegalState("A rectification needs a correction first.")
-            if "undecided" in model.describe(case).mentions:
+            if "undecided" in current.mentions:
                 raise IllegalState("Each mention must be confirmed or dismissed first.")
-            intake.require_known(
-                transaction, case.user, confirm_unknown or "confirmed" in model.describe(case).mentions
-            )
+            intake.require_known(transaction, case.user, confirm_unknown or "confirmed" in current.mentions)
 
         self._step(tenant, case_id, "approved", note, ["in_review"], "approved", check)
         return self.resume(tenant, case_id)

@@ -183,9 +183,8 @@ def take_step(visit: Visit, case_id: str, step: str) -> Response:
         raise NotFound("A case has no such step.")
     argument, notice = _NOTED_STEPS[step]
     arguments: dict[str, Any] = {argument: visit.form.text("note")} if argument else {}
-    if step == "approve" and visit.form.optional("revision"):
-        arguments["revision"] = visit.form.number("revision")
     if step == "approve":
+        arguments["revision"] = visit.form.number("revision") if visit.form.optional("revision") else None
         arguments["confirm_unknown"] = bool(visit.form.text("confirm_unknown"))
     with naming_similar_ids(visit, lambda: visit.vault.cases.get(visit.tenant, case_id).user):
         case: Case = getattr(visit.vault.cases, step)(visit.tenant, case_id, **arguments)
