@@ -60,7 +60,8 @@ class Stopwatch:
         for name, pairs in self.times.items():
             whole, inside = (statistics.median(side) * 1e3 for side in zip(*pairs, strict=True))
             ratio = statistics.median(whole / inside for whole, inside in pairs)
-            print(f"  {name:28} {whole:6.2f} ms, {inside:6.2f} in the vault's calls: {ratio:.2f}", flush=True)
+            total = sum(whole for whole, _ in pairs) / sum(inside for _, inside in pairs)
+            print(f"  {name:28} {whole:6.2f} ms, {inside:6.2f} in the vault's calls: {ratio:.2f}; in sum {total:.2f}")
 
 
 def answer(_):
@@ -68,29 +69,31 @@ def answer(_):
 
 
 def saver_calls(source, watch, turns):
-    """A graph makes the calls, which are then repeated one at a time, with their run's config."""
-    made = []
+    """A graph saves in other threads, beside its own work. So a turn's saves wait, and are timed one at a time."""
+    waiting = []
 
-    class Recorder(InMemorySaver):
-        def get_tuple(self, *arguments):
-            made.append(("get_tuple", arguments))
-            return super().get_tuple(*arguments)
+    class Timed(VaultSaver):
+        def get_tuple(self, config):
+            with watch("VaultSaver.get_tuple"):
+                return super().get_tuple(config)
 
         def put(self, *arguments):
-            made.append(("put", arguments))
-            return super().put(*arguments)
+            waiting.append((super().put, arguments))
 
         def put_writes(self, config, writes, task_id, task_path=""):
-            made.append(("put_writes", (config, writes, task_id, task_path)))
+            waiting.append((super().put_writes, (config, writes, task_id, task_path)))
 
-    graph = StateGraph(MessagesState).add_node(answer).add_edge(START, "answer").compile(Recorder())
+    saver = Timed(source, "acme", user="user")
+    graph = StateGraph(MessagesState).add_node(answer).add_edge(START, "answer").compile(saver)
     for session in range(ALL_TURNS // turns):
+        config = {"thread_id": f"t{session}", "user": "al"}
         for _ in range(turns):
-            graph.invoke({"messages": [next(TEXTS)]}, {"thread_id": f"t{session}", "user": "al"}, durability="sync")
-    saver = VaultSaver(source, "acme", user="user")
-    for name, arguments in made:
-        with watch(f"VaultSaver.{name}"):
-            getattr(saver, name)(*arguments)
+            said = graph.invoke({"messages": [next(TEXTS)]}, config, durability="sync")["messages"]
+            for save, arguments in waiting:
+                with watch(f"VaultSaver.{save.__name__}"):
+                    save(*arguments)
+            waiting.clear()
+        assert len(said) == 2 * turns
 
 
 def store_calls(source, watch):

@@ -6,11 +6,13 @@ import json
 import operator
 import sys
 from collections import OrderedDict, defaultdict, deque
+from copy import deepcopy
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
 from ipaddress import ip_address
+from itertools import product
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, TypedDict
 from uuid import UUID, uuid4
@@ -313,14 +315,41 @@ def test_any_series_of_states_reads_back(memory):
     check()
 
 
-def test_a_message_changed_in_place_is_stored_as_changed(memory):
-    def retouch(state):
-        state["messages"][0].content = "Changed"
-        return {"messages": state["messages"]}
+CHANGES = [
+    lambda said, at: setattr(said[at], "content", f"{said[at].content}!"),
+    lambda said, at: said[at].additional_kwargs.setdefault("notes", []).append(at),
+    lambda said, at: said[at].response_metadata["seen"].append(at),
+    lambda said, at: setattr(said[at], "undeclared", len(said[at].content)),
+    lambda said, at: said.__setitem__(at, HumanMessage(said[at].content, id=said[at].id)),
+    lambda said, at: said.pop(at),
+]
 
-    graph = line(echo, retouch, checkpointer=VaultSaver(memory))
-    say(graph, "Hello", durability="sync")
-    assert [words(at.values)[0] for at in graph.get_state_history(ALICE, limit=2)] == ["Changed", "Hello"]
+
+@pytest.mark.embedded
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_a_message_changed_in_place_is_stored_as_changed(memory, is_loaded):
+    def retouch(state, config):
+        config["configurable"]["change"](state["items"], config["configurable"]["at"])
+        return state
+
+    graph = line(retouch, state=Items, checkpointer=VaultSaver(memory))
+    for change, at in product(CHANGES, (0, 7, 17)):
+        config = {"configurable": {"thread_id": str(uuid4()), "change": change, "at": at}}
+        said = [AIMessage(f"Number {n}", id=str(n), response_metadata={"seen": []}) for n in range(18)]
+        before = deepcopy(said)
+        if is_loaded:
+            graph.update_state(config, {"items": said}, as_node="n0")
+        after = graph.invoke({} if is_loaded else {"items": said}, config, durability="sync")["items"]
+        assert after != before
+        assert [step.values["items"] for step in graph.get_state_history(config, limit=2)] == [after, before]
+
+
+def test_trimming_a_loaded_thread_stores_no_message_again(vault, memory):
+    graph = line(lambda state: {"items": state["items"][1:]}, state=Items, checkpointer=VaultSaver(memory))
+    graph.invoke({"items": [AIMessage(f"Number {number}.", id=str(number)) for number in range(40)]}, ALICE)
+    assert len(graph.invoke({}, ALICE)["items"]) == len(graph.get_state(ALICE).values["items"]) == 38
+    stored = str(exported(vault))
+    assert [stored.count(f"Number {number}.") for number in range(40)] == [1] * 40
 
 
 def test_what_cannot_be_stored_is_refused_and_spoils_nothing(memory):

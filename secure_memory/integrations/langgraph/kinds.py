@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
+from functools import partial
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 from pathlib import PosixPath, PurePosixPath
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ from secure_memory._base import inputs
 from secure_memory.errors import InvalidInput
 
 Fields = dict[str, Any]
+_set = object.__setattr__
 
 
 class Kind(NamedTuple):
@@ -44,10 +46,13 @@ def _model(cls: type[BaseModel]) -> Kind:
     return Kind(apart, lambda fields: cls.model_construct(**fields))
 
 
-def _message(cls: type[BaseModel]) -> Kind:
-    """Threads are mostly messages, so this leaves out the fields at their defaults, and loads faster."""
+def _blank(cls: type[BaseModel]) -> Fields:
     declared = cls.model_fields
-    blank = {n: None if f.is_required() else f.get_default(call_default_factory=True) for n, f in declared.items()}
+    return {n: None if f.is_required() else f.get_default(call_default_factory=True) for n, f in declared.items()}
+
+
+def _message(cls: type[BaseModel], blank: Fields) -> Kind:
+    """Threads are mostly messages, so this leaves out the fields at their defaults, and loads faster."""
     containers = [(name, type(value)) for name, value in blank.items() if isinstance(value, list | dict)]
 
     def apart(message: BaseModel) -> Fields:
@@ -60,7 +65,10 @@ def _message(cls: type[BaseModel]) -> Kind:
             if name not in fields:
                 own[name] = empty()
         extra = {name: own.pop(name) for name in fields if name not in blank} if len(own) > len(blank) else {}
-        message.__setstate__({"__dict__": own, "__pydantic_fields_set__": set(fields), "__pydantic_extra__": extra})
+        _set(message, "__dict__", own)
+        _set(message, "__pydantic_fields_set__", set(fields))
+        _set(message, "__pydantic_extra__", extra)
+        _set(message, "__pydantic_private__", None)
         return message
 
     return Kind(apart, together)
@@ -115,13 +123,13 @@ def _moment(cls: type[datetime] | type[time]) -> Kind:
 
 
 _ROLES = ("AI", "Chat", "Function", "Human", "System", "Tool")
-MESSAGES: frozenset[type[BaseModel]] = frozenset(
-    [messages.RemoveMessage, *(getattr(messages, f"{role}Message{end}") for role in _ROLES for end in ("", "Chunk"))]
-)
+_MESSAGE_NAMES = ("RemoveMessage", *(f"{role}Message{end}" for role in _ROLES for end in ("", "Chunk")))
+# Each class of message, with its fields at their defaults.
+MESSAGES: dict[type, Fields] = {cls: _blank(cls) for cls in map(partial(getattr, messages), _MESSAGE_NAMES)}
 _AS_TEXT = (float, complex, Decimal, UUID, PosixPath, PurePosixPath, IPv4Address, IPv4Network, IPv6Address, IPv6Network)
 _ITEM_FIELDS = ("value", "key", "namespace", "created_at", "updated_at")
 _BUILT_IN: dict[type, Kind] = {
-    **{cls: _message(cls) for cls in MESSAGES},
+    **{cls: _message(cls, blank) for cls, blank in MESSAGES.items()},
     **{cls: _by_form(cls) for cls in (Command, Document, Interrupt, Overwrite, TimeoutPolicy, _DeltaSnapshot)},
     **{cls: Kind(str, cls) for cls in _AS_TEXT},
     **{cls: Kind(list, cls) for cls in (tuple, set, frozenset)},

@@ -3,8 +3,7 @@
 import asyncio
 import builtins
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from hashlib import sha256
 from itertools import groupby, islice
 from typing import Any, Self
@@ -183,9 +182,11 @@ class VaultSaver(base.BaseCheckpointSaver[int]):
         await asyncio.to_thread(self.delete_thread, thread_id)
 
     def _user_of(self, config: RunnableConfig) -> str:
-        given, user = config.get("configurable", {}), None
-        with suppress(KeyError):
+        given = config.get("configurable", {})
+        try:
             user = self._user(config) if callable(self._user) else given[self._user]
+        except KeyError:
+            user = None
         if user is None and isinstance(thread := given.get("thread_id"), _ThreadId):
             user = thread.user
         if user is None:
@@ -270,8 +271,13 @@ def _thread(config: RunnableConfig) -> str:
 
 
 def _namespace(config: RunnableConfig) -> str:
+    return _hashed(config.get("configurable", {}).get("checkpoint_ns") or "")
+
+
+@lru_cache
+def _hashed(namespace: str) -> str:
     """Those of nested subgraphs are longer than a key may be."""
-    return sha256((config.get("configurable", {}).get("checkpoint_ns") or "").encode()).hexdigest()[:24] + "/"
+    return sha256(namespace.encode()).hexdigest()[:24] + "/"
 
 
 def _id(config: RunnableConfig) -> str | None:

@@ -2,14 +2,14 @@
 
 An element becomes a record, and `{"$ref": number}` stands in its place. Each 16 neighbours in a list become a record
 too, for which `{"$run": number}` stands, and so on upwards. A longer list therefore adds only a few references.
-Records have random numbers, since a hash of the content would give away what a policy or a redaction has taken out.
+Records are numbered from a random start, since a hash would give away what a policy or a redaction has taken out.
 """
 
+import itertools
 import marshal
 import math
 import secrets
 from collections.abc import Callable, Hashable, Iterable
-from hashlib import sha256
 from threading import Lock
 from typing import Any
 
@@ -18,13 +18,14 @@ from langchain_core.messages.base import TextAccessor
 from secure_memory._base import inputs
 from secure_memory.errors import InvalidInput, LimitExceeded, NotFound
 from secure_memory.integrations.langgraph.kinds import MESSAGE_TAGS, MESSAGES, Kinds
+from secure_memory.integrations.langgraph.known import Known, fingerprint
 from secure_memory.integrations.wire.calls import AnyMemory
 
 Record = dict[str, Any]
+_VALUES = "langgraph/value/"
 _RUN = 16
 # Up to this size, a value takes less room than its record would.
 _INLINE_BYTES = 64
-_UNHASHED_BYTES = 4096
 _PLAIN = frozenset({str, int, bool, type(None)})
 
 
@@ -43,21 +44,22 @@ class Values:
         self.memory, self.thread, self._kinds = memory, thread, kinds
         # A task's writes and the next checkpoint are saved side by side, and may refer to each other's records.
         self._lock = Lock()
-        self._known: dict[Hashable, Record] = {}
+        self._known, self._numbers = Known(), itertools.count(secrets.randbits(62))
         self._unsaved: dict[str, Record | None] = {}
 
     def save(self, make: Callable[[], dict[str, Record]], *, overwrite: bool = True) -> None:
         """Store the records that `make` builds with `encode`, together with those that they newly refer to."""
         with self._lock:
-            count = len(self._known)
+            counts = [(refs, len(refs)) for refs in self._known.tables]
             # A thread's records are deleted or expire together, so any one tells whether the others are there.
-            witness = next((_key(*ref.values()) for ref in self._known.values()), None)
+            witness = _VALUES + str(*ref.values()) if (ref := self._known.any()) else None
             try:
                 records = make()
                 self.memory.save_state(self.thread, self._unsaved | records, overwrite=overwrite, requires=witness)
             except BaseException as error:
-                while len(self._known) > count:
-                    self._known.popitem()
+                for refs, count in counts:
+                    while len(refs) > count:
+                        refs.popitem()
                 if isinstance(error, RecursionError):
                     raise LimitExceeded("The state contains itself, or is nested too deep.") from None
                 raise
@@ -66,7 +68,7 @@ class Values:
 
     def named(self, name: str, value: Any) -> Any:
         """A channel's value, which is not stored again while it stays the same."""
-        return self.encode(value, name) if type(value) is list else self._element(value, name)
+        return self.encode(value, name) if value is None or type(value) is list else self._element(value, name)
 
     def encode(self, value: Any, name: str | None = None) -> Any:
         """With a `name`, lists are split into records. Those keep the name, by which the policy knows a secret."""
@@ -90,58 +92,74 @@ class Values:
         return {tag: self.encode(kind.apart(value), None if cls in MESSAGES else name)}
 
     def _dict(self, value: dict[Any, Any], name: str | None) -> Record:
-        if all(type(key) is str for key in value) and not _tag_of(value) and (name is None or len(value) < _RUN):
+        if {*map(type, value)} <= {str} and not _tag_of(value) and (name is None or len(value) < _RUN):
             return {key: self.encode(item, name and (key or name)) for key, item in value.items()}
         pairs = [{k: v} if type(k) is str and not k.startswith("$") else [k, v] for k, v in value.items()]
         return {"$dict": self.encode(pairs, name)}
 
+    def _run(self, values: list[Any], name: str) -> Record:
+        if not (ref := self._known.run(values)):
+            members = [self._element(value, name) for value in values]
+            self._known.add_run(values, members, ref := self._record("$run", members, name))
+        return ref
+
     def _list(self, values: list[Any], name: str) -> list[Any]:
-        level, rest = [self._element(value, name) for value in values], list[Any]()
+        end = len(values) // _RUN * _RUN
+        level = [self._run(values[start : start + _RUN], name) for start in range(0, end, _RUN)]
+        rest = [self._element(value, name) for value in values[end:]]
         while (end := len(level) // _RUN * _RUN) > 0:
             rest = level[end:] + rest
             level = [self._record("$run", level[start : start + _RUN], name) for start in range(0, end, _RUN)]
         return level + rest
 
     def _element(self, value: Any, name: str) -> Any:
-        mark = _fingerprint(value)
-        if ref := self._known.get(mark):
+        is_message = type(value) in MESSAGES
+        if is_message and (ref := self._known.message(value)):
+            return ref
+        mark = fingerprint(value)
+        if ref := self._known.by_fingerprint.get(mark):
             return ref
         encoded = self.encode(value, name)
-        if len(marshal.dumps(encoded, 2)) <= _INLINE_BYTES and type(value) not in MESSAGES:
+        if len(marshal.dumps(encoded, 2)) <= _INLINE_BYTES and not is_message:
             return encoded
         # Saving runs beside the graph, which may have changed the value meanwhile.
-        return self._record("$ref", encoded, name, mark if mark == _fingerprint(value) else None)
+        ref = self._record("$ref", encoded, name, mark if mark == fingerprint(value) else None)
+        if is_message:
+            self._known.add_message(value, next(iter(encoded.values())), ref)
+        return ref
 
     def _record(self, tag: str, encoded: Any, name: str, mark: Hashable = None) -> Record:
-        mark = mark or (tag, _fingerprint(encoded))
-        if mark not in self._known:
-            number = secrets.randbits(63)
-            self._known[mark], self._unsaved[_key(number)] = {tag: number}, {name: encoded}
-        return self._known[mark]
+        mark = mark or (tag, fingerprint(encoded))
+        if not (ref := self._known.by_fingerprint.get(mark)):
+            ref = self._known.by_fingerprint[mark] = {tag: next(self._numbers)}
+            self._unsaved[f"{_VALUES}{ref[tag]}"] = {name: encoded}
+        return ref
 
     def load(self, encoded: list[Any]) -> list[Any]:
         """Fetch the records that these refer to, a level at a time, and decode them."""
         stored: dict[int, Any] = {}
         level = encoded
-        while wanted := {_key(number): number for number in _references(level) if number not in stored}:
+        while wanted := {f"{_VALUES}{number}": number for number in _references(level) if number not in stored}:
             keys, level = list(wanted), []
             for start in range(0, len(keys), inputs.MAX_BATCH_MESSAGES):
                 for found in self.memory.state(self.thread, keys=keys[start : start + inputs.MAX_BATCH_MESSAGES]):
-                    [stored[wanted[found.key]]] = found.value.values()
-                    level += found.value.values()
+                    [value] = found.value.values()
+                    stored[wanted[found.key]] = value
+                    level.append(value)
             if len(level) < len(keys):
                 raise NotFound("Some of this thread's records have been deleted. Delete the thread.")
         decoding = _Decoding(self._kinds, stored)
         decoded: list[Any] = decoding.decode(encoded)
         with self._lock:
-            self._known |= decoding.known
+            for table, more in zip(self._known.tables, decoding.known.tables, strict=True):
+                table.update(more)
         return decoded
 
 
 class _Decoding:
     def __init__(self, kinds: Kinds, stored: dict[int, Any]) -> None:
         self._kinds, self._stored = kinds.by_tag, stored
-        self.known: dict[Hashable, Record] = {}
+        self.known = Known()
 
     def decode(self, value: Any) -> Any:
         if type(value) is list:
@@ -151,9 +169,7 @@ class _Decoding:
         if not (tag := _tag_of(value)):
             return {key: item if type(item) in _PLAIN else self.decode(item) for key, item in value.items()}
         if tag == "$ref":
-            decoded = self.decode(encoded := self._stored[value[tag]])
-            self.known[_fingerprint(decoded) or (tag, _fingerprint(encoded))] = value
-            return decoded
+            return self._element(value)
         if tag == "$dict":
             pairs = self.decode(value[tag])
             return dict(pair for entry in pairs for pair in (entry.items() if type(entry) is dict else [entry]))
@@ -161,18 +177,29 @@ class _Decoding:
             raise InvalidInput("The checkpoint holds a class that is not among the saver's `classes`.")
         return self._kinds[tag].together(self.decode(value[tag]))
 
+    def _element(self, ref: Record) -> Any:
+        encoded = self._stored[ref["$ref"]]
+        if type(encoded) is dict and (tag := _tag_of(encoded)) in MESSAGE_TAGS:
+            fields = encoded[tag]
+            is_plain = _PLAIN.issuperset(map(type, fields.values()))
+            decoded = self._kinds[tag].together(fields if is_plain else self.decode(fields))
+            if self.known.add_message(decoded, fields, ref):
+                return decoded
+        else:
+            decoded = self.decode(encoded)
+        self.known.by_fingerprint[fingerprint(decoded) or ("$ref", fingerprint(encoded))] = ref
+        return decoded
+
     def _list(self, values: list[Any], found: list[Any]) -> list[Any]:
         for value in values:
-            if type(value) is dict and len(value) == 1 and "$run" in value:
+            is_tagged = type(value) is dict and len(value) == 1
+            if is_tagged and "$run" in value:
                 self._list(run := self._stored[value["$run"]], found)
-                self.known["$run", _fingerprint(run)] = value
+                self.known.by_fingerprint["$run", fingerprint(run)] = value
+                self.known.add_run(found[-_RUN:], run, value)
             else:
-                found.append(self.decode(value))
+                found.append(self._element(value) if is_tagged and "$ref" in value else self.decode(value))
         return found
-
-
-def _key(number: int) -> str:
-    return f"langgraph/value/{number}"
 
 
 def _tag_of(value: Record) -> str | None:
@@ -187,19 +214,10 @@ def _references(values: Iterable[Any]) -> list[int]:
     for value in values:
         if type(value) is list:
             found += _references(value)
-        elif type(value) is dict and (tag := _tag_of(value)) not in MESSAGE_TAGS:
-            found += [value[tag]] if tag in ("$ref", "$run") else _references(value.values())
+        elif type(value) is dict:
+            [key] = value if len(value) == 1 else [None]
+            if key in ("$ref", "$run"):
+                found.append(value[key])
+            elif key not in MESSAGE_TAGS:
+                found += _references(value.values())
     return found
-
-
-def _fingerprint(value: Any) -> tuple[object, bytes] | None:
-    """Equal only for the same content, so a change in place shows. None unless it is a message or plain data.
-
-    Marshal is merely the fastest exact way to bytes. They stay in this process, and nothing loads them.
-    """
-    cls = type(value)
-    try:
-        dumped = marshal.dumps((value.__dict__, value.__pydantic_extra__) if cls in MESSAGES else value, 2)
-    except ValueError:
-        return None
-    return cls, dumped if len(dumped) <= _UNHASHED_BYTES else sha256(dumped).digest()
