@@ -411,6 +411,26 @@ def test_with_no_model_only_an_announced_change_is_linked(memory, earlier, later
     assert any(link.status == "active" for link in memory.links()) is is_linked
 
 
+@pytest.mark.embedded
+@pytest.mark.parametrize(
+    ("earlier", "later", "status"),
+    [
+        ("My rent is 900 euros.", "My salary is 4000 euros.", None),
+        ("The daily ATM limit is 500 euros.", "The daily transfer limit is 5000 euros.", None),
+        ("Mortgages cost 3.9 percent.", "Overdrafts cost 11 percent.", None),
+        ("The fixed mortgage rate is 3.9 percent.", "Savings accounts pay 2 percent.", "doubtful"),
+        ("My rent is 900 euros.", "My rent is 950 euros.", "active"),
+        ("My monthly rent is 900 euros.", "My new rent is 950 euros.", "active"),
+        ("The team meeting is on Monday at 10.", "The team meeting is on Tuesday at 11.", "active"),
+    ],
+)
+def test_with_no_model_a_figure_outdates_only_one_for_the_same_subject(memory, earlier, later, status):
+    memory.remember(earlier)
+    memory.remember(later)
+    memory.flush()
+    assert [link.status for link in memory.links()] == ([status] if status else [])
+
+
 def test_a_doubt_puts_the_later_statement_first_until_it_is_settled_or_forgotten(memory, judge):
     judge.certainty = 0.4
     tell(memory, (1, GRAZ), (5, LINZ))

@@ -7,14 +7,14 @@ import re
 from collections.abc import Sized
 from functools import cache, lru_cache
 from importlib.resources import files
-from itertools import combinations, pairwise, product
+from itertools import chain, combinations, pairwise, product
 from typing import NamedTuple
 from zlib import crc32
 
 import numpy as np
 from numpy.typing import NDArray
 
-from secure_memory.language import languages, names, terms
+from secure_memory.language import date_tokens, languages, names, terms
 from secure_memory.language.importance.features import features_of
 from secure_memory.language.importance.lasting import use_of
 from secure_memory.language.importance.named import named_features
@@ -56,6 +56,7 @@ _TAKING_BACK = re.compile(
     |vergiss\ das|vergessen\ sie\ das|plananderung|oublie\w*\ ca|changement\ de\ plan|olvida\w*\ eso|cambio\ de\ plan\w*
     |zapomen\w*\ na\ to|zmena\ planu)\b"""
 )
+_NEW = re.compile(r"\b(?:new|neue\w?|nouve(?:au|l|lle)|nuev[oa]|nov[yae])\b")
 _DENYING = re.compile(r"\b(?:not|nicht|statt|pas|non|no|ne|nikoli\w?|instead of) (\w+)\W*$")
 
 
@@ -221,9 +222,41 @@ def differ_in_a_value_alone(one: str, other: str) -> bool:
 def number_different_things(earlier: str, later: str) -> bool:
     """As two invoices do: each has a code of letters and digits that the other lacks, and no change is announced."""
     old, new = ({name for name in names.identifiers(text) if _CODE.fullmatch(name)} for text in (earlier, later))
-    if not (old - new and new - old):
+    return bool(old - new and new - old) and not _signals_a_change(later)
+
+
+def measure_different_things(earlier: str, later: str) -> bool:
+    """As a rent and a salary do: they lead up to different numbers alike, but for a word or two of their subject."""
+    old, new = _up_to_a_figure(earlier, later), _up_to_a_figure(later, earlier)
+    if not (old and new and old[-1] == new[-1]) or _signals_a_change(later):
         return False
-    return not (announces_a_change(later) or _SIGNS["now"].search(terms.fold(later)) or refers_back(later))
+
+    def names_its_own(own: set[str], text: str, other: str) -> bool:
+        """Neither a date nor "new" names a thing."""
+        folded = terms.fold(text)
+        tokens = (token for _, tokens in date_tokens.by_language(folded) for token in tokens)
+        own -= {*_NEW.findall(folded), *(folded[one.start : one.end] for one in tokens if one.letter in "MmSWD")}
+        return len(own) <= 2 and bool(content_words(" ".join(own)) & content_words(text) - content_words(other))
+
+    return names_its_own({*old} - {*new}, earlier, later) and names_its_own({*new} - {*old}, later, earlier)
+
+
+def _up_to_a_figure(text: str, other: str) -> list[str]:
+    """The words ahead of the first number that the other lacks."""
+    known = _NUMBER.findall(other)
+    end = next((number.start() for number in _NUMBER.finditer(text) if number[0] not in known), 0)
+    return terms.words_of(terms.fold(text[:end]))
+
+
+def share_only_a_unit(earlier: str, later: str) -> bool:
+    """Whether both give figures, and neither a word in common nor a sign of change says that those are of one thing."""
+    figures = [[*_FIGURE.finditer(text)] for text in (earlier, later)]
+    units = content_words(" ".join(figure["unit"] or "" for figure in chain(*figures)))
+    return all(figures) and content_words(earlier) & content_words(later) <= units and not _signals_a_change(later)
+
+
+def _signals_a_change(text: str) -> bool:
+    return announces_a_change(text) or bool(_SIGNS["now"].search(terms.fold(text))) or refers_back(text)
 
 
 def say_the_same(one: str, other: str) -> bool:

@@ -92,11 +92,15 @@ class ByWords:
         return [_by_form(pair, "words") or self._verdict(pair) for pair in self._paced(pairs)]
 
     def _verdict(self, pair: Pair) -> Verdict | None:
-        if words.say_the_same(pair.earlier, pair.statement):
+        both = pair.earlier, pair.statement
+        if words.say_the_same(*both):
             return None
         relations, evidence, chance = by_cues(pair)
         # Words alone cannot tell a second allergy from a new address.
-        return _unless_implied(_verdict(pair, relations, chance, "words"), evidence)
+        verdict = _unless_implied(_verdict(pair, relations, chance, "words"), evidence)
+        if not verdict or words.measure_different_things(*both):
+            return None
+        return verdict._replace(is_sure=verdict.is_sure and not words.share_only_a_unit(*both))
 
 
 class ByModel:
