@@ -34,8 +34,8 @@ def backup(
 ) -> None:
     """Back up the whole vault to one encrypted file, or check or list backups.
 
-    The vault can go on serving. The keyring is not in the backup: keep a mirror of it. A store that cannot be read is
-    left out and named, which gives exit 1.
+    The vault can go on serving. The keyring is not in the backup: keep a mirror of it. A store or log segment that
+    cannot be read is left out and named, which gives exit 1.
     """
     if (out is None) == (context.invoked_subcommand is None):
         raise InvalidInput("Run `backup --out FILE`, `backup check FILE` or `backup list`.")
@@ -169,8 +169,10 @@ def _after_going_back(result: Restored | Gap) -> list[str]:
 
 
 def _report_stores(result: Backup | Restored, outcome: str, *advice: str) -> None:
-    lost = len(result.unreadable_stores)
-    verdict = f"{outcome}, except for {output.counted(lost, 'unreadable store')}." if lost else f"{outcome}."
+    segments = result.lost_segments if isinstance(result, Backup) else []
+    left_out = {"unreadable store": result.unreadable_stores, "lost log segment": segments}
+    lost = " and ".join(output.counted(len(names), what) for what, names in left_out.items() if names)
+    verdict = f"{outcome}, except for {lost}." if lost else f"{outcome}."
     output.report(result, output.verdict(not lost, verdict), output.fields(result), advice, passed=not lost)
 
 

@@ -10,6 +10,7 @@ from support import edit_control, reopen, restored, said, site_of, texts, unzipp
 from secure_memory import errors, verify_receipt
 from secure_memory._base import clock, crashpoints
 from secure_memory._base.compression import zstd
+from secure_memory._core.lifecycle import scheduled_backups
 from secure_memory._core.proof import archiving
 
 
@@ -160,9 +161,17 @@ def test_a_moved_archive_is_found_where_it_is_named(busy, archive):
         assert len(verified_events(busy)) > 200
 
 
+def flip_a_bit(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 4] ^= 1
+    path.write_bytes(content)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("harm", [os.unlink, lambda path: os.truncate(path, 1000)], ids=["lost", "cut short"])
-def test_the_schedule_names_a_lost_segment_while_backups_still_have_it(busy, archive, travel, harm):
+@pytest.mark.parametrize(
+    "harm", [os.unlink, lambda path: os.truncate(path, 1000), flip_a_bit], ids=["lost", "cut short", "damaged"]
+)
+def test_the_schedule_names_a_lost_segment(busy, archive, travel, harm):
     def faults_next_day():
         travel(days=1)
         busy.run_scheduled()
@@ -176,6 +185,26 @@ def test_the_schedule_names_a_lost_segment_while_backups_still_have_it(busy, arc
     assert faults_next_day() == ["The last scheduled archive check has failed (control_damaged)."]
     path.write_bytes(content)
     assert faults_next_day() == []
+
+
+@pytest.mark.slow
+@pytest.mark.embedded
+def test_pruning_keeps_the_last_backup_with_a_damaged_segment(busy, archive, travel, tmp_path, monkeypatch):
+    monkeypatch.setattr(scheduled_backups, "_KEPT", 2)
+    reopen(busy, backups=tmp_path / "backups").close()
+    for day in range(6):
+        if day == 1:
+            busy.audit.archive("acme")
+        if day == 2:
+            flip_a_bit(segments(archive)[0])
+        travel(days=1)
+        busy.run_scheduled()
+    _, whole, *newest = busy.backups.list()
+    assert [len(one.lost_segments) for one in (whole, *newest)] == [0, 1, 1]
+    busy.close()
+    shutil.rmtree(archive)
+    with restored(busy, whole.path)[0] as again:
+        assert again.audit.deep_check("acme").findings == []
 
 
 @pytest.mark.slow

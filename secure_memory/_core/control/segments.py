@@ -26,6 +26,7 @@ NAME = re.compile(r"[0-9a-f]{32}/[0-9]{12}-[0-9a-f]{16}-[0-9]+\.jsonl\.zst")
 # Without it the directory may be a bare mount point, where the files would vanish under the mount.
 _MARKER = "is-a-log-archive"
 _MOST_BLOCK_BYTES = 2**30
+_WITH_CHECKSUM: dict[int, int] = {zstd.CompressionParameter.checksum_flag: 1}
 
 
 class Block(NamedTuple):
@@ -58,20 +59,15 @@ class Segments:
         """A node's own directory is only a cache."""
         return next(iter(self.named(sql)), None if sql.is_concurrent else self._own)
 
-    def find(self, sql: Sql, sizes: dict[str, int]) -> dict[str, Path | None]:
-        """For each segment the first file that is not cut short, if there is one."""
-        directories = [self._own, *self.named(sql)]
-        return {
-            segment: next((path for path in _paths(directories, segment) if _size_of(path) >= size), None)
-            for segment, size in sizes.items()
-        }
+    def directories(self, sql: Sql) -> list[Path]:
+        return [self._own, *self.named(sql)]
 
     def read(self, sql: Sql, block: Block) -> list[bytes]:
         """The block's lines, checked against its root."""
         root, lines = self._last_read
         if root == block.hashes:
             return lines
-        for path in _paths([self._own, *self.named(sql)], block.segment):
+        for path in _paths(self.directories(sql), block.segment):
             with suppress(OSError, zstd.ZstdError, TypeError), path.open("rb", buffering=0) as file:
                 frame = os.pread(file.fileno(), min(block.size, _MOST_BLOCK_BYTES), block.start)
                 lines = zstd.ZstdDecompressor().decompress(frame, _MOST_BLOCK_BYTES).split(b"\n")[:-1]
@@ -87,7 +83,7 @@ class Segments:
         self, directory: Path, tenant_id: str, seq: int, blocks: Sequence[tuple[bytes, list[bytes]]]
     ) -> list[Block]:
         """Given each block's hashes and lines. The file is durable, and has been read back."""
-        frames = [zstd.compress(b"\n".join([*lines, b""])) for _, lines in blocks]
+        frames = [zstd.compress(b"\n".join([*lines, b""]), options=_WITH_CHECKSUM) for _, lines in blocks]
         content, written, start = b"".join(frames), [], 0
         with files.named_os_errors():
             if directory != self._own and not (directory / _MARKER).is_file():
@@ -118,10 +114,13 @@ def _paths(directories: list[Path], segment: object) -> list[Path]:
     return [one / segment for one in directories] if isinstance(segment, str) and NAME.fullmatch(segment) else []
 
 
-def _size_of(path: Path) -> int:
-    with suppress(OSError):
-        return path.stat().st_size
-    return -1
+def whole_file(directories: list[Path], segment: str, size: int) -> Path | None:
+    """The first copy that is neither cut short nor damaged, by its frames' checksums."""
+    for path in _paths(directories, segment):
+        with suppress(OSError, EOFError, zstd.ZstdError), zstd.open(path) as lines:
+            if path.stat().st_size >= size and lines.seek(0, os.SEEK_END):
+                return path
+    return None
 
 
 def _holds(path: Path, content: bytes) -> bool:

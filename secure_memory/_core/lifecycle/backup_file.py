@@ -5,7 +5,7 @@ from collections.abc import Callable, Container, Iterator
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import BinaryIO, TypedDict, cast
+from typing import BinaryIO, NotRequired, TypedDict, cast
 
 import msgpack
 
@@ -33,6 +33,7 @@ class Manifest(TypedDict):
     epochs: dict[str, int]
     stores: int
     unreadable: list[str]
+    lost_segments: NotRequired[list[str]]
 
 
 class Writer:
@@ -87,6 +88,12 @@ def read_through(
                 if progress:
                     progress(file.tell(), size)
     raise BackupDamaged("The backup is truncated.")
+
+
+def vault_of(path: Path) -> bytes | None:
+    """The id that the file's header claims, if it has one."""
+    with path.open("rb") as file:
+        return match[1] if (match := _HEADER.fullmatch(file.readline(200))) else None
 
 
 def _append(directory: Path, name: str, chunk: bytes) -> None:

@@ -22,7 +22,7 @@ SCHEDULED = "scheduled-"
 
 @dataclass(frozen=True, slots=True)
 class Backup:
-    """`epochs` has each tenant's key epoch.
+    """`epochs` has each tenant's key epoch, and `lost_segments` the log's files that were missing or damaged.
 
     A backup is proven once it has opened with a second copy of the keyring, for as long as both stay where they were.
     """
@@ -34,6 +34,7 @@ class Backup:
     unreadable_stores: list[str]
     epochs: dict[str, int]
     is_proven: bool
+    lost_segments: list[str]
 
 
 def known_backups(control: ControlPlane) -> list[Backup]:
@@ -63,16 +64,13 @@ def file_or_newest(backup: Path) -> Path:
     for other in backup.iterdir():
         with suppress(OSError):
             is_later = other.is_file() and other not in found and other.stat().st_mtime > found[-1].stat().st_mtime
-            if is_later and not other.name.startswith(".") and _origin(other) == _origin(found[-1]):
+            if (
+                is_later
+                and not other.name.startswith(".")
+                and backup_file.vault_of(other) == (backup_file.vault_of(found[-1]) or b"")
+            ):
                 raise InvalidInput(f"{other} seems newer than the scheduled {found[-1]}. Name one of the two.")
     return found[-1]
-
-
-def _origin(path: Path) -> list[bytes]:
-    """The words that begin a backup, and its vault's id."""
-    with path.open("rb") as file:
-        words = file.readline(200).split()
-    return words[:2] + words[3:4]
 
 
 def has_newer(control: ControlPlane, directory: Path) -> bool:
@@ -132,5 +130,5 @@ def _backup(row: dict[str, Any]) -> Backup:
     manifest, path, copy = row["manifest"], _path(row["path"]), row.get("proven_with")
     is_proven = bool(copy and os.path.isfile(path) and os.path.isfile(_path(copy) / KEYRING))  # noqa: PTH113
     begun_at, epochs = datetime.fromisoformat(manifest["begun_at"]), manifest["epochs"]
-    unreadable = row.get("unreadable", manifest["unreadable"])
-    return Backup(manifest["id"], str(path), begun_at, manifest["stores"], unreadable, epochs, is_proven)
+    unreadable, lost = row.get("unreadable", manifest["unreadable"]), manifest.get("lost_segments", [])
+    return Backup(manifest["id"], str(path), begun_at, manifest["stores"], unreadable, epochs, is_proven, lost)

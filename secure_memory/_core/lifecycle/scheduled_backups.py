@@ -117,7 +117,7 @@ class ScheduledBackups:
         return [one for one in known if one.path.startswith(stem)]
 
     def _prune(self, count: int) -> None:
-        """Keep the newest, the last proven, the first of each unretired epoch, and the last to hold each store."""
+        """Keep the newest, the last proven, the first of each unretired epoch, and the last to hold what is lost."""
         known, kept = self._own(), set[str]()
         present = _present(known)
         kept.update(one.id for one in [*present[-count:], *[one for one in present if one.is_proven][-1:]])
@@ -125,8 +125,9 @@ class ScheduledBackups:
             by_epoch = {one.epochs.get(tenant.name, 0): one.id for one in reversed(present)}
             kept.update(backup for epoch, backup in by_epoch.items() if epoch >= max(1, tenant.retired_below))
             kept.update(one.id for one in self._to_drill(tenant.id, present))
-        for store_id in present[-1].unreadable_stores if present else ():
-            kept.update([one.id for one in present if store_id not in one.unreadable_stores][-1:])
+        lacking = {one.id: {*one.unreadable_stores, *one.lost_segments} for one in present}
+        for name in lacking[present[-1].id] if present else ():
+            kept.update([one.id for one in present if name not in lacking[one.id]][-1:])
         for backup in (one for one in known if one.id not in kept):
             self._delete(backup)
 

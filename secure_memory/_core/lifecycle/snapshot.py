@@ -101,24 +101,35 @@ class _Snapshot:
         begun_at = clock.to_text(clock.now())
         epochs, stores = self._copy_cluster(progress) if self._gate.is_node else self._copy_embedded(progress)
         self._move_in(self._directory / sqlite.FILE, sqlite.FILE)
-        self._copy_segments()
+        lost = self._copy_segments()
         self._control.refresh()
         with files.create_private(self._directory / backup_file.LEDGER) as ledger:
             ledger.writelines(self._control.ledger.lines())
         self._move_in(self._directory / backup_file.LEDGER, backup_file.LEDGER)
         tenants = self._control.decided.tenants
         named = {tenants[tenant_id].name: epoch for tenant_id, epoch in epochs.items()}
-        manifest = Manifest(id=backup_id, begun_at=begun_at, epochs=named, stores=stores, unreadable=self._unreadable)
+        manifest = Manifest(
+            id=backup_id,
+            begun_at=begun_at,
+            epochs=named,
+            stores=stores,
+            unreadable=self._unreadable,
+            lost_segments=lost,
+        )
         self._writer.finish(manifest)
         return manifest
 
-    def _copy_segments(self) -> None:
-        """An archive that is away must not cost everyone their backup. The schedule names it."""
+    def _copy_segments(self) -> list[str]:
+        """Returns the lost ones, since an archive that is away must not cost everyone their backup."""
+        lost = []
         for tenant_id in self._control.decided.tenants.copy():
             for name, path in archiving.segment_files(self._control, tenant_id).items():
                 if path:
                     with path.open("rb") as content:
                         self._writer.add(f"{segments.FOLDER}/{name}", content)
+                else:
+                    lost.append(name)
+        return lost
 
     def _copy_cluster(self, progress: Progress | None) -> _Counted:
         target = self._directory / "store"

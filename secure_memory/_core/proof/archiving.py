@@ -45,15 +45,15 @@ def has_segments(control: ControlPlane, tenant_id: str) -> bool:
 
 def segment_files(control: ControlPlane, tenant_id: str) -> dict[str, Path | None]:
     with control.database.glance() as sql:
-        return control.segments.find(sql, Log(sql, tenant_id).segment_sizes())
+        directories, sizes = control.segments.directories(sql), Log(sql, tenant_id).segment_sizes()
+    return {name: segments.whole_file(directories, name, size) for name, size in sizes.items()}
 
 
 def require_segments(control: ControlPlane, tenant_id: str) -> str:
-    """Backups go on without a lost file, so it must be missed before those that have it are pruned."""
     found = segment_files(control, tenant_id)
     if lost := [name for name, path in found.items() if not path]:
         raise ControlDamaged(
-            f"The log has {counted(len(lost), 'segment file')} missing or cut short, first {lost[0]}."
+            f"The log has {counted(len(lost), 'segment file')} missing or damaged, first {lost[0]}."
             " New backups lack them. Mount the log's archive, or take the files from a restored backup."
         )
     return f"Found {counted(len(found), 'segment file')}."
