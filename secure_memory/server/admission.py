@@ -21,6 +21,7 @@ from secure_memory.server.sharing import Shared, Workers
 from secure_memory.vault import Vault
 
 T = TypeVar("T")
+Answer = TypeVar("Answer")
 
 # What uvicorn buffers of any request before the application asks for it.
 _SMALL_BODY_BYTES = 2**16
@@ -57,14 +58,14 @@ class Admission:
         self,
         request: Request,
         job: Callable[[Vault, bytearray], T],
+        answer: Callable[[T], Awaitable[Answer]],
         *,
         stores: Callable[[bytearray], bool] | None = None,
-        then: Callable[[T], Awaitable[None]] | None = None,
         run: Callable[[Hashable, Callable[[], T]], Awaitable[T]] | None = None,
-    ) -> T:
+    ) -> Answer:
         """Run a job on the vault as the request's credential sees it, with the request's body.
 
-        `stores` says whether a body counts against the quota. `then` finishes the job while it still has its place.
+        `answer` finishes the job while it still has its place. `stores` says whether a body counts against the quota.
         `run` is another way to a thread for a small request.
         """
         scope = request.scope
@@ -110,9 +111,7 @@ class Admission:
                 # 3. The body is bounded, whether or not its length was declared.
                 await body.read(request, declared, self._body_seconds)
                 # 4. Every request is authenticated afresh before its body is parsed.
-                result = await (run if run and is_small else self.workers.run)(known.lane, work)
-                if then:
-                    await then(result)
+                result = await answer(await (run if run and is_small else self.workers.run)(known.lane, work))
                 is_done = True
                 return result
             finally:

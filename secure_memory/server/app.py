@@ -91,7 +91,7 @@ def app_for(served: ServedVault, admission: Admission, settings: ServerSettings)
 
 def _routes(served: ServedVault, admission: Admission, settings: ServerSettings) -> Iterator[Endpoint]:
     async def document(request: Request) -> Response:
-        return json_response(await admission.admit(request, lambda *_: codec.dumps(_openapi())))
+        return await admission.admit(request, lambda *_: json_response(codec.dumps(_openapi())), _as_it_is)
 
     async def mcp(request: Request) -> Response:
         if "origin" in request.headers:
@@ -132,7 +132,7 @@ class _McpExchange(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._admission.admit(
-            self._request, _answer_mcp, stores=_is_storing_tool, then=lambda answer: answer(scope, receive, send)
+            self._request, _answer_mcp, lambda answer: answer(scope, receive, send), stores=_is_storing_tool
         )
 
 
@@ -170,15 +170,11 @@ def _handler(admission: Admission, operation: Operation[..., Any]) -> Handler:
     stores = (lambda _: True) if operation.route in _STORING else None
 
     async def handle(request: Request) -> Response:
-        return await admission.admit(request, lambda vault, body: perform(request, vault, body), stores=stores)
+        return await admission.admit(request, partial(perform, request), _as_it_is, stores=stores)
 
     async def handle_in_a_batch(request: Request) -> Response:
-        rest: list[Callable[[], Response]] = []
-        answers: list[Response] = []
-
         def prepare(vault: Vault, body: bytearray) -> Prepared:
             memory, arguments = operation.on_memory(vault, request.path_params["tenant"], body)
-            rest.append(partial(perform, request, vault, body))
             if is_add:
                 return addition(memory, is_rated_later=admission.is_crowded(request), **arguments)
             is_large = any((arguments.get(name) or 0) > most for name, most in _MOST_IN_A_BATCH.items())
@@ -186,18 +182,23 @@ def _handler(admission: Admission, operation: Operation[..., Any]) -> Handler:
                 # Not on the event loop: even a short context may carry megabytes of images.
                 read = call.operation
                 call.operation = lambda work: codec.dumps(read(work))
-            return call
+            return call or (lambda: codec.dumps(operation.answer_from(memory, arguments)))
 
-        async def finish(call: Prepared) -> None:
-            if call and not call.is_done:
+        async def finish(call: Prepared) -> Response:
+            if not isinstance(call, Call):
+                return json_response(await admission.in_thread(call, request))
+            if not call.is_done:
                 await admission.in_thread(lambda: call.handle.gate.serve([call]), request)
-            answers.append(_answer_to(call) if call else await admission.in_thread(rest[0], request))
+            return _answer_to(call)
 
-        await admission.admit(request, prepare, stores=stores, then=finish, run=admission.batches.add)
-        return answers[0]
+        return await admission.admit(request, prepare, finish, stores=stores, run=admission.batches.add)
 
     is_add = operation.route == "memory/add"
     return handle_in_a_batch if is_add or operation.route in _READS_IN_BATCHES else handle
+
+
+async def _as_it_is(response: Response) -> Response:
+    return response
 
 
 def _answer_to(call: Call[Any]) -> Response:

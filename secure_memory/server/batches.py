@@ -20,8 +20,8 @@ _MOST = 32
 # After this the next batch begins beside one that is waiting, for a person's lock or for the database.
 _STUCK_SECONDS = 0.25
 
-# None for a request that turns out to need a thread of its own.
-Prepared = Call[Any] | None
+# A request that turns out to need a thread of its own gives the job for that.
+Prepared = Call[Any] | Callable[[], bytes]
 _Request = tuple[Callable[[], Prepared], asyncio.Future[Prepared]]
 
 

@@ -132,8 +132,10 @@ class Operation(Generic[P, R]):
         if not self.is_on_memory:
             target = getattr(vault, self.group) if self.group else vault
             return {"result": self.method(target, tenant=tenant, **self._arguments(body))}
-        memory, own = self.on_memory(vault, tenant, body)
-        return {"result": self.method(memory, **own), "binding": memory.binding}
+        return self.answer_from(*self.on_memory(vault, tenant, body))
+
+    def answer_from(self, memory: Memory, arguments: dict[str, Any]) -> dict[str, Any]:
+        return {"result": self.method(memory, **arguments), "binding": memory.binding}
 
     def on_memory(self, vault: Vault, tenant: str, body: bytes | bytearray) -> tuple[Memory, dict[str, Any]]:
         """The memory that a body names, and the method's own arguments."""
