@@ -258,9 +258,11 @@ function retryAfterSeconds({ headers }) {
 /** @param {object} body */
 function encoded(body) {
   try {
-    return JSON.stringify(body, (_, value) => {
-      // It would travel as null, and a `ttl` of null keeps an entry for good.
-      if (typeof value === "number" && !Number.isFinite(value)) throw new RangeError();
+    return JSON.stringify(body, function (key, value) {
+      // NaN and an invalid Date would travel as null, which means "not given": a `ttl` of null keeps an entry for good.
+      const turnsNull = typeof value === "number" ? !Number.isFinite(value) : value === null && this[key] !== null;
+      // These would travel as `{}`, whatever they hold.
+      if (turnsNull || value instanceof Map || value instanceof Set) throw new RangeError();
       return value;
     });
   } catch {

@@ -142,6 +142,22 @@ test("an error has the server's code and hint, and none of the caller's text", a
   }
 });
 
+test("a value that JSON would turn into nothing is refused before any request", async (t) => {
+  const way = await relay(t);
+  const { memory } = newPerson(way.client);
+  // The last is how date libraries write an invalid time.
+  for (const lost of [new Date("soon"), Infinity, new Map([["a", 1]]), new Set(["a"]), { toJSON: () => null }]) {
+    for (const args of [{ valid_until: lost }, { metadata: { deep: [lost] } }]) {
+      const call = memory.remember({ text: "On leave", ...args });
+      await assert.rejects(call, { name: "VaultError", code: "invalid_input" });
+    }
+  }
+  assert.deepEqual(way.requests, []);
+  const until = new Date("2099-01-02T03:04:05Z");
+  const entry = await memory.remember({ text: "On leave", valid_until: until, key: null, ttl: undefined });
+  assert.deepEqual(new Date(entry.valid_until), until);
+});
+
 test("settings that are wrong or unsafe are refused at once", () => {
   for (const bad of [undefined, "vault", "ftp://vault.invalid", "http://vault.invalid", "https://a:b@vault.invalid"]) {
     assert.throws(() => new Client(bad, "token"), { code: "invalid_input" });
