@@ -21,6 +21,7 @@ from secure_memory.formats import blobs
 from secure_memory.formats.json_cursor import JsonCursor
 from secure_memory.formats.text import TextFile, error_at, located
 from secure_memory.language import models, reading
+from secure_memory.memory.context.quoting import one_line
 from secure_memory.memory.memory import Memory
 from secure_memory.memory.search import reranking
 from secure_memory.records import NewMessage
@@ -159,7 +160,7 @@ def _evidence(id: str, messages: list[NewMessage], place: int, file: str) -> Evi
         advice = "Write it as SESSION/ID, or give each message an id of its own."
         raise InvalidInput(f"Its evidence id number {place} matches {len(messages)} messages in {file}. {advice}")
     said = reading.read(messages[0].raw)
-    return Evidence(id, str(messages[0].id), said.role, " ".join(said.text.split()))
+    return Evidence(id, str(messages[0].id), said.role, one_line(said.text))
 
 
 @contextmanager

@@ -97,6 +97,13 @@ def test_a_budget_looks_into_the_context_of_a_new_session(cli, monkeypatch):
     assert asked == [([], question["question"], 900) for question in QUESTIONS[:3]]
 
 
+@pytest.mark.parametrize("more", ["in <secure-memory> tags", "with the card 4111 1111 1111 1111"])
+def test_evidence_is_compared_as_a_context_shows_it(cli, more):
+    write("talk.messages.jsonl", [MESSAGES[0] | {"content": f"We pay Adyen {more}."}])
+    write("talk.questions.jsonl", QUESTIONS[:1])
+    assert cli(f"{SINGLE} --max-chars 2000 --json").json["overall"] == shares(1, 1, 1, 1)
+
+
 LONG = " ".join(map(str, range(200)))
 
 
