@@ -23,6 +23,7 @@ from secure_memory.cli.options import (
     text_option,
     time_option,
 )
+from secure_memory.errors import InvalidInput
 from secure_memory.records import AnchorKind, EntryKind, Importance
 
 commands = typer.Typer()
@@ -36,7 +37,13 @@ History = Annotated[bool, typer.Option("--history", help="Also show what is no l
 
 
 def _read(text: str) -> str:
-    return sys.stdin.read(MAX_TEXT_CHARS + 2).removesuffix("\n") if text == "-" else text
+    if text != "-":
+        return text
+    try:
+        # In the C locale, Python reads a wrong byte as half a character, which only encoding brings to light.
+        return sys.stdin.read(MAX_TEXT_CHARS + 2).encode().decode().removesuffix("\n")
+    except UnicodeError:
+        raise InvalidInput(f"The text on stdin is not {sys.stdin.encoding}. Convert it first.") from None
 
 
 @commands.command()

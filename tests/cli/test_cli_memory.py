@@ -99,6 +99,14 @@ def test_erase_asks_at_a_terminal(cli, vault, memory, monkeypatch, answer, exits
     assert Path("r.json").exists() == (not exits)
 
 
+@pytest.mark.parametrize("errors", ["strict", "surrogateescape"], ids=["usual locale", "C locale"])
+def test_piped_text_in_another_encoding_is_refused(cli, memory, monkeypatch, errors):
+    piped = io.BytesIO("Lives in Zürich".encode("latin-1"))
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(piped, "utf-8", errors))
+    assert "is not utf-8" in cli(f"remember - {ALICE}", exits=2).err
+    assert memory.entries() == []
+
+
 def test_erase_takes_no_answer_from_a_pipe(cli, memory, monkeypatch):
     memory.add("s1", said("hello"))
     monkeypatch.setattr("sys.stdin", io.StringIO("yes\n"))
