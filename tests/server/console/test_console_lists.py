@@ -13,6 +13,7 @@ from support import edit_control, in_review, readable_in, said
 from secure_memory._base import clock
 from secure_memory._core.access import sessions
 from secure_memory.crypto.sealing import NotAuthentic
+from secure_memory.privacy.cases.desk import Cases
 from secure_memory.server.console import memory as memory_page
 from secure_memory.server.console import visit
 
@@ -44,6 +45,19 @@ def test_cases_filter_by_state_kind_due_date_and_reference_in_pages(vault, plain
     assert found(reference="RITM-di ") == [["di"]]
     assert "compared exactly" in officer.get(officer.filter("/cases/filter", reference="ritm-di")).text
     assert "RITM" not in caplog.text
+
+
+def test_a_case_that_arrives_while_the_list_is_made_is_shown(vault, plain, monkeypatch):
+    officer, listed = plain(), Cases.list
+    address = officer.filter("/cases/filter", kind="access")
+
+    def list_and_open(*arguments, **filters):
+        found = listed(*arguments, **filters)
+        vault.cases.open("acme", "ann", "access", reference="RITM-1")
+        return found
+
+    monkeypatch.setattr(Cases, "list", list_and_open)
+    assert people(officer, address) == [["ann"]]
 
 
 def test_a_reference_finds_its_case_again_instead_of_opening_a_second(vault, plain):
