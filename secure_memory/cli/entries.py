@@ -16,7 +16,6 @@ from secure_memory.cli.options import (
     Purpose,
     Shared,
     Tenant,
-    User,
     UserOrNone,
     open_memory,
     period_option,
@@ -115,33 +114,36 @@ def entries(
 def confirm(
     id: EntryId,
     tenant: Tenant,
-    user: User,
+    user: UserOrNone = None,
+    shared: Shared = None,
     purpose: Purpose = None,
     core: Annotated[bool | None, typer.Option(help="Load it into every context, or no longer.")] = None,
 ) -> None:
     """Vouch for an entry. To reject one, `forget` it."""
-    with open_memory(tenant, user, purpose) as memory:
+    with open_memory(tenant, user, purpose, shared) as memory:
         entry = memory.confirm(id, core=core)
     output.report(entry, quoted_entry(entry))
 
 
 @commands.command()
-def correct(id: EntryId, text: Words, tenant: Tenant, user: User, purpose: Purpose = None) -> None:
+def correct(
+    id: EntryId, text: Words, tenant: Tenant, user: UserOrNone = None, shared: Shared = None, purpose: Purpose = None
+) -> None:
     """Supersede an entry with another text. The old one stays as history."""
     text = _read(text)
-    with open_memory(tenant, user, purpose) as memory:
+    with open_memory(tenant, user, purpose, shared) as memory:
         entry = memory.correct(id, text)
     output.report(entry, quoted_entry(entry))
 
 
 @commands.command()
-def upkeep(tenant: Tenant, user: User, purpose: Purpose = None) -> None:
+def upkeep(tenant: Tenant, user: UserOrNone = None, shared: Shared = None, purpose: Purpose = None) -> None:
     """Demote a person's unused entries and merge duplicates, then show what waits for review.
 
     A pair waits if the later entry may outdate the earlier. If both hold, `confirm` the earlier; otherwise correct or
     forget it.
     """
-    with open_memory(tenant, user, purpose) as memory:
+    with open_memory(tenant, user, purpose, shared) as memory:
         done = memory.upkeep()
     shown: list[output.Shown] = []
     for entry in done.proposed_for_core:
@@ -152,9 +154,9 @@ def upkeep(tenant: Tenant, user: User, purpose: Purpose = None) -> None:
 
 
 @commands.command()
-def links(tenant: Tenant, user: User, purpose: Purpose = None) -> None:
+def links(tenant: Tenant, user: UserOrNone = None, shared: Shared = None, purpose: Purpose = None) -> None:
     """Show which of a person's entries were judged to outdate which. Only an active link marks anything."""
-    with open_memory(tenant, user, purpose) as memory:
+    with open_memory(tenant, user, purpose, shared) as memory:
         found = memory.links()
         ends = memory.entries(history=True) if found else []
     output.report({"links": found}, quoted_links(found, ends) if found else "There are none.")
@@ -164,11 +166,12 @@ def links(tenant: Tenant, user: User, purpose: Purpose = None) -> None:
 def unlink(
     id: Annotated[str, typer.Argument(help="The link's id.", metavar="ID")],
     tenant: Tenant,
-    user: User,
+    user: UserOrNone = None,
+    shared: Shared = None,
     purpose: Purpose = None,
 ) -> None:
     """Undo a wrong link, so that the earlier statement is in force again. The two are never linked again."""
-    with open_memory(tenant, user, purpose) as memory:
+    with open_memory(tenant, user, purpose, shared) as memory:
         link = memory.unlink(id)
     output.report(link, f"Link {link.id} is {link.status}.")
 

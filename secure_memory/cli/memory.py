@@ -11,7 +11,7 @@ from rich.text import Text
 from secure_memory import Message
 from secure_memory.cli import output
 from secure_memory.cli.entries import with_change
-from secure_memory.cli.options import Purpose, Shared, Tenant, User, UserOrNone, open_memory, time_option
+from secure_memory.cli.options import Purpose, Shared, Tenant, UserOrNone, open_memory, time_option
 from secure_memory.errors import InvalidInput
 from secure_memory.integrations.provider.window import whose
 from secure_memory.language import reading
@@ -84,7 +84,8 @@ def _quoted_hit(rank: int, hit: Hit) -> Text:
 def trace(
     query: Query,
     tenant: Tenant,
-    user: User,
+    user: UserOrNone = None,
+    shared: Shared = None,
     purpose: Purpose = None,
     message_id: Annotated[str | None, typer.Option(help="Explain this message.", metavar="ID")] = None,
     entry_id: Annotated[str | None, typer.Option(help="Explain this entry.", metavar="ID")] = None,
@@ -92,7 +93,7 @@ def trace(
     as_of: AsOf = None,
 ) -> None:
     """Say why `recall` does or does not return one message or entry, and what outdates it."""
-    with open_memory(tenant, user, purpose) as memory:
+    with open_memory(tenant, user, purpose, shared) as memory:
         found = memory.trace(query, message_id=message_id, entry_id=entry_id, limit=limit, as_of=as_of)
     outdated = [with_change([], change.outdated, change)] if (change := found.outdated_by) else []
     output.report(found, output.fields(found, "outcome", "rank", "reasons"), outdated)
@@ -126,9 +127,9 @@ def quoted_message(message: Message) -> Text:
 
 
 @commands.command()
-def sessions(tenant: Tenant, user: User, purpose: Purpose = None) -> None:
+def sessions(tenant: Tenant, user: UserOrNone = None, shared: Shared = None, purpose: Purpose = None) -> None:
     """List a person's sessions."""
-    with open_memory(tenant, user, purpose) as memory:
+    with open_memory(tenant, user, purpose, shared) as memory:
         found = memory.sessions()
     output.report({"sessions": found}, output.table(found, "id", "messages", "first_at", "last_at"))
 

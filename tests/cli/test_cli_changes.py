@@ -59,3 +59,20 @@ def test_a_withheld_passage_does_not_come_back_through_a_link(vault, memory, ter
     copy = copy_of(vault, term)
     assert len(copy["assistant/links.json"]) == 1 and copy["assistant/entries.json"][0]["outdated_by"]
     assert term not in str(copy) and kept in copy["index.html"]
+
+
+@pytest.mark.embedded
+def test_a_shared_memory_is_looked_after_with_the_same_commands(cli, vault):
+    team, there = vault.shared_memory("acme", "payments"), "--tenant acme --shared payments"
+    team.add("s1", {"role": "user", "content": "Hello"})
+    old, new = team.remember("The fee is 2 euros."), team.remember("The fee is now 3 euros.")
+    cli(f"upkeep {there}")
+    [link] = team.links()
+    assert link.id in cli(f"links {there}").out
+    cli(f"unlink {link.id} {there}")
+    cli(f"confirm {old.id} {there} --core")
+    cli(f"correct {new.id} {there}", "The fee abroad is 3 euros.")
+    assert [entry.text for entry in team.entries()] == ["The fee is 2 euros.", "The fee abroad is 3 euros."]
+    assert "recalled" in cli(f"trace fee {there} --entry-id {old.id}").out
+    assert "s1" in cli(f"sessions {there}").out
+    assert "either --user or --shared" in cli(f"links {there} --user alice", exits=2).err

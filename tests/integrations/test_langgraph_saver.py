@@ -37,6 +37,8 @@ from support import TWO_PURPOSES, in_review, officers, purpose_policy, readable_
 from secure_memory import errors
 from secure_memory.client import AsyncClient
 from secure_memory.integrations.langgraph import VaultSaver, VaultStore, runs
+from secure_memory.integrations.langgraph.kinds import Kinds
+from secure_memory.integrations.langgraph.values import Values
 
 ALICE = {"configurable": {"thread_id": "t1", "user_id": "alice"}}
 
@@ -238,6 +240,20 @@ def test_a_thread_deleted_during_a_run_stops_it_and_can_begin_anew(memory):
     with pytest.raises(errors.NotFound):
         say(graph, "Again", durability="sync")
     assert memory.state("t1") == [] and say(graph, "Anew") == ["Anew", "Heard 1"]
+
+
+def test_a_run_refers_to_no_record_of_a_thread_that_was_deleted_and_begun_anew(memory):
+    def stored(value):
+        values = Values(memory, "t1", Kinds([]))
+        values.save(lambda: {"it": {"is": values.named("c", value)}})
+        return memory.state("t1", keys=["it"])[0].value["is"]
+
+    running = Values(memory, "t1", Kinds([]))
+    [old] = running.load([stored([HumanMessage("Hello", id="1")])])
+    VaultSaver(memory).delete_thread("t1")
+    running.load([stored("Another run's text. " * 5)])
+    with pytest.raises(errors.NotFound):
+        running.save(lambda: {"it": {"is": running.named("c", old)}})
 
 
 def test_nothing_of_a_run_stays_in_the_process(vault):

@@ -1,13 +1,13 @@
 """Finds the record that already holds a value, so that it is not stored again.
 
 A node may change a message in place, so each step must look at all of them. Comparing a message with a copy is several
-times as fast as taking its fingerprint, and more so for a whole run of neighbours at once.
+times as fast as taking its fingerprint, and more so for a whole run of neighbours at once. So a message counts as
+unchanged while its fields are equal to the stored ones, as they are for LangChain's own `==`.
 """
 
 import marshal
 from collections.abc import Hashable
 from hashlib import sha256
-from itertools import chain
 from typing import Any, NamedTuple
 
 from secure_memory.integrations.langgraph.kinds import MESSAGES, Fields
@@ -31,9 +31,6 @@ class Known:
         self._by_message_id: dict[str | None, tuple[Fields, Reference]] = {}
         self._by_first_object: dict[int, _Run] = {}
         self.tables: list[dict[Any, Any]] = [self.by_fingerprint, self._by_message_id, self._by_first_object]
-
-    def any(self) -> Reference | None:
-        return next(chain(self.by_fingerprint.values(), (known[1] for known in self._by_message_id.values())), None)
 
     def add_message(self, message: Any, stored: Fields, reference: Reference) -> bool:
         """What is stored serves as the copy. That fails if it holds a tag, or if another message has the id."""

@@ -46,16 +46,19 @@ class Values:
         self._lock = Lock()
         self._known, self._numbers = Known(), itertools.count(secrets.randbits(62))
         self._unsaved: dict[str, Record | None] = {}
+        # A thread's records are deleted or expire together, so the first one met tells whether the others are there.
+        self._witness: str | None = None
 
     def save(self, make: Callable[[], dict[str, Record]], *, overwrite: bool = True) -> None:
         """Store the records that `make` builds with `encode`, together with those that they newly refer to."""
         with self._lock:
             counts = [(refs, len(refs)) for refs in self._known.tables]
-            # A thread's records are deleted or expire together, so any one tells whether the others are there.
-            witness = _VALUES + str(*ref.values()) if (ref := self._known.any()) else None
             try:
                 records = make()
-                self.memory.save_state(self.thread, self._unsaved | records, overwrite=overwrite, requires=witness)
+                self.memory.save_state(
+                    self.thread, self._unsaved | records, overwrite=overwrite, requires=self._witness
+                )
+                self._witness = self._witness or next(iter(self._unsaved), None)
             except BaseException as error:
                 for refs, count in counts:
                     while len(refs) > count:
@@ -151,6 +154,7 @@ class Values:
         decoding = _Decoding(self._kinds, stored)
         decoded: list[Any] = decoding.decode(encoded)
         with self._lock:
+            self._witness = self._witness or next((f"{_VALUES}{number}" for number in stored), None)
             for table, more in zip(self._known.tables, decoding.known.tables, strict=True):
                 table.update(more)
         return decoded
