@@ -8,6 +8,7 @@ import asyncio
 import re
 import resource
 import socket
+import ssl
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -28,6 +29,7 @@ _REFUSAL = b"HTTP/1.1 400 Bad Request\r\ncontent-type: text/plain\r\ncontent-len
 TICKS_A_SECOND, _RETRY_SECONDS, _ACCEPTED_A_TURN = 10, 0.01, 32
 # A client that has had less time than this may be about to send.
 _GRACE_SECONDS = 1.0
+_REPEAT_LOG_SECONDS = 60
 
 
 def affordable(connections: int, other_files: int) -> int:
@@ -179,6 +181,7 @@ class BoundedServer(Server):
         # A request's own timeouts come first, since they can say what was wrong.
         self._idle_seconds = max(config.timeout_keep_alive, 2 * wait_seconds)
         self._open: list[Connection] = []
+        self._unlogged_until: dict[str, float] = {}
 
     def run_on(self, listener: socket.socket) -> None:
         self._listener = listener
@@ -243,9 +246,18 @@ class BoundedServer(Server):
             # The loop would cut off a long answer 30 seconds after closing, however well the client is reading.
             tls: dict[str, Any] = {"ssl": self.config.ssl, "ssl_shutdown_timeout": 86_400} if self.config.ssl else {}
             await asyncio.get_running_loop().connect_accepted_socket(lambda: connection, accepted, **tls)
-        except Exception:
+        except Exception as error:
             # Mostly a failed handshake. Whatever it was, it must end only this connection.
             accepted.close()
+            if isinstance(error, ssl.SSLError):
+                self._log_handshake(error)
+
+    def _log_handshake(self, error: ssl.SSLError) -> None:
+        """The client sees only a closed connection. The reasons are OpenSSL's fixed texts, so they are few."""
+        reason = getattr(error, "verify_message", None) or getattr(error, "reason", None) or type(error).__name__
+        if (now := time.monotonic()) >= self._unlogged_until.get(reason, now):
+            self._unlogged_until[reason] = now + _REPEAT_LOG_SECONDS
+            log.warning("server.handshake_failed", reason=reason)
 
     def _make_room(self) -> None:
         if (idlest := max(self._open, key=Connection.seconds_waited)).seconds_waited() > _GRACE_SECONDS:

@@ -1,5 +1,6 @@
 """Client certificates, over real TLS."""
 
+import json
 import ssl
 from datetime import timedelta
 
@@ -69,6 +70,19 @@ def test_the_handshake_refuses_foreign_and_expired_certificates_and_may_demand_o
     assert read(connect(authority.issue("bot", BOT))) == 200
     if not required:
         assert (read(connect(), token), read(connect())) == (200, 401)
+
+
+def test_the_log_says_why_handshakes_fail_but_not_each_time(node, authority, tmp_path, caplog):
+    connect, expired = node(), authority.issue("old", BOT, to_day=-1)
+    for files in (expired, expired, None, None, Authority(tmp_path, "other").issue("bot", BOT)):
+        with pytest.raises(httpx2.TransportError):
+            read(connect(files))
+    assert read(connect(authority.issue("bot", BOT))) == 200
+    assert [json.loads(line)["reason"] for line in caplog.messages if "server.handshake_failed" in line] == [
+        "certificate has expired",
+        "PEER_DID_NOT_RETURN_A_CERTIFICATE",
+        "unable to get local issuer certificate",
+    ]
 
 
 def test_each_kind_of_name_gives_its_role_and_purposes_to_its_own_connection(vault, node, authority):
