@@ -227,6 +227,11 @@ def _named_errors() -> Iterator[None]:
     try:
         yield
     except httpx2.HTTPError as error:
+        cause: BaseException | None = error
+        while cause := cause and (cause.__cause__ or cause.__context__):
+            if isinstance(cause, ssl.SSLCertVerificationError):
+                why = cause.verify_message.rstrip(".")
+                raise ServerUnreachable(f"The server's certificate was refused: {why}. See `tls_ca`.") from error
         raise ServerUnreachable(f"The server did not answer ({type(error).__name__}).") from error
 
 

@@ -156,7 +156,8 @@ def test_serve_speaks_tls_to_a_client_that_checks_it(tmp_path, token):
     with serving(tmp_path, certificate, key, stop=signal.SIGINT) as (port, _):
         with Client(f"https://127.0.0.1:{port}", token, tls_ca=certificate) as client:
             assert client.memory("acme", "alice").sessions() == []
-        with Client(f"https://127.0.0.1:{port}", token) as client, pytest.raises(errors.ServerUnreachable):
+        refused = pytest.raises(errors.ServerUnreachable, match=r"certificate was refused: self.signed.*`tls_ca`")
+        with Client(f"https://127.0.0.1:{port}", token) as client, refused:
             client.memory("acme", "alice").sessions()
 
 
