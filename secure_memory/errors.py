@@ -8,7 +8,7 @@ class VaultError(Exception):
     """The base of all errors: a stable `code`, a cause, and a `hint` at the next step."""
 
     code: ClassVar[str] = "vault_error"
-    hint: ClassVar[str] = "Run `secure-memory doctor`."
+    hint: str = "Run `secure-memory doctor`."
     http_status: ClassVar[int] = 500
     exit_code: ClassVar[int] = 3
     # From a server's Retry-After, where it gave one.

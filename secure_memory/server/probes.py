@@ -76,7 +76,9 @@ class Probes:
         """With a token of their own: a tenant's credential must not see other tenants, and needs the database."""
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
         if not (self._token and scheme.lower() == "bearer" and hmac.compare_digest(token.encode(), self._token)):
-            raise Unauthenticated("The metrics need the token in the setting `metrics.token`.")
+            refusal = Unauthenticated("The metrics need the token in the setting `metrics.token`.")
+            refusal.hint = "Send that as the bearer token. A tenant's credential does not open the metrics."
+            raise refusal
         self._was_ready = await self._state() == "ready"
         return Response(generate_latest(self._served.metrics), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 

@@ -87,7 +87,8 @@ def test_metrics_are_off_without_a_token_and_open_to_that_token_alone(vault, url
     assert call(url, "/metrics", operator, method="GET").status == 404
     with running(lambda: vault, metrics=METRICS) as address:
         for token in (None, operator, "é", METRICS["token"][:-1]):
-            assert call(address, "/metrics", token, method="GET").status == 401
+            refused = call(address, "/metrics", token, method="GET")
+            assert refused.status == 401 and "credential create" not in refused.json["hint"]
         assert call(address, "memory/add", METRICS["token"], ADD).status == 401
 
 
