@@ -46,6 +46,15 @@ def test_it_is_mined_again_and_loses_nothing(old):
         assert_upgraded(vault, old)
 
 
+@pytest.mark.parametrize("read", ["recall", "context"])
+def test_the_schedule_upgrades_a_store_that_a_short_process_has_only_read(old, read):
+    with old.open() as vault:
+        getattr(vault.memory("acme", ALICE), read)("Adyen")
+    with old.open() as vault:
+        assert "Caught up with 1 store." in [run.detail for run in vault.run_scheduled()]
+        assert not vault.memory("acme", ALICE).context("a new session").degraded
+
+
 def test_an_upgrade_that_is_cut_off_after_every_step_comes_to_the_same(old, monkeypatch):
     commit = Steps.commit
 

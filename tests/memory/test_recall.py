@@ -232,6 +232,17 @@ def test_a_change_of_model_is_named_and_loses_nothing(vault, memory, monkeypatch
     assert found(memory, "lorry") == [] and vault.audit.deep_check("acme").passed
 
 
+def test_the_schedule_embeds_for_a_new_model_what_a_short_process_has_only_read(vault, monkeypatch):
+    with reopen(vault) as brief:
+        store(brief.memory("acme", "alice"), "The truck is late")
+        brief.memory("acme", "alice").flush()
+    monkeypatch.setattr(models, "embedder", lambda: Stub("A", 8))
+    with reopen(vault) as brief:
+        assert found(brief.memory("acme", "alice"), "lorry") == []
+    vault.run_scheduled()
+    assert found(vault.memory("acme", "alice"), "lorry", layers=["archive"]) == ["The truck is late"]
+
+
 def test_caches_are_bounded_and_go_with_the_person(vault, monkeypatch):
     monkeypatch.setattr(stores, "_MOST_CACHED_BYTES", 1)
     for user in ("alice", "bob"):

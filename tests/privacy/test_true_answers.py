@@ -180,6 +180,9 @@ def test_breach_scope_has_listings_writes_and_local_access_and_names_its_gaps(va
     thief, span["until"] = vault.acting_as(stolen.token), clock.now() + timedelta(1)
     thief.memory("acme", "alice").sessions()
     thief.memory("acme", "bob").add("s1", said("Planted."))
+    # The purge that follows is the vault's own work, and no operator's.
+    other = vault.acting_as(vault.credentials.create("acme", "agent").token).memory("acme", "carol")
+    other.forget(message_id=other.add("s1", said("Never mind.")))
     scope = vault.breach_scope("acme", stolen.id, **span)
     assert (scope.records_by_user, scope.writes_by_user, scope.gaps) == ({"alice": 0}, {"bob": 1}, [])
     local = vault.breach_scope("acme", "local", **span)

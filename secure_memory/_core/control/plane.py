@@ -301,9 +301,18 @@ class Transaction:
     def log(self, action: str | None = None, detail: dict[str, Any] | None = None, *, outcome: str = "ok") -> None:
         Log(self.sql, self.tenant.id).append(self._event(action, outcome, detail or {}))
 
-    def log_for_store(self, store_id: str, audit_key: bytes, head: int, events: int, private: dict[str, Any]) -> None:
+    def log_for_store(
+        self,
+        store_id: str,
+        audit_key: bytes,
+        head: int,
+        events: int,
+        private: dict[str, Any],
+        *,
+        is_behind: bool = False,
+    ) -> None:
         """Log an event that only the store's audit key ties to it, after its `events` so far, and move its head."""
-        is_news = "position" in private and self.request.caller is not BACKGROUND
+        is_news = is_behind or ("position" in private and self.request.caller is not BACKGROUND)
         move_head(self.sql, store_id, head, events + 1, clock.to_micros(clock.now()) if is_news else 0)
         Log(self.sql, self.tenant.id).append(self._event(None, "ok", {}), audit_key, private | {"count": events + 1})
 

@@ -193,7 +193,7 @@ class Gate(Stores):
         return unreadable
 
     def waiting(self, tenant_id: str, most: int) -> list[tuple[str, datetime]]:
-        """The stores that were written, by any process, since the background last finished them. Oldest first."""
+        """The stores in which any process has left work for the background. Oldest first."""
         with self.control.database.glance() as sql:
             return [(store_id, clock.from_micros(since)) for store_id, since in catalog.waiting(sql, tenant_id, most)]
 

@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 
 from secure_memory._base import crashpoints
-from secure_memory._core.access.permissions import LOCAL, Request
+from secure_memory._core.access.permissions import BACKGROUND, Request
 from secure_memory._core.control import journal
 from secure_memory._core.control.catalog import Listing, StoreRow, listed_among, trim_journal
 from secure_memory._core.control.database import Sql
@@ -46,7 +46,10 @@ class Change:
             self._private["position"] = work.position
 
     def record(self, transaction: Transaction, events_so_far: int) -> None:
-        transaction.log_for_store(self._store_id, self._audit_key, self.work.position, events_so_far, self._private)
+        head, is_behind = self.work.position, self.work.is_behind
+        transaction.log_for_store(
+            self._store_id, self._audit_key, head, events_so_far, self._private, is_behind=is_behind
+        )
         if self.sealed:
             journal.append(transaction.sql, self._store_id, self.work.position, self.sealed)
 
@@ -117,6 +120,8 @@ class OpenedStore:
                 selection.carry_out(work, self.secrets.audit_key, decided.forgets(self.row.id, work.forgets, forgets))
                 self._forgets = work.forgets = forgets
                 if work.has_changes:
+                    # The summaries that went with the items are to be made anew.
+                    work.is_behind = True
                     change = Change(work, self.row.id, self.secrets)
                     self._control.transact(
                         self.own_request("store.purge"), lambda t: change.record(t, self.check(t, [change]))
@@ -173,7 +178,7 @@ class OpenedStore:
         self._position = self._durable = position
 
     def own_request(self, action: str) -> Request:
-        return Request(LOCAL, self._control.decided.tenants[self.row.tenant].name, action)
+        return Request(BACKGROUND, self._control.decided.tenants[self.row.tenant].name, action)
 
     def _open(self) -> None:
         with self._control.database.read() as sql:

@@ -48,6 +48,8 @@ class Work(Reader):
         self._written: list[tuple[int, bytes]] = []
         self._deleted: list[int] = []
         self.has_dropped = False
+        # Set by an operation that finds work for the background, which no write has announced.
+        self.is_behind = False
 
     @property
     def has_changes(self) -> bool:

@@ -9,7 +9,7 @@ from secure_memory._base import clock
 from secure_memory._core.store import Work
 from secure_memory.errors import BudgetTooSmall
 from secure_memory.language.reading import CLOSING, OPENING
-from secure_memory.memory import quarantine
+from secure_memory.memory import progress, quarantine
 from secure_memory.memory.context.choosing import SECTIONS, Wanted, choose, from_offers
 from secure_memory.memory.context.earlier import Earlier
 from secure_memory.memory.context.quoting import PREFACE, Line
@@ -67,6 +67,7 @@ def within_tokens(
 
 
 def build(work: Work, session: str, max_chars: int, wanted: Wanted) -> Context:
+    work.is_behind |= progress.is_by_earlier_version(work)
     turns, known = Turns.of(work, wanted.among), wanted.remembered
     total, last_place = turns.extent(work, session)
     if withheld := quarantine.count(work):

@@ -15,7 +15,7 @@ from secure_memory._core.store import Row, Work
 from secure_memory.language import names, terms
 from secure_memory.language.models import Embedder
 from secure_memory.language.reading import Reading
-from secure_memory.memory import archive, changes, entries
+from secure_memory.memory import archive, changes, entries, progress
 from secure_memory.memory.rows import body_of, metadata_of, searchable, shown_reading, source_of
 from secure_memory.memory.screening import shown_metadata
 from secure_memory.memory.search import meaning, ranker
@@ -60,7 +60,9 @@ class Ranking:
         self.text, self._changes = search.text, changes.Changes.of(work)
         self._query = queries.parse(search.text, self.index, clock.now().date())
         similarity, floor, self._vectors = None, 0.0, None
-        if (model := search.model) and self._query.phrases and (vectors := Vectors.of(work, model)):
+        vectors = Vectors.of(work, model) if (model := search.model) else None
+        work.is_behind |= bool(model and not vectors) or progress.is_by_earlier_version(work)
+        if model and vectors and self._query.phrases:
             with meaning.words_alone_if_broken():
                 vector = model.embed([self._query.topic], is_query=True)[0]
                 # On one scale for every model, from the cosine of unrelated texts.
