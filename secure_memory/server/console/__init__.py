@@ -12,7 +12,7 @@ from secure_memory.server.admission import Admission
 from secure_memory.server.console import auditing, case_list, cases, entrance, memory, quarantine, registers, status
 from secure_memory.server.console.visit import COOKIE, Arrival, Form, Route, Visit, logged, render
 from secure_memory.server.console.wording import reworded
-from secure_memory.server.middleware import Endpoint, Handler
+from secure_memory.server.middleware import TENANT, Endpoint, Handler
 from secure_memory.server.served_vault import ServedVault
 
 # The cases end with the route that takes every other step, and the entrance with that for every other address.
@@ -53,7 +53,7 @@ class _Reception:
                     ended = "?ended" if COOKIE in request.cookies else ""
                     response = RedirectResponse(f"/console/sign-in{ended}", 303)
                 else:
-                    response = render("error.html", error.http_status, error=logged(error))
+                    response = render("error.html", error.http_status, error=self._counted(error, request))
             response.headers.update(_HEADERS)
             return response
 
@@ -76,9 +76,9 @@ class _Reception:
         sessions = self._served.vault.sessions
         session = await self._admission.for_stranger(request, lambda: sessions.find(cookie))
         form = await _read_form(request)
-        return await self._admission.in_thread(lambda: self._perform(route, session, form, request.path_params))
+        return await self._admission.in_thread(lambda: self._perform(route, session, form, request))
 
-    def _perform(self, route: Route, session: Session, form: Form, parameters: dict[str, str]) -> Response:
+    def _perform(self, route: Route, session: Session, form: Form, request: Request) -> Response:
         sessions = self._served.vault.sessions
         try:
             # 4. Its credential has neither expired nor been revoked.
@@ -86,15 +86,20 @@ class _Reception:
         except Unauthenticated:
             sessions.end(session)
             raise
+        request.scope[TENANT] = vault.caller.tenant
         if route.access != "background":
             session = sessions.update(session, idle_seconds=0, progress=None)
         visit = Visit(form, vault, session, self._served.watch)
         try:
-            return route.job(visit, **parameters)
+            return route.job(visit, **request.path_params)
         except VaultError as error:
             if route.method == "POST":
                 raise
-            return visit.page("error.html", error.http_status, error=logged(error))
+            return visit.page("error.html", error.http_status, error=self._counted(error, request))
+
+    def _counted(self, error: VaultError, request: Request) -> VaultError:
+        self._served.metrics.count_error(error.code, request.scope.get(TENANT))
+        return logged(error)
 
 
 def _require_own_origin(request: Request) -> None:

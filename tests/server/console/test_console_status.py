@@ -8,7 +8,7 @@ from datetime import timedelta
 
 import pytest
 from console_support import INTERNAL, Plain, words
-from server.http_support import running
+from server.http_support import METRICS, running, scraped
 from support import edit_control, in_review, officers, reopen, said
 
 from secure_memory import errors
@@ -118,3 +118,11 @@ def test_an_officer_on_a_phone_is_led_to_a_fault(mirrored, arrive, tmp_path, pic
     hana.page.get_by_text("What to pass on to the operator").click()
     hana.sees("Tell whoever operates the vault", "Mount it again.", "Not usable")
     hana.fits_the_window()
+
+
+def test_refused_pages_and_steps_count_among_the_tenants_errors(vault):
+    case = in_review(vault, "alice", "access")
+    with running(lambda: vault, metrics=METRICS) as url:
+        auditor = Plain(url).sign_in(vault.credentials.create("acme", "auditor"))
+        assert auditor.get(f"/cases/{case}").status == auditor.post(f"/cases/{case}/approve", note="Fine").status == 403
+        assert scraped(url)["errors_total", "forbidden", "acme"] == 2
