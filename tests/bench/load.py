@@ -24,7 +24,7 @@ from traffic import Outcome, descriptors, megabytes, paused, send
 from secure_memory import Vault
 from secure_memory.client import Client
 
-CLIENTS, SECONDS = 32, 20
+CLIENTS, SECONDS, ACTIVE = 32, 20, 1000
 MESSAGES = [{name: line[name] for name in ("role", "name", "content")} for _, lines, _ in locomo() for line in lines]
 QUERIES = [asked["question"] for _, _, questions in locomo() for asked in questions]
 RELEASE = "d6ec8d7"
@@ -230,16 +230,19 @@ def stay_idle(port, count):
 
 
 def fill(home, users):
-    with Vault.open(home / "vault", keyring=home / "keys") as vault, vault._background.standing_back():
+    """The background's work is done too, or a server would spend its time on that."""
+    with Vault.open(home / "vault", keyring=home / "keys") as vault:
         for user in users:
-            vault.memory("acme", f"user-{user}").add_many("s1", MESSAGES[user % 3000 :][:10])
+            memory = vault.memory("acme", f"user-{user}")
+            memory.add_many("s1", MESSAGES[user % 3000 :][: 10 if user < ACTIVE else 1])
+            memory.flush()
 
 
 def many_people():
-    """Two vaults and two servers, asked in turns. It takes about 15 minutes and 9 GB."""
+    """Two vaults and two servers, asked in turns about as many people. It takes about 25 minutes and 16 GB."""
     with ExitStack() as stack:
         sides = {}
-        for people in (1000, 100_000):
+        for people in (ACTIVE, 100_000):
             home, site, token = stack.enter_context(new_vault())
             with ProcessPoolExecutor(2) as pool:
                 list(pool.map(fill, [home] * 2, [range(start, people, 2) for start in (0, 1)]))
@@ -256,7 +259,7 @@ def many_people():
                     with paused([node for others in servers.values() if others is not nodes for node in others]):
                         send(
                             nodes,
-                            [mixed(sides[people][2], people, next(seeds)) for _ in range(clients)],
+                            [mixed(sides[people][2], ACTIVE, next(seeds)) for _ in range(clients)],
                             4,
                             totals[people],
                         )
@@ -273,9 +276,9 @@ def many_people():
 def steady():
     """Ten minutes of mixed calls on 1,000 people, who do not fit in the pool of open stores."""
     with new_vault() as (home, site, token):
-        fill(home, range(1000))
+        fill(home, range(ACTIVE))
         with serving([home / "vault"], site) as [node]:
-            clients = [mixed(token, 1000, seed) for seed in range(CLIENTS)]
+            clients = [mixed(token, ACTIVE, seed) for seed in range(CLIENTS)]
             for minute in range(1, 11):
                 outcome = send([node], clients, 60)
                 print(
