@@ -239,7 +239,7 @@ def fill(home, users):
 
 
 def many_people():
-    """Two vaults and two servers, asked in turns about as many people. It takes about 25 minutes and 16 GB."""
+    """Two vaults and two servers, asked in turns about as many people. It takes about 35 minutes and 15 GB."""
     with ExitStack() as stack:
         sides = {}
         for people in (ACTIVE, 100_000):
